@@ -30,8 +30,9 @@ class Samples:
 
     def subset(self, indices: Sequence[int]) -> Self:
         """The samples at `indices`."""
-        columns: dict[str, Any] = {name: column for name, column in vars(self).items() if isinstance(column, list)}
-        return dataclasses.replace(self, **{name: [column[i] for i in indices] for name, column in columns.items()})
+        columns = {name: column for name, column in vars(self).items() if isinstance(column, list)}
+        chosen: dict[str, Any] = {name: [column[index] for index in indices] for name, column in columns.items()}
+        return dataclasses.replace(self, **chosen)
 
     @classmethod
     def from_manifest(cls, entry: dict[str, Any]) -> Self:

@@ -105,7 +105,7 @@ class Blueprint:
             return ConvNet(**shared, image_size=self.size, **self.arguments)
         import timm
 
-        sized = {"img_size": self.size} if model_card(self.name).has_fixed_size else {}
+        sized: dict[str, Any] = {"img_size": self.size} if model_card(self.name).has_fixed_size else {}
         return timm.create_model(self.name, pretrained=pretrained, **shared, **sized | self.arguments)
 
     def _output_shape(self, device: str) -> Any:

@@ -31,7 +31,7 @@ def build_task(recipe: "Classify", plan: Plan, fresh: bool) -> Classification:
         str(recipe.model), len(classes), preprocessing.channels, preprocessing.size, recipe.model_args
     )
     model = blueprint.build(pretrained=fresh and bool(recipe.pretrained))
-    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model.to(memory_format=torch.channels_last)
     return Classification(model, classes, recipe.head_lr, bool(recipe.freeze_bn_stats))
 
 # %% ../../nbs/api/recipes/05_classify_build.ipynb #e4af5ad5

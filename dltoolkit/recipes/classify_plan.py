@@ -112,8 +112,8 @@ def make_plan(recipe: "Classify") -> Plan:
         f"{len(splits.samples[split]):,} {split}" for split in ("train", "val", "test") if split in splits.samples
     )
     notes = [f"Data: {len(splits.classes):,} classes; {counts} images of about {side} px.", *splits.notes]
-    if picked:
-        notes.append("Picked " + ", ".join(f"{name}={value!r}" for name, value in picked.items()) + ".")
+    if told := [f"{name}={value!r}" for name, value in picked.items() if name != "freeze_bn_stats" or value]:
+        notes.append(f"Picked {', '.join(told)}.")
     facts = {"classes": splits.classes, "preprocessing": dataclasses.asdict(preprocessing)}
     return Plan(recipe, facts, {split: vars(samples) for split, samples in splits.samples.items()}, notes)
 

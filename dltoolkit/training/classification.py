@@ -44,7 +44,7 @@ class Classification(Task):
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         # timm's transformers name the embeddings that should not decay.
-        exempt = getattr(self.model, "no_weight_decay", set)()
+        exempt: set[str] = getattr(self.model, "no_weight_decay", set)()
         in_head = set(classifier_parameters(self.model) if self.head_lr else [])
         head: dict[str, Any] = {"params": [], "lr": self.head_lr or 0}
         embeddings: dict[str, Any] = {"params": [], "weight_decay": 0.0}

@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+READY := .venv/.installed
+export PATH := $(BIN):$(PATH)
+
+# Quarto from the path if it is there; otherwise conda-forge's, through micromamba.
+ifeq ($(shell command -v quarto),)
+QUARTO := .quarto-env/bin/quarto
+WITH_QUARTO := micromamba run -p "$(CURDIR)/.quarto-env"
+endif
+
+.PHONY: demo lab test test-all check export docs
+
+demo: $(READY)  ## Train on the built-in digits, and print the scores
+	"$(BIN)/dltoolkit" train classify --data digits --epochs 10
+
+lab: $(READY)  ## Open the quickstart in JupyterLab
+	"$(BIN)/jupyter" lab --ip=127.0.0.1 nbs/tutorials/quickstart.ipynb
+
+test: $(READY)  ## Run the notebooks and the quicker tests
+	"$(BIN)/nbdev-test" --n-workers 2
+	"$(BIN)/pytest" -m "not slow"
+
+test-all: test  ## Also train to the accuracy targets, and try the wheel in a clean environment
+	"$(BIN)/pytest" -m slow
+
+check: $(READY)  ## Check the export, style, types and import layers
+	"$(BIN)/python" tools/check_export.py
+	"$(BIN)/ruff" check
+	"$(BIN)/ruff" format --check
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+
+export: $(READY)  ## Format and clean the notebooks, and export them to dltoolkit/
+	"$(BIN)/ruff" format
+	"$(BIN)/nbdev-clean"
+	"$(BIN)/nbdev-export"
+
+docs: $(READY) $(QUARTO)  ## Render the site into _docs/
+	$(WITH_QUARTO) "$(BIN)/nbdev-docs"
+
+$(READY): settings.ini setup.py
+	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
+	"$(BIN)/python" -m pip install --quiet --upgrade pip
+	"$(BIN)/python" -m pip install --editable ".[dev]"
+	touch $@
+
+.quarto-env/bin/quarto:
+	@command -v micromamba >/dev/null || { echo "The docs need Quarto (https://quarto.org), or micromamba to install it." >&2; exit 1; }
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.quarto-env" --channel conda-forge quarto

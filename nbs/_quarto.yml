@@ -1,0 +1,46 @@
+project:
+  type: website
+
+format:
+  html:
+    theme: cosmo
+    css: styles.css
+    toc: true
+
+website:
+  navbar:
+    background: primary
+    search: true
+  sidebar:
+    style: floating
+    collapse-level: 1
+    contents:
+      - index.qmd
+      - tutorials/quickstart.ipynb
+      - section: Guide
+        contents:
+          - guide/data.qmd
+          - guide/options.ipynb
+          - guide/runs.qmd
+          - guide/scores.qmd
+          - guide/cli.qmd
+          - guide/figures.qmd
+          - guide/contributing.qmd
+      - section: Modules
+        contents:
+          - api/00_index.ipynb
+          - api/01_errors.ipynb
+          - { section: metrics, contents: api/metrics/*.ipynb }
+          - { section: options, contents: api/options/*.ipynb }
+          - { section: runs, contents: api/runs/*.ipynb }
+          - { section: data, contents: api/data/*.ipynb }
+          - { section: models, contents: api/models/*.ipynb }
+          - { section: training, contents: api/training/*.ipynb }
+          - { section: recipes, contents: api/recipes/*.ipynb }
+          - { section: api, contents: api/api/*.ipynb }
+          - { section: worker, contents: api/worker/*.ipynb }
+          - { section: panels, contents: api/panels/*.ipynb }
+          - { section: cli, contents: api/cli/*.ipynb }
+          - api/02_dunder_main.ipynb
+
+metadata-files: [nbdev.yml]

@@ -1,0 +1,67 @@
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from PIL import Image
+
+PROJECT = Path(__file__).resolve().parents[1]
+
+
+def unavailable(reason):
+    """Skip for want of a browser or a download; in CI, which must have them, fail."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def wait_until(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return value
+
+
+def job_processes(folder):
+    """Our live agents and ranks whose job is in or under `folder`."""
+    found = []
+    for process in psutil.process_iter(["cmdline"]):
+        words = process.info["cmdline"] or []
+        is_worker = {"dltoolkit.worker.agent", "dltoolkit.worker.rank"} & set(words)
+        if is_worker and any(Path(word).is_relative_to(Path(folder).resolve()) for word in words):
+            found.append(process)
+    return found
+
+
+def cli(*arguments, **settings):
+    command = [sys.executable, "-m", "dltoolkit", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=1200, **settings)
+
+
+def weights(run, name="last"):
+    return torch.load(Path(run, "checkpoints", f"{name}.pt"), weights_only=True)["model"]
+
+
+def same_weights(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
+
+
+def make_images(folder, counts, size=(16, 16), seed=0, suffix=".png"):
+    """Class folders of noisy images, each class brighter in one colour. `counts` maps a folder to its size."""
+    generator = np.random.default_rng(seed)
+    classes = sorted({Path(name).name for name in counts})
+    for name, count in counts.items():
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        for number in range(count):
+            pixels = generator.integers(0, 120, (size[1], size[0], 3), dtype=np.uint8)
+            pixels[..., classes.index(Path(name).name) % 3] += 120
+            Image.fromarray(pixels).save(folder / name / f"{number}{suffix}")
+    return folder
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}

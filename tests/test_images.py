@@ -1,0 +1,120 @@
+import numpy as np
+import pytest
+import timm.data
+import torch
+from PIL import Image
+from sklearn.datasets import load_sample_image
+
+from dltoolkit import InputError
+from dltoolkit.data import read_image
+from dltoolkit.data.augment import random_crop, random_flip, random_shift
+from dltoolkit.data.preprocessing import Preprocessing
+from dltoolkit.data.seeds import uniform
+from dltoolkit.models.catalogue import model_card
+
+GREYS = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
+
+
+@pytest.mark.parametrize(
+    ("name", "image"),
+    [
+        ("grey.png", Image.fromarray(GREYS)),
+        ("palette.gif", Image.fromarray(GREYS).convert("P")),
+        ("opaque.png", Image.fromarray(GREYS).convert("RGBA")),
+        ("cmyk.tiff", Image.fromarray(GREYS).convert("CMYK")),
+        ("colour.BMP", Image.fromarray(GREYS).convert("RGB")),
+        ("sixteen.png", Image.fromarray(GREYS.astype(np.uint16) * 257)),
+        ("big-endian.tiff", Image.fromarray((GREYS.astype(np.uint16) * 257).astype(">u2"))),
+        ("float.tiff", Image.fromarray(GREYS.astype(np.float32) / 255)),
+    ],
+)
+def test_every_encoding_of_a_picture_reads_the_same(name, image):
+    image.save(name)
+    assert read_image(name).dtype == torch.uint8
+    assert read_image(name).tolist() == [GREYS.tolist()] * 3
+
+
+def test_a_phone_photo_is_turned_upright():
+    exif = Image.Exif()
+    exif[0x0112] = 6  # to be shown a quarter turn clockwise
+    Image.fromarray(np.rot90(GREYS)).save("phone.png", exif=exif)
+    assert read_image("phone.png")[0].tolist() == GREYS.tolist()
+
+
+def test_transparency_is_white():
+    Image.new("RGBA", (2, 2), (9, 9, 9, 0)).save("clear.png")
+    assert read_image("clear.png").unique().tolist() == [255]
+
+
+def test_unreadable_files_are_named(tmp_path):
+    Image.fromarray(load_sample_image("china.jpg")).save("whole.jpg")
+    (tmp_path / "cut.jpg").write_bytes((tmp_path / "whole.jpg").read_bytes()[:3000])
+    (tmp_path / "text.png").write_text("not a picture")
+    Image.new("1", (9000, 9000)).save("huge.png")
+    for name, cause in [
+        ("cut.jpg", "truncated"),
+        ("text.png", "damaged"),
+        ("huge.png", "limit"),
+        ("no.jpg", "No such"),
+    ]:
+        with pytest.raises(InputError, match=f"{name}.*{cause}"):
+            read_image(name)
+
+
+@pytest.mark.parametrize("name", ["resnet18", "vit_base_patch16_224"])
+def test_preprocessing_matches_timm_for_that_model(name):
+    card, photo = model_card(name), load_sample_image("china.jpg")
+    ours = Preprocessing(card.size, card.mean, card.std, card.crop_fraction, card.interpolation)
+    theirs = timm.data.create_transform(
+        **timm.data.resolve_data_config(pretrained_cfg=timm.get_pretrained_cfg(name).to_dict())
+    )
+    difference = ours.normalize(ours.frame(torch.tensor(photo).permute(2, 0, 1)[None]))[0] - theirs(
+        Image.fromarray(photo)
+    )
+    assert difference.abs().max() * 255 * min(card.std) < 2.1  # in grey levels
+
+
+def test_a_thin_strip_is_framed_without_enlarging_all_of_it():
+    strip = torch.zeros(1, 3, 1, 1_000_000, dtype=torch.uint8)
+    assert Preprocessing(224, (0.5,) * 3, (0.5,) * 3).frame(strip).shape == (1, 3, 224, 224)
+
+
+AUGMENTATIONS = {
+    "flip": random_flip,
+    "shift": lambda images, seeds: random_shift(images, seeds, most=2),
+    "crop": lambda images, seeds: random_crop(images, seeds, torch.ones_like(seeds) * 1.5, size=8),
+}
+
+
+@pytest.mark.parametrize("augment", AUGMENTATIONS.values(), ids=AUGMENTATIONS)
+def test_augmentation_depends_on_the_seed_alone_and_never_waits(augment):
+    images, seeds = torch.arange(3 * 81, dtype=torch.uint8).view(1, 3, 9, 9).expand(12, -1, -1, -1), torch.arange(12)
+    together = augment(images, seeds)
+    assert torch.equal(together[1::3], augment(images[1::3], seeds[1::3]))
+    assert len(together.unique(dim=0)) > 1
+    assert augment(images.to("meta"), seeds.to("meta")).shape == together.shape
+
+
+def test_shifts_reach_every_offset_and_no_further():
+    dots = torch.zeros(500, 1, 9, 9, dtype=torch.uint8)
+    dots[:, :, 4, 4] = 1
+    places = {tuple(place[2:]) for place in random_shift(dots, torch.arange(500), most=2).nonzero().tolist()}
+    assert places == {(row, column) for row in range(2, 7) for column in range(2, 7)}
+
+
+@pytest.mark.parametrize("aspect", [0.25, 1.0, 1.5])
+def test_crops_lie_inside_the_photo_and_keep_its_proportions(aspect):
+    ramp = ((torch.arange(200) + 0.5) / 200).expand(200, 200)  # each pixel holds its own coordinates
+    crops = random_crop(
+        torch.stack([ramp, ramp.T]).expand(300, -1, -1, -1), torch.arange(300), torch.full((300,), aspect), 10
+    )
+    width, height = ((crops[:, :, -1, -1] - crops[:, :, 0, 0]) * 10 / 9).T
+    assert (crops[:, 0, 0, 0] - width / 20).min() > -1e-4 and (crops[:, 1, -1, -1] + height / 20).max() < 1 + 1e-4
+    assert 0.749 < (width * aspect / height).min() < 0.8 and 1.25 < (width * aspect / height).max() < 1.334
+    assert aspect == 0.25 or 0.349 < (width * height).min() < 0.4
+
+
+def test_neighbouring_seeds_give_uniform_independent_numbers():
+    draws = torch.cat([uniform(torch.arange(20_000), 2, purpose) for purpose in ("crop", "flip")])
+    assert (draws.sort().values - torch.linspace(0, 1, 20_000)).abs().max() < 0.015
+    assert (torch.corrcoef(draws) - torch.eye(4)).abs().max() < 0.03

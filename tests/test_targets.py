@@ -1,0 +1,70 @@
+"""The main job at full size, and from the built wheel."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from helpers import PROJECT, cli, unavailable
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+
+
+@pytest.mark.parametrize("nproc", [1, 2])
+def test_three_default_epochs_reach_91_percent_on_fashion_mnist(fashion_root, nproc):
+    options = [
+        "--data",
+        "fashion-mnist",
+        "--data-root",
+        fashion_root,
+        "--epochs",
+        3,
+        "--nproc",
+        nproc,
+        "--devices",
+        "cpu",
+    ]
+    done = cli("train", "classify", *options, "--out", "run")
+    assert done.returncode == 0, done.stderr
+    scores = json.loads(cli("evaluate", "run", "--split", "test", "--json").stdout)
+    assert scores["n"] == 10_000 and scores["accuracy"] >= 0.91
+
+
+def test_the_wheel_does_the_main_job_in_a_clean_environment(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
+    def run(*command):
+        return subprocess.run(command, stdout=subprocess.PIPE, text=True, env=environment, check=True).stdout
+
+    shutil.copytree(PROJECT, "source", ignore=shutil.ignore_patterns(".*", "_docs", "_proc", "*.egg-info"))
+    run(sys.executable, "-m", "venv", "clean")
+    try:
+        run("clean/bin/pip", "download", "--quiet", "--no-deps", "--dest", "probe", "tqdm")
+    except subprocess.CalledProcessError:
+        unavailable("needs a package index")
+    try:
+        run(sys.executable, "-m", "build", "source", "--outdir", "dist")  # by way of the source archive
+        shutil.rmtree("source")
+        run("clean/bin/pip", "install", "--quiet", *tmp_path.glob("dist/*.whl"))
+        assert not {"nbdev", "fastcore"} & set(run("clean/bin/pip", "list").split())
+        assert run("clean/bin/python", "-c", "import dltoolkit; print(dltoolkit.__file__)").startswith(
+            str(tmp_path / "clean")
+        )
+        run(
+            "clean/bin/dltoolkit",
+            "train",
+            "classify",
+            "--data",
+            "digits",
+            "--nproc",
+            "2",
+            "--devices",
+            "cpu",
+            "--out",
+            "run",
+        )
+        assert json.loads(run("clean/bin/dltoolkit", "evaluate", "run", "--split", "test", "--json"))["accuracy"] > 0.95
+    finally:
+        shutil.rmtree("clean")  # gigabytes, and pytest keeps its last folders
