@@ -91,7 +91,7 @@ def test_the_quickstart_s_curves_advance_while_another_cell_runs(lab):
     curves = launching.locator(LIVE_CURVES)
 
     expect(launching).to_contain_text("val accuracy")
-    curves.scroll_into_view_if_needed()
+    launching.evaluate("cell => cell.scrollIntoView()")
     pictures = set()
     while len(pictures) < 3:
         source = curves.get_attribute("src")

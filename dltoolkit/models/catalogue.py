@@ -118,7 +118,7 @@ class Blueprint:
             if f"unexpected keyword argument '{argument}'" in str(error):
                 hint = suggestion(argument, _argument_names(self.name))
                 return f"{self.name} takes no argument {argument!r}. {hint}".strip()
-            if f"multiple values for keyword argument '{argument}'" in str(error):
+            if argument in ("num_classes", "in_chans", "image_size", "pretrained"):
                 return f"Leave {argument!r} out of model_args: it follows from the data and the other options."
         settings = f"image_size={self.size} and model_args={self.arguments}"
         return f"{self.name} does not work with {settings} ({headline(error)}). Change one of them."

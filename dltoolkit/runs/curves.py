@@ -43,9 +43,10 @@ def _draw_metric(axes: Axes, name: str, rows: list[dict[str, Any]], status: Stat
             axes.plot(*zip(*points, strict=True), **style)
     if status.best and name == status.monitor and status.steps_per_epoch:
         epoch, value = status.best["step"] / status.steps_per_epoch, status.best["value"]
-        axes.plot(epoch, value, "*", color="#b3261e", markersize=11, label=f"best: {value:.4g}")
+        axes.plot(epoch, value, "*", color="#b3261e", markersize=11, label=f"best: {value:.4f}")
     if status.total_steps and status.steps_per_epoch:
-        axes.set_xlim(0, 1.02 * status.total_steps / status.steps_per_epoch)
+        shown_steps = min(status.total_steps, max(4 * status.step, 100))
+        axes.set_xlim(0, 1.02 * shown_steps / status.steps_per_epoch)
     axes.set_title(name, loc="left", fontsize=11, parse_math=False)
     axes.set_xlabel("epoch")
     axes.xaxis.set_major_locator(MaxNLocator(nbins=8, integer=True, steps=[1, 2, 5, 10]))

@@ -77,7 +77,7 @@ class Run(Job):
             nproc = status.nproc if nproc is None and devices == status.devices else nproc
             check_launch(nproc, devices)
             length = _new_length(status, epochs, steps)
-            if length.items() - config["options"].items():
+            if any(config["options"][name] != value for name, value in length.items()):
                 config.setdefault("first_length", {name: config["options"][name] for name in length})
                 write_json(self.path / CONFIG, config | {"options": config["options"] | length})
             elif status.state == "finished":

@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/api/training/06_checkpoints.ipynb #d69757ea
-import pickle
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +45,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     """The checkpoint at `path`."""
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
-    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+    except Exception as error:  # a damaged pickle can raise almost anything
         reason = getattr(error, "strerror", None) or "it is damaged, or not a dltoolkit checkpoint"
         raise InputError(f"Cannot load {path}: {reason}.") from error
 
