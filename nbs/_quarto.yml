@@ -6,6 +6,9 @@ format:
     theme: cosmo
     css: styles.css
     toc: true
+    code-overflow: wrap
+    grid:
+      body-width: 950px
 
 website:
   navbar:
