@@ -23,10 +23,15 @@ class JobError(_PlainError, RuntimeError):
     """A job failed. The message has the cause and, where there is one, the failing process's traceback."""
 
 # %% ../nbs/api/01_errors.ipynb #8233b14f
+_OTHER_NAMES = {"learning_rate": "lr", "arch": "model", "max_steps": "steps", "data_dir": "data"}
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the names nearest to `name`, or all of them if they are few."""
     by_folded = {candidate.casefold(): candidate for candidate in known}
-    nearest = difflib.get_close_matches(name.casefold(), by_folded, n=3)
+    meant = _OTHER_NAMES.get(name.casefold().lstrip("-").replace("-", "_"))
+    nearest = [known for known in by_folded if known.lstrip("-") == meant]
+    nearest = nearest or difflib.get_close_matches(name.casefold(), by_folded, n=3)
     if nearest:
         return f"Did you mean {' or '.join(repr(by_folded[match]) for match in nearest)}?"
     return f"Choose from: {', '.join(by_folded.values())}." if 0 < len(by_folded) <= 30 else ""

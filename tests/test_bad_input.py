@@ -36,6 +36,8 @@ def no_process_may_start(monkeypatch):
         ({"model_args": "__import__('os')"}, {}, "model_args cannot be"),
         ({"model": "vgg11", "image_size": 8}, {}, "does not work with image_size=8"),
         ({"epoch": 3}, {}, "no option 'epoch'.*'epochs'"),
+        ({"learning_rate": 0.1}, {}, "Did you mean 'lr'"),
+        ({"nproc": 2}, {}, "Give it to dl.launch"),
         ({"epochs": 0}, {}, "epochs cannot be 0"),
         ({"epochs": 1.5}, {}, "epochs cannot be 1.5"),
         ({"epochs": 1, "steps": 1}, {}, "epochs or steps, not both"),

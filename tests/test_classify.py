@@ -98,6 +98,17 @@ def test_fine_tuning_starts_from_the_published_weights_and_keeps_their_statistic
     assert all(torch.equal(tuned[key], published[key]) for key in tuned if "running" in key)
 
 
+@pytest.mark.parametrize("options", [{"model": "resnet18.a1_in1k"}, {"model": "resnet18", "image_size": 224}])
+def test_naming_weights_or_enlarging_small_images_asks_for_fine_tuning(options):
+    assert dl.Classify(data="digits", **options).plan().recipe.pretrained
+
+
+def test_runs_kept_inside_the_data_are_not_a_class(tmp_path):
+    recipe = dl.Classify(data=make_images(tmp_path, {"a": 3, "b": 3}), steps=1)
+    (run := dl.fit(recipe)).plot().savefig(run.path / "curves.png")
+    assert recipe.plan().facts["classes"] == ["a", "b"]
+
+
 def test_the_seed_decides_the_run():
     first, again, other = (
         weights(dl.fit(dl.Classify(data="digits", steps=3, seed=seed), devices="cpu")) for seed in (0, 0, 1)
@@ -109,8 +120,9 @@ def test_a_broken_image_is_named_before_the_first_step_and_the_test_split_is_not
     root = make_images(tmp_path / "d", {"train/a": 20, "train/b": 20, "val/a": 2, "test/a": 2})
     (root / "test/a/1.png").write_bytes(b"")
     assert dl.fit(dl.Classify(data=root, steps=2)).status == "finished"
-    (root / "val/a/1.png").write_bytes(b"")
-    with pytest.raises(dl.InputError, match=r"val/a/1\.png"):
+    for name in ("1.png", "2.png"):
+        (root / "val/a" / name).write_bytes(b"")
+    with pytest.raises(dl.InputError, match=r"val/a/1\.png.*\n.*val/a/2\.png"):
         dl.fit(dl.Classify(data=root, steps=2), out="broken")
     assert dl.Run("broken").status == "failed" and dl.Run("broken").history().empty
 
@@ -121,7 +133,14 @@ def test_the_manifest_pins_the_splits_and_notices_changed_files(tmp_path):
     before = dl.load(run).evaluate()
     shutil.copytree(root / "a", root / "a/more")
     assert dl.load(run).evaluate() == before
-    assert dl.load(run).evaluate(data=root)["n"] == 30
+    with pytest.warns(UserWarning, match="18 of these images"):
+        assert dl.load(run).evaluate(data=root)["n"] == 30
+    moved = root.rename("moved")
+    assert dl.load(run).evaluate(data_root=moved) == before
+    with pytest.raises(dl.InputError, match="has gone"):
+        run.resume(steps=20)
+    assert (run.status, run.config["options"]["steps"]) == ("finished", 10)
+    moved.rename(root)
     with pytest.raises(dl.InputError, match="no test split"):
         dl.load(run).evaluate("test")
     Image.new("RGB", (5, 5)).save(edited := root / run.predictions()["id"][0])

@@ -68,6 +68,7 @@ def test_detach_ls_watch_and_stop():
 
     assert interrupted("watch", "runs/a") == 130 and dl.Run("runs/a").status == "running"
     assert "stopped" in cli("stop", "runs/a").stdout
+    assert main(["train", "classify", "--data", "digits", "--epochs", "1e5", "--out", "runs/a"]) == 3
     assert interrupted("resume", "runs/a") == 130
     wait_until(lambda: dl.Run("runs/a").status == "stopped", timeout=10)
 

@@ -1,5 +1,6 @@
 import math
 import random
+import signal
 
 import numpy as np
 import pytest
@@ -174,6 +175,36 @@ def test_a_whole_classifier_step_never_waits_for_the_device():
     trainer = dl.Trainer(task, train, device="meta")
     trainer._step(next(train.epoch(device="meta")))
     assert trainer.progress.step == 1
+
+
+def test_layers_are_told_when_training_goes_on_after_an_evaluation():
+    class Caching(nn.Identity):
+        def train(self, mode=True):
+            self.cache = None if mode else "stale once the weights move"
+            return super().train(mode)
+
+        def forward(self, x):
+            assert not self.training or self.cache is None
+            return x
+
+    assert dl.Trainer(Plain(Caching()), batches(), batches(7), epochs=2).fit()
+
+
+def test_interrupting_fit_saves_a_checkpoint_first(monkeypatch):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    monkeypatch.setattr(
+        "dltoolkit.training.observers.BarObserver.logged",
+        lambda _, row: row["step"] == 3 and signal.raise_signal(signal.SIGINT),
+    )
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            dl.fit(dl.Classify(data="digits", steps=10_000, eval_every=10_000, log_every=1), out="run")
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    step = dl.load("run", checkpoint="last").step
+    assert dl.Run("run").status == "stopped" and step == dl.Run("run").history()["step"].max()
+    with pytest.raises(dl.InputError, match=f"from {step + 1}"):
+        dl.Run("run").resume(steps=step)
 
 
 def test_fit_load_and_evaluate_leave_global_state_alone():

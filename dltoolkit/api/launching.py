@@ -60,7 +60,7 @@ def fit(
     """Train `recipe` in this process, on one device, and return its run. The arguments are those of `launch`."""
     import torch
 
-    from dltoolkit.api.process import train_run
+    from dltoolkit.api.process import deferred_interrupts, train_run
     from dltoolkit.training.observers import BarObserver
 
     _check_recipe(recipe)
@@ -71,6 +71,10 @@ def fit(
     if lock:
         with lock:
             begin_attempt(run.path, nproc=1, devices=parse_devices(devices))
-            with Attempt(run.path):
-                train_run(run.path, torch.device(device), [BarObserver()])
+            with (
+                deferred_interrupts() as interrupted,
+                Attempt(run.path),
+                torch.cuda.device(device if "cuda" in device else -1),
+            ):
+                train_run(run.path, torch.device(device), [BarObserver()], interrupted)
     return run

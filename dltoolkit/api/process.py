@@ -6,8 +6,10 @@
 __all__ = []
 
 # %% ../../nbs/api/api/01_process.ipynb #64204e1c
+import signal
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -47,3 +49,29 @@ def train_run(
     trainer = Trainer(task, train, val, device=device, checkpoints=checkpoints, observers=observers, **options)
     state = "finished" if trainer.fit() else "stopped"
     announce("end", state=state, step=trainer.progress.step)
+
+# %% ../../nbs/api/api/01_process.ipynb #3391e7a5
+@contextmanager
+def deferred_interrupts() -> Iterator[threading.Event]:
+    """An event that the first SIGINT or SIGTERM sets. That signal takes effect when the block ends."""
+    interrupted, caught = threading.Event(), list[int]()
+    is_main = threading.current_thread() is threading.main_thread()
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
+
+    def restore() -> None:
+        for number, handler in handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def note(number: int, _frame: object) -> None:
+        caught.append(number)
+        interrupted.set()
+        restore()
+
+    for number in handlers:
+        signal.signal(number, note)
+    try:
+        yield interrupted
+    finally:
+        restore()
+    if caught:
+        signal.raise_signal(caught[0])

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/api/cli/02_commands.ipynb #28669ef7
 import shlex
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -52,6 +53,9 @@ def _see_through(run: Run, detach: bool) -> None:
         say(f"To go on: dltoolkit resume {shlex.quote(short_path(run))}")
         raise
     _report(run.wait())
+    if run.status != "finished":
+        sys.stdout.flush()
+        raise SystemExit(3)  # so that `train && evaluate` does not score half a run
 
 # %% ../../nbs/api/cli/02_commands.ipynb #af7eb23d
 def _report(run: Run) -> None:

@@ -91,7 +91,7 @@ def make_parser() -> argparse.ArgumentParser:
     evaluate = command(commands.evaluate)
     evaluate.add_argument("--split", choices=["val", "test", "train"], default="val", help="Default: val.")
     evaluate.add_argument("--data", help="A folder of class folders, or a set's name, in place of the run's data.")
-    evaluate.add_argument("--data-root", help="Where torchvision's sets are, if they have moved.")
+    evaluate.add_argument("--data-root", help="Where the run's data is now, if it has moved.")
     evaluate.add_argument("--nproc", type=int, default=1, help="Processes to share the work. Default: 1.")
     evaluate.add_argument("--json", action="store_true", help="Print JSON.")
     _checkpoint_flags(evaluate)
@@ -117,7 +117,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (InputError, JobError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
-    except SystemExit as done:  # --help and --version
+    except SystemExit as done:  # --help, --version, and a run that was stopped
         return int(done.code or 0)
     except KeyboardInterrupt:
         return 130

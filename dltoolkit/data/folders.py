@@ -15,6 +15,7 @@ from pathlib import Path
 from dltoolkit.data.images import EXTENSIONS
 from dltoolkit.data.samples import Samples
 from dltoolkit.errors import InputError, name_some
+from dltoolkit.runs.folder import CONFIG, MANIFEST
 
 _CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini"}
 _SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
@@ -33,7 +34,9 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
 def files_under(folder: Path, _above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """The visible files at any depth under `folder`, in the order of their names."""
     real = folder.resolve()
-    if any(parent.is_relative_to(real) for parent in _above):
+    if any(parent.is_relative_to(real) for parent in _above) or all(
+        (folder / name).exists() for name in (CONFIG, MANIFEST)
+    ):
         return
     for entry in _entries(folder):
         if entry.is_dir():
@@ -89,11 +92,10 @@ class Scan:
             )
         ids = [path for paths in self.images.values() for path in paths]
         labels = [numbers[name] for name, paths in self.images.items() for _ in paths]
-        return Samples({"folder": str(self.root)}, ids, labels, [file_size(self.root / path) for path in ids])
+        return Samples({"folder": str(self.root)}, ids, labels, [_file_size(self.root / path) for path in ids])
 
 
-def file_size(path: Path) -> int:
-    """The size of an image file in bytes."""
+def _file_size(path: Path) -> int:
     try:
         return path.stat().st_size
     except OSError as error:

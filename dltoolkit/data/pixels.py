@@ -13,11 +13,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from dltoolkit.data.folders import file_size
 from dltoolkit.data.images import read_image
 from dltoolkit.data.named import load_part
 from dltoolkit.data.samples import Samples
 from dltoolkit.errors import InputError
+from dltoolkit.runs.folder import check_files
 
 MEMORY_LIMIT = 2 * 2**30  # bytes of decoded images, for each split in each process
 _CHUNK = 256
@@ -32,11 +32,8 @@ def open_images(samples: Samples) -> Callable[[int], Tensor]:
             raise InputError(f"The {source['set']} data in {source['root']} has changed since this run was launched.")
         rows = [int(sample.rpartition("/")[2]) for sample in samples.ids]
         return lambda index: part.images[rows[index]]
-    folder, cure = Path(source["folder"]), "Restore it, start a new run, or evaluate with data=FOLDER."
-    for sample, size in zip(samples.ids, samples.file_sizes or [], strict=True):
-        if not (folder / sample).exists() or file_size(folder / sample) != size:
-            raise InputError(f"{folder / sample} has changed or gone since this run was launched. {cure}")
-    return lambda index: read_image(folder / samples.ids[index])
+    check_files(vars(samples))
+    return lambda index: read_image(Path(source["folder"], samples.ids[index]))
 
 # %% ../../nbs/api/data/11_pixels.ipynb #47c512ab
 class Pixels:
@@ -73,9 +70,22 @@ class Pixels:
         if first.numel() * self._count > MEMORY_LIMIT:
             return self
         images = first.new_empty(self._count, *first.shape[1:])
+        problems: list[str] = []
         for chunk in torch.arange(self._count).split(_CHUNK):
-            images[chunk] = self[chunk]
+            try:
+                images[chunk] = self[chunk]
+            except InputError:  # go on, so that one launch names every bad file
+                problems += filter(None, map(self._problem, chunk.tolist()))
+        if problems:
+            raise InputError("\n".join(problems[:20] + [f"And {len(problems) - 20:,} more."] * (len(problems) > 20)))
         return images
+
+    def _problem(self, index: int) -> str | None:
+        try:
+            self._read(index)
+        except InputError as error:
+            return str(error)
+        return None
 
 
 def pixels_of(samples: Samples, view: Callable[[Tensor], Tensor]) -> Pixels:

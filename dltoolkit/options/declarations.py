@@ -17,13 +17,17 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from dltoolkit.errors import InputError, suggestion
 
+_LAUNCH_ARGUMENTS = ("nproc", "out", "devices", "device", "if_exists", "nnodes")
+
 # %% ../../nbs/api/options/01_declarations.ipynb #5de10bd5
 class Options(BaseModel):
     """A set of checked options that cannot be changed once made."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, arbitrary_types_allowed=True)
 
-    def __init__(self, /, **options: Any) -> None:
+    def __init__(self, /, *unnamed: Any, **options: Any) -> None:
+        if unnamed:
+            raise InputError(f"{type(self).__name__} takes its options by name, as in data={unnamed[0]!r:.60}.")
         try:
             super().__init__(**options)
         except ValidationError as error:
@@ -45,7 +49,8 @@ def _in_words(problem: Mapping[str, Any], options: type[Options]) -> str:
         return f"{reason}."
     name = str(problem["loc"][0])
     if problem["type"] == "extra_forbidden":
-        return f"{options.__name__} has no option {name!r}. {suggestion(name, options.model_fields)}".strip()
+        hint = "Give it to dl.launch instead." if name in _LAUNCH_ARGUMENTS else suggestion(name, options.model_fields)
+        return f"{options.__name__} has no option {name!r}. {hint}".strip()
     if problem["type"] == "missing":
         return f"{options.__name__} needs the option {name!r}. {options.model_fields[name].description or ''}".strip()
     return f"{name} cannot be {problem['input']!r:.100}: {reason}."

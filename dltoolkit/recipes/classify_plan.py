@@ -9,6 +9,7 @@ __all__ = []
 import dataclasses
 import math
 import statistics
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -40,7 +41,8 @@ def _look_at(samples: Samples) -> tuple[int, int]:
 def _pick_model(recipe: "Classify", side: int) -> tuple[ModelCard, bool, int]:
     is_small = min(side, recipe.image_size or side) <= _SMALL
     card = model_card(recipe.model or (CONVNET if is_small and not recipe.pretrained else _PHOTO_MODEL))
-    pretrained = card.has_weights and not is_small if recipe.pretrained is None else recipe.pretrained
+    suits_weights = max(side, recipe.image_size or 0) > _SMALL or "." in (recipe.model or "")
+    pretrained = card.has_weights and suits_weights if recipe.pretrained is None else recipe.pretrained
     if pretrained and not card.has_weights:
         raise InputError(
             f"{card.name} has no pretrained weights. Set pretrained=False, or choose a model such as resnet18."
@@ -111,7 +113,10 @@ def make_plan(recipe: "Classify") -> Plan:
     counts = ", ".join(
         f"{len(splits.samples[split]):,} {split}" for split in ("train", "val", "test") if split in splits.samples
     )
-    notes = [f"Data: {len(splits.classes):,} classes; {counts} images of about {side} px.", *splits.notes]
+    notes = [
+        f"Data: {len(splits.classes):,} classes ({name_some(splits.classes, 4)}); {counts} images of about {side} px.",
+        *splits.notes,
+    ]
     if told := [f"{name}={value!r}" for name, value in picked.items() if name != "freeze_bn_stats" or value]:
         notes.append(f"Picked {', '.join(told)}.")
     facts = {"classes": splits.classes, "preprocessing": dataclasses.asdict(preprocessing)}
@@ -119,7 +124,7 @@ def make_plan(recipe: "Classify") -> Plan:
 
 # %% ../../nbs/api/recipes/04_classify_plan.ipynb #7b5da413
 def plan_other_data(recipe: "Classify", plan: Plan, split: str, data: str | None, data_root: str | None) -> Plan:
-    """`plan` with `split` taken from `data`, or with its named set looked for in `data_root`."""
+    """`plan` with `split` taken from `data`, or with its own samples looked for in `data_root`."""
     root, manifest = _root(data_root or recipe.data_root), dict(plan.manifest)
     if data is not None:
         splits = Splits(plan.facts["classes"])
@@ -127,6 +132,21 @@ def plan_other_data(recipe: "Classify", plan: Plan, split: str, data: str | None
         manifest[split] = vars(splits.samples[split])
         for note in splits.notes:
             say(note)
+        if split != "train" and (seen := len(_files(manifest[split]) & _files(manifest["train"]))):
+            warnings.warn(
+                f"{seen:,} of these images have the name, class and size of training images, "
+                "which flatters the scores. If the run's data has only moved, give data_root instead.",
+                stacklevel=4,
+            )
     elif split in manifest:
-        manifest[split] = manifest[split] | {"source": manifest[split]["source"] | {"root": root}}
+        source = manifest[split]["source"]
+        manifest[split] = manifest[split] | {"source": source | {"folder" if "folder" in source else "root": root}}
     return dataclasses.replace(plan, manifest=manifest)
+
+
+def _files(split: dict[str, Any]) -> set[tuple[str, int, int]]:
+    return set(
+        zip(
+            (path.rpartition("/")[2] for path in split["ids"]), split["labels"], split["file_sizes"] or [], strict=False
+        )
+    )

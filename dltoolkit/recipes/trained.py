@@ -65,7 +65,7 @@ class Trained:
         data_root: str | os.PathLike[str] | None = None,
         nproc: int = 1,
     ) -> dict[str, Any]:
-        """The scores on a split of the run's data, or of other `data`. `data_root` finds a named set that has moved."""
+        """The scores on a split of the run's data, or of other `data`. `data_root` says where the run's has moved."""
         if split not in _SPLITS:
             raise InputError(f"There is no split {split!r}. {suggestion(str(split), _SPLITS)}")
         plan = self._plan
@@ -74,7 +74,7 @@ class Trained:
         if nproc == 1:
             evaluation = _evaluate_here(plan, self._task, split, self.device)
         else:
-            evaluation = _evaluate_in_job(plan, self._task, split, nproc, self.device.type)
+            evaluation = _evaluate_in_job(plan, self._task, split, nproc, self.device.type)  # any free GPUs
         if data is None:
             with suppress(OSError):  # a read-only run can still be evaluated
                 keep_outputs(self.run.path, split, self.step, evaluation)

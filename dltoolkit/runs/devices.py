@@ -17,7 +17,7 @@ from pathlib import Path
 
 from dltoolkit.errors import InputError
 
-Devices = str | Sequence[int]
+Devices = str | int | Sequence[int]
 _MOST_CPU_PROCESSES_PER_CORE = 8
 
 # %% ../../nbs/api/runs/07_devices.ipynb #d0f64b0f
@@ -71,7 +71,7 @@ def parse_devices(devices: Devices) -> str | list[int]:
     """`devices` as a known word or a list of GPU numbers; "0,2" and "cuda:1" are lists."""
     if devices in ("auto", "cpu", "cuda", "mps"):
         return str(devices)
-    parts = devices.split(",") if isinstance(devices, str) else devices if isinstance(devices, Sequence) else []
+    parts = devices.split(",") if isinstance(devices, str) else devices if isinstance(devices, Sequence) else [devices]
     words = [str(part).strip().removeprefix("cuda:") for part in parts]
     if not words or not all(word.isdecimal() for word in words) or len(set(map(int, words))) < len(words):
         raise InputError(

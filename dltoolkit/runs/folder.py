@@ -81,6 +81,22 @@ def clear_run(folder: Path) -> None:
         else:
             (folder / name).unlink(missing_ok=True)
 
+# %% ../../nbs/api/runs/10_folder.ipynb #b8f69227
+def check_files(split: dict[str, Any]) -> None:
+    """Raise `InputError` if a file that one split of a manifest lists has gone or changed."""
+    if "folder" not in split.get("source", {}):
+        return
+    folder = Path(split["source"]["folder"])
+    if not folder.is_dir():
+        raise InputError(
+            f"This run's data, {folder}, has gone. Put it back or, to evaluate, give its new place as data_root."
+        )
+    for name, size in zip(split["ids"], split["file_sizes"], strict=True):
+        if not (folder / name).is_file() or (folder / name).stat().st_size != size:
+            raise InputError(
+                f"{folder / name} has changed or gone since this run was launched. Restore it, or start a new run."
+            )
+
 # %% ../../nbs/api/runs/10_folder.ipynb #c36cd448
 def differences(folder: Path, config: dict[str, Any], manifest: dict[str, Any]) -> list[str]:
     """How the run in `folder` differs from the one that `config` and `manifest` describe."""

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any, Self
 from dltoolkit.errors import InputError
 from dltoolkit.runs.devices import Devices
 from dltoolkit.runs.events import History
-from dltoolkit.runs.files import write_json
-from dltoolkit.runs.folder import CONFIG, lock_folder, read_config
+from dltoolkit.runs.files import read_json, write_json
+from dltoolkit.runs.folder import CONFIG, MANIFEST, check_files, lock_folder, read_config
 from dltoolkit.runs.job import Job
 from dltoolkit.runs.launcher import check_launch, start_job
 from dltoolkit.runs.status import Status, read_status
@@ -75,13 +75,19 @@ class Run(Job):
             status, config = read_status(self.path), self.config
             devices = status.devices if devices is None else devices
             nproc = status.nproc if nproc is None and devices == status.devices else nproc
+            if isinstance(devices, list) and devices is status.devices and isinstance(nproc, int):
+                devices = devices[:nproc] if 0 < nproc <= len(devices) else "cuda"
             check_launch(nproc, devices)
             length = _new_length(status, epochs, steps)
-            if any(config["options"][name] != value for name, value in length.items()):
+            extends = any(config["options"][name] != value for name, value in length.items())
+            if status.state == "finished" and not extends:
+                return self
+            for name, split in read_json(self.path / MANIFEST).items():
+                if name != "test":
+                    check_files(split)
+            if extends:
                 config.setdefault("first_length", {name: config["options"][name] for name in length})
                 write_json(self.path / CONFIG, config | {"options": config["options"] | length})
-            elif status.state == "finished":
-                return self
             start_job(self.path, lock, nproc, devices)
         return self
 
@@ -112,7 +118,7 @@ def _new_length(status: Status, epochs: int | None, steps: int | None) -> dict[s
     if epochs is not None and steps is not None:
         raise InputError("Give epochs or steps, not both.")
     name, count, unit = ("steps", steps, 1) if epochs is None else ("epochs", epochs, status.steps_per_epoch or 1)
-    least = max(1, math.ceil(status.step / unit))
+    least = max(1, math.ceil((status.step + (status.step != status.total_steps)) / unit))  # the last step is evaluated
     if isinstance(count, bool) or not isinstance(count, int | float) or count % 1 or count < least:
         raise InputError(
             f"{name} cannot be {count!r}: it is the run's whole length, so give a whole number from {least}."

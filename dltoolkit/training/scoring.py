@@ -62,6 +62,7 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             module.eval()
             yield
     finally:
+        module.train(modes[0][1])  # some layers clear a cache here
         for part, mode in modes:
             part.training = mode
 
