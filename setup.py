@@ -6,6 +6,7 @@ from setuptools import find_packages, setup
 parser = ConfigParser()
 parser.read("settings.ini", encoding="utf-8")
 settings = parser["DEFAULT"]
+trackers = settings["tracker_requirements"].split()
 
 setup(
     description=settings["description"],
@@ -16,7 +17,7 @@ setup(
     python_requires=f">={settings['min_python']}",
     packages=find_packages(include=["dltoolkit", "dltoolkit.*"]),
     install_requires=settings["requirements"].split(),
-    extras_require={"dev": settings["dev_requirements"].split()},
+    extras_require={name: [name] for name in trackers} | {"dev": settings["dev_requirements"].split() + trackers},
     entry_points={
         "console_scripts": settings["console_scripts"].split(),
         "nbdev": ["dltoolkit=dltoolkit._modidx:d"],

@@ -36,6 +36,7 @@ website:
           - { section: metrics, contents: api/metrics/*.ipynb }
           - { section: options, contents: api/options/*.ipynb }
           - { section: runs, contents: api/runs/*.ipynb }
+          - { section: usercode, contents: api/usercode/*.ipynb }
           - { section: data, contents: api/data/*.ipynb }
           - { section: models, contents: api/models/*.ipynb }
           - { section: training, contents: api/training/*.ipynb }

@@ -10,6 +10,8 @@ import pytest
 import torch
 from PIL import Image
 
+from dltoolkit.runs.status import read_status
+
 PROJECT = Path(__file__).resolve().parents[1]
 
 
@@ -35,6 +37,15 @@ def job_processes(folder):
         if is_worker and any(Path(word).is_relative_to(Path(folder).resolve()) for word in words):
             found.append(process)
     return found
+
+
+def training(run, step=25):
+    """Wait until `run` has passed `step`, and return its agent and its ranks."""
+    wait_until(lambda: read_status(run.path).step >= step or run.status != "running")
+    assert run.status == "running", run.log()
+    processes = job_processes(run.path)
+    agent = next(process for process in processes if "dltoolkit.worker.agent" in process.cmdline())
+    return agent, sorted(agent.children(), key=lambda rank: rank.environ()["RANK"])
 
 
 def cli(*arguments, **settings):

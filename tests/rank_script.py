@@ -1,20 +1,74 @@
 """One rank of test_ranks.py: RANK WORLD_SIZE FOLDER."""
 
 import sys
+from contextlib import suppress
 
 import torch
 import torch.distributed as dist
-from tasks import Adversarial, HeadByHead, Plain, Watcher, Weighted, batches, network
+from tasks import Adversarial, HeadByHead, Jittered, Plain, RunningCentre, Watcher, Weighted, batches, network
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import dltoolkit as dl
+from dltoolkit.data import DatasetBatches
 from dltoolkit.training.classification import Classification
 from dltoolkit.training.scoring import evaluate
 
 
-def trained(task, train, **options):
+def trained(task, train, val=7, **options):
     watcher = Watcher()
-    dl.Trainer(task, train, batches(7), observers=[watcher], optimizer="sgd", lr=0.05, **{"steps": 20} | options).fit()
+    dl.Trainer(
+        task, train, val and batches(val), observers=[watcher], optimizer="sgd", lr=0.05, **{"steps": 20} | options
+    ).fit()
     return {"weights": task.state_dict(), "rows": watcher.rows}
+
+
+def mixed_up(world_size):
+    model = lambda: torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10))  # noqa: E731
+    recipe = dl.Classify(
+        data="digits",
+        model=model,
+        mixup=0.4,
+        class_weights=list(range(1, 11)),
+        augment="shift",
+        flip=True,
+        batch_size=25,
+    )
+    plan = recipe.plan()
+    torch.manual_seed(0)
+    task, train = plan.recipe.build_task(plan, fresh=True), plan.recipe.build_batches(plan, "train", training=True)
+    return trained(task, train, val=None, micro_batch_size=5 if world_size > 1 else None)
+
+
+def count_exchanges():
+    exchanges = []
+
+    def hook(state, bucket):
+        exchanges.append(bucket.index())
+        return allreduce_hook(None, bucket)
+
+    trainer = dl.Trainer(Plain(), batches(24, batch_size=12), observers=[], steps=4, micro_batch_size=1)
+    trainer._updaters["loss"]._module.register_comm_hook(None, hook)
+    trainer.fit()
+    return len(exchanges)
+
+
+def interrupted(folder, step):
+    """Train two epochs of five steps and a bit, with a cut after the checkpoint of `step`."""
+
+    class Cut(dl.Observer):
+        def advanced(self):
+            if task.progress.step == step + 1:
+                raise InterruptedError
+
+    for observers in [[Cut()], []] if step else [[]]:
+        task = Weighted(torch.nn.Dropout(), RunningCentre())
+        train = DatasetBatches(Jittered(), batch_size=12, shuffle=True, workers=len(observers))
+        options = {"steps": 13, "checkpoint_every": 1, "micro_batch_size": 3, "ema": 0.9}
+        with suppress(InterruptedError):
+            dl.Trainer(task, train, batches(7), checkpoints=folder, observers=observers, **options).fit()
+        dist.barrier()
+    saved = torch.load(f"{folder}/last.pt")
+    return {name: saved[name] for name in ("step", "model", "ema", "selection")}
 
 
 def main(rank, world_size, folder):
@@ -22,6 +76,13 @@ def main(rank, world_size, folder):
     dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
     results = {task.__name__: trained(task(), batches()) for task in (Plain, Weighted, HeadByHead, Adversarial)}
     results["fewer samples than ranks"] = trained(Weighted(), batches(5, batch_size=2))
+    results["micro-batches"] = trained(
+        Weighted(), batches(23, batch_size=7), micro_batch_size=2 if world_size > 1 else None
+    )
+    results["clipping and EMA"] = trained(Weighted(), batches(), max_grad_norm=0.1, ema=0.9, scheduler="OneCycleLR")
+    results["mixup"] = mixed_up(world_size)
+    results["exchanges"] = count_exchanges() if world_size > 1 else None
+    results["resumes"] = [interrupted(f"{folder}/{step}", step) for step in (None, 6, 8, 10)]
     results["batch norm"] = trained(Plain(torch.nn.BatchNorm1d(8)), batches(24, batch_size=12))
     for count in (1, 7, 234):
         evaluation = evaluate(Classification(network(), "abc"), batches(count, 16, shuffle=False), torch.device("cpu"))

@@ -1,5 +1,8 @@
 """Small tasks that between them use all of the Task interface."""
 
+import random
+
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
@@ -112,3 +115,29 @@ class Watcher(dl.Observer):
 
     def evaluated(self, row, evaluation, best):
         self.logged(row)
+
+
+class Jittered:
+    """A Dataset that draws from all three global generators."""
+
+    def __init__(self):
+        self.x, self.y = points(60)
+
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, index):
+        return self.x[index] + 0.1 * (random.random() + np.random.rand() + torch.rand(4)), self.y[index]
+
+
+class RunningCentre(nn.Module):
+    """A layer whose training output depends on a buffer that differs between ranks."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(8))
+
+    def forward(self, x):
+        if self.training:
+            self.centre.lerp_(x.detach().mean(0), 0.3)
+        return x - self.centre

@@ -8,22 +8,13 @@ import pandas as pd
 import psutil
 import pytest
 import torch
-from helpers import job_processes, make_images, same_weights, wait_until, weights
+from helpers import job_processes, make_images, same_weights, training, wait_until, weights
 from tasks import Adversarial, batches
 
 import dltoolkit as dl
 from dltoolkit.runs.status import read_status
 
 ENDLESS = dl.Classify(data="digits", epochs=100_000, log_every=5)
-
-
-def training(run, step=25):
-    """Wait until `run` has passed `step`, and return its agent and its ranks."""
-    wait_until(lambda: read_status(run.path).step >= step or run.status != "running")
-    assert run.status == "running", run.log()
-    processes = job_processes(run.path)
-    ranks = sorted((p for p in processes if "dltoolkit.worker.rank" in p.cmdline()), key=lambda p: p.environ()["RANK"])
-    return next(process for process in processes if process not in ranks), ranks
 
 
 def test_a_two_process_job_from_launch_to_stop(tmp_path):
@@ -133,8 +124,7 @@ def test_a_new_recipe_needs_no_edit_elsewhere():
     assert {"train/critic", "train/l1", "val/l1"} <= set(run.history())
     assert dl.load(run, device="cpu").evaluate()["loss"] == run.history()["val/loss"].min()
     assert len(list(run.path.glob("samples/weights-*.png"))) == 3
-    with pytest.raises(dl.InputError, match=r"dl\.fit"):
-        dl.launch(Coder())
+    assert run.resume(nproc=2, epochs=4).wait().history()["step"].max() == 8
 
 
 @pytest.mark.gpu

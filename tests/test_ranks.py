@@ -11,7 +11,16 @@ from helpers import same_weights
 from sklearn import metrics as sk
 from tasks import network, points
 
-EXPERIMENTS = ["Plain", "Weighted", "HeadByHead", "Adversarial", "fewer samples than ranks"]
+EXPERIMENTS = [
+    "Plain",
+    "Weighted",
+    "HeadByHead",
+    "Adversarial",
+    "fewer samples than ranks",
+    "micro-batches",
+    "clipping and EMA",
+    "mixup",
+]
 
 
 @pytest.fixture(scope="module")
@@ -65,3 +74,15 @@ def test_more_processes_do_the_same_experiment(results, size, experiment):
 def test_ranks_end_with_equal_weights_and_buffers(results, experiment):
     first, *others = (rank[experiment]["weights"] for rank in results[3])
     assert all(same_weights(first, other) for other in others)
+
+
+def test_ranks_exchange_gradients_once_a_step_however_many_micro_batches(results):
+    assert results[2][0]["exchanges"] == results[3][0]["exchanges"] == 4
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_a_cut_at_the_first_a_middle_or_the_last_batch_of_an_epoch_changes_no_bit(results, size):
+    whole, *resumed = results[size][0]["resumes"]
+    for other in resumed:
+        assert (other["step"], other["selection"]) == (13, whole["selection"])
+        assert same_weights(other["model"], whole["model"]) and same_weights(other["ema"], whole["ema"])

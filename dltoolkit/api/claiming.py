@@ -6,18 +6,16 @@
 __all__ = []
 
 # %% ../../nbs/api/api/02_claiming.ipynb #30702f4d
-import importlib.metadata
 import os
-import platform
-import sys
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal, get_args
+from typing import TYPE_CHECKING, Literal, get_args
 
 from dltoolkit.errors import InputError, suggestion
-from dltoolkit.recipes.recipe import Plan
 from dltoolkit.runs.folder import (
+    CLAIM,
     CONFIG,
     clear_run,
     differences,
@@ -25,71 +23,66 @@ from dltoolkit.runs.folder import (
     make_folder,
     new_folder,
     read_config,
-    write_run,
+    taking_turns,
 )
 from dltoolkit.runs.lock import LOCK, Lock
 from dltoolkit.runs.progress import say
 from dltoolkit.runs.run import Run, short_path
 
+if TYPE_CHECKING:
+    from dltoolkit.api.preparing import Prepared
+
 IfExists = Literal["reuse", "resume", "new", "overwrite", "error"]
 
 # %% ../../nbs/api/api/02_claiming.ipynb #6abb2237
-def claim_folder(plan: Plan, out: str | os.PathLike[str] | None, if_exists: IfExists) -> tuple[Run, Lock | None]:
-    """The run for `plan`, with its folder's lock if there is work to do in it."""
+@contextmanager
+def claim_folder(
+    prepared: "Prepared", out: str | os.PathLike[str] | None, if_exists: IfExists
+) -> Iterator[tuple[Run, Lock | None]]:
+    """The run, with its lock if there is work to do. Begin the attempt inside the block; the lock is then yours."""
     if if_exists not in get_args(IfExists):
         raise InputError(f"if_exists cannot be {if_exists!r}. {suggestion(str(if_exists), get_args(IfExists))}")
-    folder = (
-        Path(out if out is not None else f"runs/{plan.recipe.name}-{time.strftime('%Y%m%d-%H%M%S')}")
-        .expanduser()
-        .resolve()
-    )
+    default = f"runs/{prepared.plan.recipe.name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    folder = Path(default if out is None else out).expanduser().resolve()
     if out is None or (not make_folder(folder) and if_exists == "new" and not _is_empty(folder)):
         folder = new_folder(folder)
     if (folder / CONFIG).exists():
         read_config(folder)
-        if if_exists != "overwrite":
-            return _meet_existing(plan, Run(folder), if_exists)
-    elif not _is_empty(folder):
+    elif not _is_empty(folder) and not (folder / CLAIM).exists():
         raise InputError(
             f"{folder} exists and is not a run, so nothing was written. Choose a new or empty folder as `out`."
         )
-    with ExitStack() as cleanup:
-        lock = cleanup.enter_context(lock_folder(folder))
-        if if_exists == "overwrite":
-            clear_run(folder)
-        elif not _is_empty(folder):
-            raise InputError(f"Another launch has just taken {folder}. Choose another `out`.")
-        write_run(folder, plan.config() | {"versions": _versions()}, plan.manifest)
-        for note in plan.notes:
-            say(note)
-        run = Run(folder)
-        cleanup.pop_all()
-    return run, lock
+    with taking_turns(folder):
+        is_new = if_exists == "overwrite" or not (folder / CONFIG).exists()
+        lock = lock_folder(folder) if is_new or _goes_on(prepared, Run(folder), if_exists) else None
+        try:
+            if is_new:
+                clear_run(folder)
+                prepared.write(folder)
+                say("\n".join(prepared.plan.notes))
+            yield Run(folder), lock
+        except BaseException:
+            if lock:
+                lock.close()
+            raise
 
 
 def _is_empty(folder: Path) -> bool:
     return folder.is_dir() and all(
-        entry.name in (LOCK, ".ipynb_checkpoints", ".DS_Store") for entry in folder.iterdir()
+        entry.name in (LOCK, CLAIM, ".ipynb_checkpoints", ".DS_Store") for entry in folder.iterdir()
     )
 
-# %% ../../nbs/api/api/02_claiming.ipynb #7134254b
-def _meet_existing(plan: Plan, run: Run, if_exists: IfExists) -> tuple[Run, Lock | None]:
+# %% ../../nbs/api/api/02_claiming.ipynb #50cd4eab
+def _goes_on(prepared: "Prepared", run: Run, if_exists: IfExists) -> bool:
     cure = "Choose another `out`, or set if_exists to 'new' or 'overwrite'."
-    if found := differences(run.path, plan.config(), plan.manifest):
+    if found := differences(run.path, prepared.config(), prepared.plan.manifest):
         raise InputError(f"{short_path(run)} holds a different run: {'; '.join(found)}. {cure}")
     if if_exists == "error":
         raise InputError(f"{short_path(run)} already holds this run. {cure}")
-    can_go_on = (state := run.status) in ("stopped", "failed")
-    if can_go_on and if_exists == "resume":
-        return run, lock_folder(run.path)
-    hint = " To go on with it, resume it." if can_go_on else ""
-    say(f"{short_path(run)} already holds this run ({state}), so nothing was started.{hint}")
-    return run, None
+    return if_exists == "resume" and run.status in ("stopped", "failed")
 
-# %% ../../nbs/api/api/02_claiming.ipynb #32964de4
-def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version(), "dltoolkit": sys.modules["dltoolkit"].__version__}
-    for package in ("torch", "torchvision", "timm"):
-        with suppress(importlib.metadata.PackageNotFoundError):
-            versions[package] = importlib.metadata.version(package)
-    return versions
+
+def say_reused(run: Run) -> None:
+    """Tell the user that nothing was started."""
+    hint = " To go on with it, resume it." if (state := run.status) in ("stopped", "failed") else ""
+    say(f"{short_path(run)} already holds this run ({state}), so nothing was started.{hint}")

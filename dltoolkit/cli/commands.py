@@ -17,22 +17,22 @@ from dltoolkit.cli.output import print_predictions, scores_text, table
 from dltoolkit.runs.events import History
 from dltoolkit.runs.files import replacing, to_json
 from dltoolkit.runs.listing import list_runs
+from dltoolkit.runs.placement import outside_rank
 from dltoolkit.runs.progress import follow_in_terminal, say
 from dltoolkit.runs.run import Run, short_path
 from dltoolkit.runs.status import read_status
 
 # %% ../../nbs/api/cli/02_commands.ipynb #34a101a4
-def train(
-    recipe: str, detach: bool, out: str | None, nproc: int | None, devices: str | None, if_exists: Any, **options: Any
-) -> None:
+def train(recipe: str, config: str | None, detach: bool, **flags: Any) -> None:
     """Train a recipe."""
     from dltoolkit.api.launching import launch
     from dltoolkit.recipes.recipe import recipe_named
 
-    _see_through(
-        launch(recipe_named(recipe)(**options), nproc=nproc, out=out, devices=devices or "auto", if_exists=if_exists),
-        detach,
-    )
+    kind = recipe_named(recipe)
+    options = {name: flags.pop(name) for name in kind.model_fields if name in flags}
+    run = launch(kind.from_file(config, **options) if config else kind(**options), **flags)
+    if (outside := outside_rank()) is None or outside.rank == 0:
+        _see_through(run, detach)
 
 
 def resume(run: str, detach: bool, **changes: Any) -> None:
@@ -63,6 +63,8 @@ def _report(run: Run) -> None:
 
     status = read_status(run.path)
     rows: list[list[Any]] = [["run", short_path(run)], ["state", f"{status.state} at step {status.step:,}"]]
+    if status.reason:
+        say(status.reason)
     if status.best:
         best = next((row for row in History(run.path).rows() if row["step"] == status.best["step"]), {})
         rows += [
@@ -100,7 +102,7 @@ def ls(folder: str | None) -> None:
             [
                 short_path(run),
                 config["recipe"],
-                status.state,
+                status.label,
                 f"{status.step}/{status.total_steps or '?'}",
                 best,
                 started,
@@ -126,4 +128,4 @@ def _load(path: str, checkpoint: Any, device: str | None) -> Any:
     run = Run(path)  # a wrong path is reported before the slow import
     from dltoolkit.api.loading import load
 
-    return load(run, checkpoint=checkpoint, device=device)
+    return load(run, checkpoint=int(checkpoint) if checkpoint.isdecimal() else checkpoint, device=device)

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/api/cli/03_main.ipynb #006c5d5d
 import argparse
+import functools
 import itertools
 import os
 import sys
@@ -34,7 +35,7 @@ class _Parser(argparse.ArgumentParser):
         for word in itertools.takewhile(lambda word: word != "--", [] if has_commands else args or []):
             if word.startswith("--") and (flag := word.partition("=")[0]) not in self._option_string_actions:
                 hint = suggestion(flag, self._option_string_actions) or f"See `{self.prog} --help`."
-                raise InputError(f"`{self.prog}` has no option {flag}. {hint}")
+                raise InputError(f"`{self.prog}` has no option {flag}. {hint} {self.epilog or ''}".strip())
         return super().parse_known_args(args, namespace)
 
     def _check_value(self, action: argparse.Action, value: Any) -> None:
@@ -44,13 +45,19 @@ class _Parser(argparse.ArgumentParser):
 
 # %% ../../nbs/api/cli/03_main.ipynb #2a6329b9
 def _job_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--nproc", type=int, help="Processes: one for each GPU, or sharing the CPU.")
-    parser.add_argument("--devices", help="auto, cpu, cuda, mps, or GPU numbers such as 0,2.")
+    add = functools.partial(parser.add_argument, default=argparse.SUPPRESS)
+    add("--nproc", type=int, help="Processes on this machine: one for each GPU, or sharing the CPU.")
+    add("--devices", help="auto, cpu, cuda, mps, or GPU numbers such as 0,2.")
+    add("--nnodes", type=int, help="Machines. Run the same command on each.")
+    add("--rdzv-endpoint", metavar="HOST:PORT", help="Where several machines meet: an address of one of them.")
+    add("--max-restarts", type=int, help="Restarts after a lost process. Default: 3 on several machines, else 0.")
     parser.add_argument("--detach", action="store_true", help="Print the run's folder and return at once.")
 
 
 def _checkpoint_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--checkpoint", choices=["best", "last"], default="best", help="Default: best.")
+    parser.add_argument(
+        "--checkpoint", default="best", help="best (the default), last, or the step of one that was kept."
+    )
     parser.add_argument("--device", help="cpu, cuda, cuda:1 or mps; by default a GPU if there is one.")
 
 
@@ -68,12 +75,14 @@ def make_parser() -> argparse.ArgumentParser:
         return added
 
     recipes = command(commands.train, takes_run=False).add_subparsers(dest="recipe", metavar="RECIPE", required=True)
-    for name in BUILT_IN:
-        recipe = recipe_named(name)
+    for recipe in (recipe for recipe in map(recipe_named, BUILT_IN) if recipe.on_command_line):
         train = recipes.add_parser(
-            name, help=recipe.__doc__, description=recipe.__doc__, usage="%(prog)s [--OPTION VALUE ...]"
+            recipe.name, help=recipe.__doc__, description=recipe.__doc__, usage="%(prog)s [--OPTION VALUE ...]"
         )
         add_flags(train, recipe)
+        train.add_argument(
+            "--config", metavar="FILE", help="Options in YAML or JSON, or a run's config.json. Flags override it."
+        )
         train.add_argument("--out", help="The run's folder; by default a new one under runs/.")
         train.add_argument(
             "--if-exists",
@@ -84,6 +93,9 @@ def make_parser() -> argparse.ArgumentParser:
         _job_flags(train)
 
     resume = command(commands.resume)
+    resume.epilog = "To change any other option, train a new run with --init-from RUN."
+    resume.add_argument("--micro-batch-size", type=int, help="Most samples that a process takes at once.")
+    resume.add_argument("--workers", type=int, help="Loader workers in each process.")
     resume.add_argument("--epochs", type=float, help="A new total length, in epochs.")
     resume.add_argument("--steps", type=float, help="A new total length, in steps.")
     _job_flags(resume)

@@ -45,3 +45,24 @@ def read_image(path: str | os.PathLike[str]) -> Tensor:
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         reason = getattr(error, "strerror", None) or str(error)
     raise InputError(f"Cannot read the image {os.fspath(path)}: {reason.rstrip('.')}.")
+
+# %% ../../nbs/api/data/01_images.ipynb #ab0d6ad2
+def channels_first(array: Tensor) -> Tensor:
+    """uint8 pixels as [C, H, W]."""
+    image = array[None] if array.ndim == 2 else array
+    if image.ndim == 3 and image.shape[0] not in (1, 3):
+        image = image.permute(2, 0, 1)
+    if image.dtype != torch.uint8 or image.ndim != 3 or len(image) not in (1, 3) or not image.numel():
+        raise InputError(
+            f"An array of {array.dtype} {list(array.shape)} is not an image. Give uint8 pixels from 0 to 255, "
+            "as [H, W], [C, H, W] or [H, W, C] with C of 1 or 3."
+        )
+    return image
+
+
+def in_channels(images: Tensor, channels: int) -> Tensor:
+    """uint8 [..., C, H, W] as grey (1 channel) or colour (3)."""
+    if images.shape[-3] == 3 and channels == 1:
+        red, green, blue = images.float().split(1, dim=-3)
+        return (0.299 * red + 0.587 * green + 0.114 * blue).round().to(torch.uint8)
+    return images.expand(*images.shape[:-3], channels, -1, -1)

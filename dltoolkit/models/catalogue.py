@@ -126,7 +126,7 @@ class Blueprint:
 
 def classifier_parameters(model: nn.Module) -> list[nn.Parameter]:
     """The parameters of the model's last layer, or layers if it is distilled."""
-    head = model.get_classifier()  # type: ignore[operator]
+    head = getattr(model, "get_classifier", lambda: model)()
     layers = [part for part in (head if isinstance(head, tuple) else [head]) if isinstance(part, nn.Module)]
     last = [
         [module for module in layer.modules() if isinstance(module, nn.Linear | nn.Conv2d)][-1:] for layer in layers

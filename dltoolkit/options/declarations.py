@@ -9,13 +9,15 @@ __all__ = []
 import ast
 import json
 import os
+import pkgutil
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from dltoolkit.errors import InputError, suggestion
+from dltoolkit.errors import InputError, headline, suggestion
 
 _LAUNCH_ARGUMENTS = ("nproc", "out", "devices", "device", "if_exists", "nnodes")
 
@@ -102,3 +104,50 @@ def _pairs(text: str) -> dict[str | None, Any]:
 
 
 Arguments = Annotated[dict[str, Any], BeforeValidator(_arguments)]
+Rates = Annotated[dict[str, Annotated[float, Field(gt=0)]], BeforeValidator(_arguments)]
+
+# %% ../../nbs/api/options/01_declarations.ipynb #b4fd81b6
+def listed(value: Any) -> Any:
+    """Text with commas as a list, and an array as a list; anything else as it is."""
+    if isinstance(value, str):
+        return [item.strip() for item in value.strip("[]").split(",") if item.strip()]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+Names = Annotated[list[str], BeforeValidator(listed)]
+
+# %% ../../nbs/api/options/01_declarations.ipynb #a4aa8a30
+def _code(value: Any) -> Any:
+    if value is not None and not callable(value):
+        raise ValueError("it should be a class, a function or a module")
+    return value
+
+
+def _name_or_code(value: Any) -> Any:
+    if value is not None and not callable(value) and not (isinstance(value, str) and value):
+        raise ValueError("it should be a name, a class or a function")
+    return value
+
+
+def _data(value: Any) -> Any:
+    if (isinstance(value, str) and not value) or isinstance(value, int | float):
+        raise ValueError("it should be a folder, a set's name or a Dataset")
+    return path_as_text(value)
+
+
+Code = Annotated[Any, BeforeValidator(_code)]
+NameOrCode = Annotated[Any, BeforeValidator(_name_or_code)]
+Data = Annotated[Any, BeforeValidator(_data)]
+
+# %% ../../nbs/api/options/01_declarations.ipynb #d9544863
+def imported(given: Any) -> Any:
+    """What the import path `given` names; or `given` itself, if it is no text."""
+    if not isinstance(given, str):
+        return given
+    sys.path.append(here := str(Path.cwd()))
+    try:
+        return pkgutil.resolve_name(given)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"Cannot import {given!r} ({headline(error)}).") from error
+    finally:
+        del sys.path[len(sys.path) - 1 - sys.path[::-1].index(here)]

@@ -34,5 +34,5 @@ def declared(options: type[Options]) -> dict[str, FieldInfo]:
 
 def describe(field: FieldInfo) -> str:
     """An option's help, with its default if that is a fixed value."""
-    has_default = not field.is_required() and field.default not in (None, {})
+    has_default = not field.is_required() and field.default not in (None, {}, [])
     return (field.description or "") + (f" Default: {field.default}." if has_default else "")

@@ -10,20 +10,51 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from dltoolkit.options.declarations import Count, Options, Seed
+from dltoolkit.options.declarations import Arguments, Count, NameOrCode, Options, Rates, Seed
 
 # %% ../../nbs/api/options/02_training.ipynb #394ef80a
 class TrainingOptions(Options):
-    """How long to train, with which optimiser, and how often to log, evaluate and save."""
+    """How long and how to train, and when to log, evaluate and save."""
 
     epochs: Count | None = Field(None, description="Passes over the training data. Give this or steps.")
     steps: Count | None = Field(None, description="Optimiser steps. Give this or epochs.")
-    lr: float | None = Field(None, gt=0, description="Peak learning rate. It falls along a cosine after the warm-up.")
-    optimizer: Literal["adamw", "sgd"] = Field("adamw", description="adamw, or sgd with Nesterov momentum 0.9.")
-    weight_decay: float | None = Field(None, ge=0, description="Weight decay, for matrices and kernels only.")
-    warmup: float = Field(0.1, ge=0, lt=1, description="Share of the run over which the learning rate rises.")
     seed: Seed = Field(0, description="Seeds the initial weights, the order, the augmentation and dropout.")
+
+    lr: float | None = Field(None, gt=0, description="Peak learning rate.")
+    model_lrs: Rates = Field({}, description="Peak rates of the task's models by name, such as encoder=1e-4,head=1e-2.")
+    optimizer: NameOrCode = Field("adamw", description="Any torch or timm optimiser, by name, import path or class.")
+    optimizer_args: Arguments = Field({}, description="Arguments for the optimiser, such as betas=[0.9,0.95].")
+    weight_decay: float | None = Field(None, ge=0, description="Weight decay, for matrices and kernels only.")
+    scheduler: NameOrCode = Field(
+        "cosine", description="cosine, linear, constant, one-cycle, step, or a torch scheduler."
+    )
+    scheduler_args: Arguments = Field({}, description="Arguments for the scheduler, such as step_size=30,gamma=0.1.")
+    scheduler_interval: Literal["step", "epoch", "metric"] | None = Field(
+        None, description="When the scheduler moves: each step, each epoch, or on the monitored metric."
+    )
+    warmup: float | None = Field(None, ge=0, description="Warm-up, as a share of the run or, from 1 up, in steps.")
+    max_grad_norm: float | None = Field(None, gt=0, description="Clip the gradient to this norm.")
+    ema: float | None = Field(
+        None, gt=0, lt=1, description="Decay of a moving average of the weights, which is what is evaluated."
+    )
+
+    micro_batch_size: Count | None = Field(
+        None, description="Most samples that a process takes at once; gradients accumulate."
+    )
+    precision: Literal["fp32", "bf16", "fp16"] = Field("fp32", description="fp32, bf16, or fp16 with loss scaling.")
+    sync_batchnorm: bool = Field(False, description="On several GPUs, take BatchNorm's statistics over all of them.")
+    find_unused_parameters: bool = Field(
+        True, description="Let a step leave parameters unused. Exact resume needs it on 3 or more processes."
+    )
+    compile: bool = Field(False, description="Compile the models with torch.compile.")
+    deterministic: bool = Field(False, description="Use only deterministic GPU kernels, and fail where there is none.")
+
+    max_steps_per_epoch: Count | None = Field(None, description="End each epoch after this many steps.")
+    max_val_steps: Count | None = Field(None, description="Validate on a fixed random sample of this many batches.")
     eval_every: Count | None = Field(None, description="Steps between evaluations; by default, one epoch.")
+    monitor: str | None = Field(None, description="The validation score that picks the best checkpoint.")
+    monitor_mode: Literal["min", "max"] | None = Field(None, description="min or max, for a score of your own.")
+    patience: Count | None = Field(None, description="Finish after this many evaluations with no new best.")
     log_every: Count | None = Field(
         None, description="Steps between points of the training curves; by default 1% of the run, and at most 50."
     )
@@ -31,6 +62,9 @@ class TrainingOptions(Options):
         None, description="Steps between checkpoints, beside those at each evaluation and at a stop."
     )
     checkpoint_minutes: float = Field(10, gt=0, description="Longest time to go without a checkpoint.")
+    keep_checkpoints: Count | Literal["all"] | None = Field(
+        None, description="Also keep the weights of the last K evaluations, or of all."
+    )
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:

@@ -26,11 +26,11 @@ def as_text(text: str) -> str:
 
 def heading(run: Run, status: Status) -> str:
     """The run's name, state, progress and latest scores, and why it failed if it did."""
-    colour = _COLOURS.get(status.state, "gray")
+    colour = _COLOURS.get(status.label, "#9a6700")
     done = 100 * status.step / status.total_steps if status.total_steps else 0
     badge = f"background:{colour};color:white;border-radius:9px;padding:1px 9px;margin:0 8px"
     parts = [
-        f'<b>{as_text(short_path(run))}</b><span style="{badge}">{as_text(status.state)}</span>',
+        f'<b>{as_text(short_path(run))}</b><span style="{badge}">{as_text(status.label)}</span>',
         as_text(describe_progress(status)),
         '<div style="background:#8883;height:6px;border-radius:3px;margin:4px 0">'
         f'<div style="background:{colour};height:6px;border-radius:3px;width:{done:.1f}%"></div></div>',

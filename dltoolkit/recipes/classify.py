@@ -6,11 +6,11 @@
 __all__ = ['Classify']
 
 # %% ../../nbs/api/recipes/03_classify.ipynb #6ea82bb6
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, NonNegativeFloat
 
-from dltoolkit.options.declarations import Arguments, Count, Location, Seed
+from dltoolkit.options.declarations import Arguments, Code, Count, Data, Location, NameOrCode, Seed, listed
 from dltoolkit.recipes.recipe import Plan, Recipe
 
 if TYPE_CHECKING:
@@ -18,20 +18,22 @@ if TYPE_CHECKING:
     from dltoolkit.recipes.trained import Trained
     from dltoolkit.training.task import Task
 
+# %% ../../nbs/api/recipes/03_classify.ipynb #dca53144
+def _weights(value: Any) -> Any:
+    return value if isinstance(value, str) and value == "balanced" else listed(value)
+
 # %% ../../nbs/api/recipes/03_classify.ipynb #e64aab81
 class Classify(Recipe):
     """Train an image classifier. Only `data` is needed: options that are left out are picked to suit it."""
 
     name = "classify"
 
-    data: Location = Field(
+    data: Data = Field(
         description="A folder of class folders (with or without train/, val/ and test/), "
-        "or a set's name, such as digits, fashion-mnist or cifar10."
+        "a set's name (digits, fashion-mnist, cifar10, ...), or a Dataset of (input, class) pairs."
     )
-    val_data: Location | None = Field(None, description="A folder to validate on, in place of the data's own split.")
-    test_data: Location | None = Field(
-        None, description="A folder or set to test on, in place of the data's own split."
-    )
+    val_data: Data = Field(None, description="A folder or Dataset to validate on, in place of the data's own split.")
+    test_data: Data = Field(None, description="A folder, set or Dataset to test on, in place of the data's own split.")
     data_root: Location | None = Field(
         None, description="Where torchvision's sets are kept; by default ~/.cache/dltoolkit/data."
     )
@@ -41,7 +43,7 @@ class Classify(Recipe):
     split_seed: Seed = Field(
         0, description="Seeds that cut, apart from seed, so that seeds compare on one validation set."
     )
-    model: str | None = Field(None, min_length=1, description="convnet, or any timm name.")
+    model: NameOrCode = Field(None, description="convnet, any timm name, or your own class, function or module.")
     model_args: Arguments = Field(
         {}, description="Arguments for the model, such as drop_rate=0.1,drop_path_rate=0.1, or JSON."
     )
@@ -55,6 +57,18 @@ class Classify(Recipe):
         None, description="none; shift, by up to a tenth of the side; or crop, a random 35% to 100% of the area."
     )
     flip: bool | None = Field(None, description="Whether to mirror half of the training images.")
+    transform: Code = Field(None, description="Your own function of each training image, which gets it as a PIL image.")
+    val_transform: Code = Field(None, description="The same for evaluation and prediction; by default, transform.")
+    mixup: float = Field(0, ge=0, description="Mixup's alpha; 0 is no mixup.")
+    class_weights: Annotated[Literal["balanced"] | list[NonNegativeFloat] | None, BeforeValidator(_weights)] = Field(
+        None, description="A weight for each class in the training loss, or balanced."
+    )
+    loss: Code = Field(
+        None, description="Your own loss of (scores, targets), best for each sample; by default cross-entropy."
+    )
+    metrics: dict[str, Code] = Field(
+        {}, description="More validation scores by name: meters, or functions of (scores, targets)."
+    )
 
     def plan(self) -> Plan:
         from dltoolkit.recipes.classify_plan import make_plan
@@ -71,12 +85,13 @@ class Classify(Recipe):
 
         return build_batches(self, plan, split, training) if split in plan.manifest else None
 
-    def with_other_data(self, plan: Plan, split: str, data: str | None, data_root: str | None) -> Plan:
+    def with_other_data(self, plan: Plan, split: str, data: Any, data_root: str | None) -> Plan:
         from dltoolkit.recipes.classify_plan import plan_other_data
 
         return plan_other_data(self, plan, split, data, data_root)
 
-    def trained_class(self) -> type["Trained"]:
+    @classmethod
+    def trained_class(cls) -> type["Trained"]:
         from dltoolkit.recipes.classifier import Classifier
 
         return Classifier

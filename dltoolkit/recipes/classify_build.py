@@ -6,17 +6,22 @@
 __all__ = []
 
 # %% ../../nbs/api/recipes/05_classify_build.ipynb #8b89a9b3
-from typing import TYPE_CHECKING
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from dltoolkit.data.augment import random_crop, random_flip, random_shift
+from dltoolkit.data.augment import mixup, random_crop, random_flip, random_shift
 from dltoolkit.data.batches import Batch, Batches
-from dltoolkit.data.pixels import pixels_of
+from dltoolkit.data.datasets import DatasetBatches, planned_dataset
+from dltoolkit.data.labelled import Items
+from dltoolkit.data.pixels import open_images, pixels_of
 from dltoolkit.data.preprocessing import Preprocessing
 from dltoolkit.data.samples import Samples
 from dltoolkit.models.catalogue import Blueprint
+from dltoolkit.models.own import instantiate
 from dltoolkit.recipes.recipe import Plan
 from dltoolkit.training.classification import Classification
 
@@ -26,20 +31,45 @@ if TYPE_CHECKING:
 # %% ../../nbs/api/recipes/05_classify_build.ipynb #3b8b879a
 def build_task(recipe: "Classify", plan: Plan, fresh: bool) -> Classification:
     """The task around a new model."""
-    classes, preprocessing = plan.facts["classes"], Preprocessing(**plan.facts["preprocessing"])
-    blueprint = Blueprint(
-        str(recipe.model), len(classes), preprocessing.channels, preprocessing.size, recipe.model_args
+    classes, shape = plan.facts["classes"], plan.facts["input_shape"]
+    if isinstance(recipe.model, str):
+        blueprint = Blueprint(recipe.model, len(classes), shape[0], shape[-1], recipe.model_args)
+        model = blueprint.build(pretrained=fresh and bool(recipe.pretrained))
+        model.to(memory_format=torch.channels_last)
+    else:
+        model = instantiate(recipe.model, recipe.model_args, offer={"num_classes": len(classes)})
+    weights = recipe.class_weights
+    if weights == "balanced":
+        counts = torch.tensor(plan.manifest["train"]["labels"]).bincount(minlength=len(classes))
+        weights = (counts.sum() / (len(classes) * counts.clamp(min=1))).tolist()
+    return Classification(
+        model,
+        classes,
+        loss=recipe.loss,
+        class_weights=weights,
+        metrics=recipe.metrics,
+        head_lr=recipe.head_lr,
+        freeze_bn_stats=bool(recipe.freeze_bn_stats),
     )
-    model = blueprint.build(pretrained=fresh and bool(recipe.pretrained))
-    model.to(memory_format=torch.channels_last)
-    return Classification(model, classes, recipe.head_lr, bool(recipe.freeze_bn_stats))
 
-# %% ../../nbs/api/recipes/05_classify_build.ipynb #e4af5ad5
+# %% ../../nbs/api/recipes/05_classify_build.ipynb #92d9ac03
+def read_inputs(recipe: "Classify", samples: Samples) -> Callable[[int], Any]:
+    """A function from a sample's number to its input, before any transform."""
+    if "option" not in samples.source:
+        return open_images(samples)
+    dataset = planned_dataset(getattr(recipe, samples.source["option"]), samples.source)
+    return functools.partial(_input_of, dataset, samples.ids)
+
+
+def _input_of(dataset: Any, ids: list[str], index: int) -> Any:
+    return dataset[int(ids[index])][0]
+
+
 def build_batches(recipe: "Classify", plan: Plan, split: str, training: bool) -> Batches:
     """The batches of `split`; for `training`, shuffled and augmented."""
-    samples, preprocessing = Samples.from_manifest(plan.manifest[split]), Preprocessing(**plan.facts["preprocessing"])
-    augment = recipe.augment if training else "none"
-    pixels = pixels_of(samples, preprocessing.squeeze if augment == "crop" else preprocessing.frame)
+    samples, settings = Samples.from_manifest(plan.manifest[split]), plan.facts["preprocessing"]
+    preprocessing, augment = settings and Preprocessing(**settings), recipe.augment if training else "none"
+    view: Any = preprocessing and (preprocessing.squeeze if augment == "crop" else preprocessing.frame)
 
     def prepare(batch: Batch) -> tuple[Tensor, Tensor]:
         images, aspects, labels = batch
@@ -49,13 +79,23 @@ def build_batches(recipe: "Classify", plan: Plan, split: str, training: bool) ->
             images = random_shift(images, batch.seeds, most=max(1, preprocessing.size // 10))
         elif augment == "crop":
             images = random_crop(images, batch.seeds, aspects, preprocessing.size)
-        return preprocessing.normalize(images), labels
+        images = preprocessing.normalize(images) if preprocessing else images
+        return images if isinstance(recipe.model, str) else images.contiguous(), labels
 
-    columns = pixels.in_memory_if_small(), pixels.aspects, torch.tensor(samples.labels)
-    return Batches(
-        *columns,
-        batch_size=recipe.batch_size or 1,
-        shuffle=training,
-        seed=recipe.seed if training else 0,
-        transform=prepare,
-    )
+    order: dict[str, Any] = {
+        "batch_size": recipe.batch_size,
+        "shuffle": training,
+        "seed": recipe.seed if training else 0,
+    }
+    transform = recipe.transform if training else recipe.val_transform or recipe.transform
+    if transform or "option" in samples.source:
+        items = Items(read_inputs(recipe, samples), samples.labels, transform, view, plan.facts["input_shape"][0])
+        batches: Batches = DatasetBatches(
+            items, **order, transform=prepare, workers=recipe.workers, start_method=recipe.worker_start_method
+        )
+    else:
+        pixels = pixels_of(samples, view)
+        batches = Batches(
+            pixels.in_memory_if_small(), pixels.aspects, torch.tensor(samples.labels), **order, transform=prepare
+        )
+    return batches.mixed(functools.partial(mixup, alpha=recipe.mixup)) if training and recipe.mixup else batches

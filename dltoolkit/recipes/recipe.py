@@ -7,24 +7,29 @@ __all__ = ['Recipe', 'Plan']
 
 # %% ../../nbs/api/recipes/01_recipe.ipynb #8a1fa376
 import importlib
+import json
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from dltoolkit.errors import InputError, suggestion
-from dltoolkit.options.declarations import Count
+from dltoolkit.options.declarations import Count, Location, Names, listed
 from dltoolkit.options.training import TrainingOptions
 from dltoolkit.runs.files import read_json
 from dltoolkit.runs.folder import MANIFEST, read_config
+from dltoolkit.usercode.packing import is_placeholder, is_plain, placeholder
+from dltoolkit.usercode.unpacking import unpack
 
 if TYPE_CHECKING:
     from dltoolkit.data.batches import Batches
     from dltoolkit.recipes.trained import Trained
     from dltoolkit.training.task import Task
 
-BUILT_IN = {"classify": "dltoolkit.recipes.classify"}
+BUILT_IN = {"classify": "dltoolkit.recipes.classify", "custom": "dltoolkit.recipes.custom"}
+_OWN_CLASS = "$recipe"
 _REGISTERED: dict[str, type["Recipe"]] = {}
 
 # %% ../../nbs/api/recipes/01_recipe.ipynb #45cbd4d2
@@ -32,13 +37,51 @@ class Recipe(TrainingOptions):
     """One kind of experiment. A subclass with a `name` is registered under it."""
 
     name: ClassVar[str]
+    on_command_line: ClassVar[bool] = True
 
     batch_size: Count | None = Field(None, description="Samples in each step, over all processes together.")
+    workers: int | None = Field(
+        None, ge=0, le=256, description="Loader workers in each process, for your own Dataset or transform."
+    )
+    worker_start_method: Literal["fork", "spawn", "forkserver"] | None = Field(
+        None, description="fork, spawn or forkserver; by default the system's."
+    )
+    init_from: Location | None = Field(None, description="A run or checkpoint file to take the starting weights from.")
+    init_only: Names = Field([], description="The parts of the model to take from it, such as encoder; by default all.")
+    debug: bool = Field(False, description="Go through training, evaluation and saving in four steps.")
+    stall_minutes: float = Field(
+        10, gt=0, le=1e6, description="Show the job as stalled after this long without a batch."
+    )
+    trackers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(listed)] = Field(
+        [], description="Mirror the run to tensorboard, wandb or both."
+    )
+    tracker_project: str | None = Field(None, description="The W&B project; by default dltoolkit.")
+    tracker_name: str | None = Field(None, description="The W&B run's name; by default that of the folder.")
+    track_own_images: bool = Field(False, description="Also mirror previews that show your own images.")
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str], **changes: Any) -> Self:
+        """The recipe in a YAML or JSON file, or in a run's `config.json`, with `changes` made."""
+        from dltoolkit.options.config_files import read_options
+
+        named, options = read_options(Path(path).expanduser())
+        kind: Any = cls if hasattr(cls, "name") else recipe_named(str(named))
+        if named not in (None, kind.name):
+            raise InputError(f"{path} is for the recipe {named!r}, not {kind.name!r}.")
+        options |= (dict.fromkeys(["epochs", "steps"]) if changes.keys() & {"epochs", "steps"} else {}) | changes
+        if missing := [name for name, value in options.items() if is_placeholder(value)]:
+            raise InputError(f"In {path}, {' and '.join(missing)} came from cells. Give each to from_file again.")
+        return kind(**options)
+
+    def objects(self) -> dict[str, Any]:
+        """The options that JSON cannot hold, and this class itself unless it is built in."""
+        own_class = {} if type(self).__module__ == BUILT_IN.get(self.name) else {_OWN_CLASS: type(self)}
+        return {name: value for name, value in self if not is_plain(value)} | own_class
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
         super().__pydantic_init_subclass__(**kwargs)
-        if "name" in vars(cls):
+        if isinstance(vars(cls).get("name"), str):
             _REGISTERED[cls.name] = cls
 
     def plan(self) -> "Plan":
@@ -53,23 +96,16 @@ class Recipe(TrainingOptions):
         """The batches of `split`, for training or for evaluation; None if there is no such split."""
         raise NotImplementedError(f"{type(self).__name__} needs a build_batches(plan, split, training).")
 
-    def with_other_data(self, plan: "Plan", split: str, data: str | None, data_root: str | None) -> "Plan":
+    def with_other_data(self, plan: "Plan", split: str, data: Any, data_root: str | None) -> "Plan":
         """A copy of `plan` in which `split` comes from elsewhere."""
         raise InputError(f"A {self.name} run can only be evaluated on its own data.")
 
-    def trained_class(self) -> type["Trained"]:
+    @classmethod
+    def trained_class(cls) -> type["Trained"]:
         """What `dl.load` returns for a run of this recipe."""
         from dltoolkit.recipes.trained import Trained
 
         return Trained
-
-# %% ../../nbs/api/recipes/01_recipe.ipynb #93c4741d
-def check_launchable(recipe: Recipe) -> None:
-    """Raise `InputError` unless another process can build `recipe`."""
-    if type(recipe).__module__ != BUILT_IN.get(recipe.name):
-        raise InputError(
-            f"{type(recipe).__name__} is not built in, so other processes cannot build it. Run it here, with dl.fit."
-        )
 
 # %% ../../nbs/api/recipes/01_recipe.ipynb #d45f8854
 def recipe_named(name: str) -> type[Recipe]:
@@ -92,18 +128,27 @@ class Plan:
 
     def config(self) -> dict[str, Any]:
         """This plan's part of `config.json`."""
-        return {
-            "recipe": self.recipe.name,
-            "options": self.recipe.model_dump(mode="json"),
-            **self.facts,
-            "notes": self.notes,
+        options = {
+            name: json.loads(json.dumps(value)) if is_plain(value) else placeholder(value)
+            for name, value in self.recipe
         }
+        return {"recipe": self.recipe.name, "options": options, **self.facts, "notes": self.notes}
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
-        """The plan of the run in `folder`."""
+    def read(cls, folder: Path, **known: Any) -> Self:
+        """The plan of the run in `folder`. Its pickle is opened only for objects that are not `known` already."""
         config = read_config(folder)
-        kind = recipe_named(config["recipe"])
-        recipe = kind(**{name: value for name, value in config.pop("options").items() if name in kind.model_fields})
+        options = config.pop("options")
+        options |= {name: value for name, value in known.items() if name in options}
+        missing = [name for name, value in options.items() if is_placeholder(value)]
+        objects = unpack(folder / "code") if missing or _OWN_CLASS in config.get("code", {}) else {}
+        kind = objects.get(_OWN_CLASS) or recipe_named(config["recipe"])
+        options |= {name: objects[name] for name in missing}
+        recipe = kind(**{name: value for name, value in options.items() if name in kind.model_fields})
         notes = config.pop("notes", [])
         return cls(recipe, config, read_json(folder / MANIFEST), notes)
+
+# %% ../../nbs/api/recipes/01_recipe.ipynb #a9ca3b5b
+def picked_note(picked: dict[str, Any]) -> list[str]:
+    """A plan's note on the options that it `picked`, if there are any."""
+    return [f"Picked {', '.join(f'{name}={value!r}' for name, value in picked.items())}."] if picked else []

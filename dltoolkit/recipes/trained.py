@@ -6,6 +6,7 @@
 __all__ = ['Trained']
 
 # %% ../../nbs/api/recipes/02_trained.ipynb #5a71efeb
+import functools
 import os
 import tempfile
 from contextlib import suppress
@@ -13,30 +14,35 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
+from dltoolkit.data.randomness import own_randomness
 from dltoolkit.errors import InputError, suggestion
+from dltoolkit.models.own import instantiate
 from dltoolkit.options.declarations import path_as_text
-from dltoolkit.recipes.recipe import Plan, check_launchable
+from dltoolkit.recipes.recipe import Plan
 from dltoolkit.runs.events import append_event
 from dltoolkit.runs.files import read_json, write_json
-from dltoolkit.runs.folder import lock_folder, write_run
+from dltoolkit.runs.folder import lock_folder, write_code, write_run
 from dltoolkit.runs.job import Job
 from dltoolkit.runs.launcher import check_launch, start_job
+from dltoolkit.runs.placement import placement
 from dltoolkit.runs.run import Run
 from dltoolkit.training.checkpoints import load_task_weights, read_checkpoint, save_checkpoint, task_weights
 from dltoolkit.training.recorder import keep_outputs
 from dltoolkit.training.scoring import Evaluation, evaluate
 from dltoolkit.training.task import Progress, Task
-from dltoolkit.training.world import own_randomness, rank
+from dltoolkit.training.world import rank
+from dltoolkit.usercode.packing import pack
 
 EVALUATION_REQUEST = "evaluate.json"
 _SPLITS = ("val", "test", "train")
 
 # %% ../../nbs/api/recipes/02_trained.ipynb #0a588de1
-def _restore_task(plan: Plan, checkpoint: dict[str, Any], device: torch.device) -> Task:
-    with own_randomness(plan.recipe.seed, torch.device("cpu")):
+def _restore_task(plan: Plan, checkpoint: dict[str, Any], device: torch.device, ema: bool = True) -> Task:
+    with own_randomness(plan.recipe.seed):
         task = plan.recipe.build_task(plan, fresh=False)
-    load_task_weights(task, checkpoint)
+    load_task_weights(task, checkpoint, ema)
     task.progress = Progress(checkpoint["step"], checkpoint["total_steps"], checkpoint["steps_per_epoch"])
     return task.to(device).eval()
 
@@ -44,24 +50,67 @@ def _restore_task(plan: Plan, checkpoint: dict[str, Any], device: torch.device) 
 def _evaluate_here(plan: Plan, task: Task, split: str, device: torch.device) -> Evaluation:
     with own_randomness(plan.recipe.seed, device):
         batches = plan.recipe.build_batches(plan, split, training=False)
-        if batches is None:
-            raise InputError(f"This run has no {split} split. Evaluate on a folder of your own, with data=FOLDER.")
-        return evaluate(task, batches, device)
+    if batches is None:
+        raise InputError(f"This run has no {split} split. Evaluate on data of your own, with data=...")
+    return evaluate(task, batches, device, plan.recipe)
+
+# %% ../../nbs/api/recipes/02_trained.ipynb #bc029144
+def _given_model(model: Any, config: dict[str, Any], checkpoint: dict[str, Any], ema: bool) -> nn.Module:
+    options, classes = config["options"], config.get("classes")
+    if not isinstance(model, nn.Module):
+        is_task = isinstance(model, type) and issubclass(model, Task)
+        arguments = options.get("task_args" if is_task else "model_args", {})
+        with own_randomness(0):
+            model = instantiate(model, arguments, offer={"num_classes": len(classes)} if classes else {})
+    try:
+        if isinstance(model, Task):
+            load_task_weights(model, checkpoint, ema)
+        else:
+            model.load_state_dict(checkpoint["ema" if ema and "ema" in checkpoint else "model"])
+    except RuntimeError as error:
+        raise InputError(
+            f"{type(model).__name__} does not fit this run's weights. {' '.join(str(error).split())[:500]}"
+        ) from None
+    return model
 
 # %% ../../nbs/api/recipes/02_trained.ipynb #6dc04741
 class Trained:
     """What `dl.load` returns. `model` is the plain network, in evaluation mode; `step` is its checkpoint's."""
 
-    def __init__(self, run: Run, plan: Plan, checkpoint: dict[str, Any], device: torch.device) -> None:
+    def __init__(
+        self,
+        run: Run,
+        plan: Plan | None,
+        checkpoint: dict[str, Any],
+        device: torch.device,
+        ema: bool = True,
+        model: Any = None,
+    ) -> None:
         self.run, self.step, self.device = run, checkpoint["step"], device
-        self._plan, self._task = plan, _restore_task(plan, checkpoint, device)
-        self.model = self._task.plain_model()
+        self._facts, self._checkpoint, self._ema = run.config, checkpoint, ema
+        self._given = None if model is None else _given_model(model, self._facts, checkpoint, ema).to(device).eval()
+        if plan:
+            self._plan = plan
+        loaded = self._task if self._given is None else self._given
+        self.model = loaded.plain_model() if isinstance(loaded, Task) else loaded
+
+    @functools.cached_property
+    def _plan(self) -> Plan:
+        return Plan.read(self.run.path, **{"task" if isinstance(self._given, Task) else "model": self._given})
+
+    @functools.cached_property
+    def _task(self) -> Task:
+        task = _restore_task(self._plan, self._checkpoint, self.device, self._ema)
+        if self._given is not None and task.plain_model() is not task:
+            task.model = self.model
+        self._checkpoint = {}  # the weights need not be kept twice
+        return task
 
     def evaluate(
         self,
         split: str = "val",
         *,
-        data: str | os.PathLike[str] | None = None,
+        data: Any = None,
         data_root: str | os.PathLike[str] | None = None,
         nproc: int = 1,
     ) -> dict[str, Any]:
@@ -86,21 +135,24 @@ class Trained:
 
 # %% ../../nbs/api/recipes/02_trained.ipynb #698d05fa
 def _evaluate_in_job(plan: Plan, task: Task, split: str, nproc: int, devices: str) -> Evaluation:
-    check_launchable(plan.recipe)
-    check_launch(nproc, devices)
+    check_launch()
+    where, objects = placement(nproc, devices), plan.recipe.objects()
+    parcel = pack(objects) if objects else None
     with tempfile.TemporaryDirectory(prefix="dltoolkit-evaluate-") as name:
         job = Job(name)
-        write_run(job.path, plan.config(), plan.manifest)
+        if parcel:
+            write_code(job.path, parcel.files, parcel.index)
+        write_run(job.path, plan.config() | {"code": parcel.fingerprints if parcel else {}}, plan.manifest)
         write_json(job.path / EVALUATION_REQUEST, {"split": split})
         save_checkpoint(job.path / "weights.pt", vars(task.progress) | task_weights(task))
         with lock_folder(job.path) as lock:
-            start_job(job.path, lock, nproc, devices)
+            start_job(job.path, lock, where)
         try:
             job.wait()
         finally:
             job.stop(force=True)  # if the wait was interrupted, nobody is left to read the result
         result = read_checkpoint(job.path / "result.pt")
-    return Evaluation(result["scores"], result["outputs"])
+    return Evaluation(result["scores"], result["outputs"], indices=result["indices"])
 
 
 def serve_evaluation(folder: Path, device: torch.device) -> None:
@@ -109,5 +161,5 @@ def serve_evaluation(folder: Path, device: torch.device) -> None:
     task = _restore_task(plan, read_checkpoint(folder / "weights.pt"), device)
     evaluation = _evaluate_here(plan, task, read_json(folder / EVALUATION_REQUEST)["split"], device)
     if rank() == 0:
-        save_checkpoint(folder / "result.pt", {"scores": evaluation.scores, "outputs": evaluation.outputs})
+        save_checkpoint(folder / "result.pt", vars(evaluation))
         append_event(folder, "end", state="finished")

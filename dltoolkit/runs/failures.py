@@ -27,7 +27,12 @@ class Failure:
 
     def save(self, folder: Path, attempt: int, rank: int) -> None:
         with suppress(OSError):  # the disk may be full; the log still has the traceback
-            write_json(folder / "logs" / f"{attempt}.rank{rank}.error.json", asdict(self))
+            write_json(failure_file(folder, attempt, rank), asdict(self))
+
+
+def failure_file(folder: Path, attempt: int, rank: int) -> Path:
+    """Where a process saves its failure."""
+    return folder / "logs" / f"{attempt}.rank{rank}.error.json"
 
 
 def first_failure(folder: Path, attempt: int) -> Failure | None:
@@ -36,7 +41,7 @@ def first_failure(folder: Path, attempt: int) -> Failure | None:
     return min(failures, key=lambda failure: failure.time, default=None)
 
 # %% ../../nbs/api/runs/05_failures.ipynb #53bbca72
-_MEMORY_HINT = "Memory ran out: lower batch_size or image_size, or choose a smaller model."
+_MEMORY_HINT = "Memory ran out: resume with a micro_batch_size, or lower batch_size or image_size."
 _HINTS = {
     (
         "shared memory",
@@ -45,6 +50,10 @@ _HINTS = {
     ): "Shared memory may be too small: enlarge /dev/shm (in Docker, --shm-size).",
     ("out of memory", "can't allocate memory", "memoryerror"): _MEMORY_HINT,
     ("no space left", "disk quota exceeded"): "The disk is full: free some space, then resume the run.",
+    (
+        "rendezvoustimeout",
+        "rendezvousconnection",
+    ): "The machines did not meet: start the job on each, and check rdzv_endpoint.",
     ("more than 1 value per channel",): "BatchNorm needs two images in each process: raise batch_size, or lower nproc.",
 }
 
@@ -66,4 +75,5 @@ def failure_from_exit(code: int, rank: int) -> Failure:
         return Failure(f"Process {rank} exited with code {code}.")
     name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
     hint = " Unless someone killed it, the system did, for lack of memory: lower batch_size or nproc."
-    return Failure(f"Process {rank} was ended by {name}.{hint if name == 'SIGKILL' else ''}")
+    hints = {"SIGKILL": hint, "SIGBUS": " Shared memory may be too small: enlarge /dev/shm, or set workers=0."}
+    return Failure(f"Process {rank} was ended by {name}.{hints.get(name, '')}")

@@ -10,6 +10,7 @@ import errno
 import os
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -40,9 +41,14 @@ class Lock:
         self.descriptor = descriptor
 
     @classmethod
-    def take(cls, path: Path, patience: float = 1.0) -> Self | None:
-        """Lock `path`, or return None if it is still held after `patience` seconds."""
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    def take(cls, path: Path, patience: float = 1.0, any_owner: bool = False) -> Self | None:
+        """Lock `path`, or return None if it is still held after `patience` seconds. `any_owner` may have made it."""
+        try:
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        except PermissionError:
+            if not any_owner:
+                raise
+            descriptor = os.open(path, os.O_RDONLY)
         deadline = time.monotonic() + patience  # a reader that looks at the lock holds it for an instant
         while _try_lock(descriptor, shared=False) is False:
             if time.monotonic() >= deadline:
@@ -55,7 +61,19 @@ class Lock:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        os.close(self.descriptor)  # a child that inherited the file keeps the lock
+        self.close()
+
+    def close(self) -> None:
+        """Let go. A child that inherited the file keeps the lock."""
+        os.close(self.descriptor)
+
+    def release(self) -> None:
+        """Unlock, for such children too."""
+        if sys.platform != "win32":
+            import fcntl
+
+            with suppress(OSError):
+                fcntl.flock(self.descriptor, fcntl.LOCK_UN)
 
 # %% ../../nbs/api/runs/03_lock.ipynb #b3151e77
 def is_locked(path: Path) -> bool | None:

@@ -33,6 +33,10 @@ class Status:
     host: str = field(default_factory=socket.gethostname)
     nproc: int = 1
     devices: str | list[int] = "auto"
+    devices_in_use: list[str] = field(default_factory=list)
+    nnodes: int = 1
+    rdzv_endpoint: str | None = None
+    stalled: bool = False
     heartbeat: float = field(default_factory=time.time)
     last_progress: float = field(default_factory=time.time)
     step: int = 0
@@ -45,6 +49,11 @@ class Status:
     @property
     def is_live(self) -> bool:
         return self.state in ("queued", "running")
+
+    @property
+    def label(self) -> str:
+        """The state as it is shown: a running job that makes no progress is "stalled"."""
+        return "stalled" if self.stalled and self.state == "running" else self.state
 
     def save(self, folder: Path) -> None:
         write_json(folder / STATUS, dataclasses.asdict(self))
@@ -77,3 +86,8 @@ def _is_alive(folder: Path, status: Status) -> bool:
 def stop_file(folder: Path, attempt: int, force: bool = False) -> Path:
     """The file whose presence asks `attempt` to stop; with `force`, at once and without a checkpoint."""
     return folder / "logs" / f"{attempt}.{'kill' if force else 'stop'}"
+
+
+def pulse_file(folder: Path) -> Path:
+    """The file that a job touches as it gets through its batches."""
+    return folder / "logs" / "pulse"

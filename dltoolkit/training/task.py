@@ -55,6 +55,7 @@ class Task(nn.Module):
     monitor = "loss"  # the validation score that picks the best checkpoint
     higher_is_better = False
     kept_outputs: tuple[str, ...] = ()  # outputs of which an evaluation keeps every sample's value
+    previews_of_data: tuple[str, ...] = ()  # previews that show the user's own images, which trackers do not get
     progress: Progress  # kept current by the trainer, for losses that change as training goes
 
     def forward(self, batch: Batch) -> Result | Tensor:
