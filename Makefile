@@ -21,7 +21,7 @@ test: $(READY)  ## Run the notebooks and the quicker tests
 	"$(BIN)/nbdev-test" --n-workers 2
 	"$(BIN)/pytest" -m "not slow"
 
-test-all: test  ## Also train to the accuracy targets, and try the wheel in a clean environment
+test-all: test  ## Also the slow tests: accuracy targets, several machines, the wheel
 	"$(BIN)/pytest" -m slow
 
 check: $(READY)  ## Check the export, style, types and import layers

@@ -20,11 +20,16 @@ website:
     contents:
       - index.qmd
       - tutorials/quickstart.ipynb
+      - tutorials/own_code.ipynb
       - section: Guide
         contents:
           - guide/data.qmd
           - guide/options.ipynb
+          - guide/training.qmd
+          - guide/own_code.qmd
           - guide/runs.qmd
+          - guide/resume.qmd
+          - guide/machines.qmd
           - guide/scores.qmd
           - guide/cli.qmd
           - guide/figures.qmd

@@ -2,11 +2,13 @@
 
 import sys
 from contextlib import suppress
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from tasks import Adversarial, HeadByHead, Jittered, Plain, RunningCentre, Watcher, Weighted, batches, network
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.utils.rnn import pad_sequence
 
 import dltoolkit as dl
 from dltoolkit.data import DatasetBatches
@@ -20,6 +22,13 @@ def trained(task, train, val=7, **options):
         task, train, val and batches(val), observers=[watcher], optimizer="sgd", lr=0.05, **{"steps": 20} | options
     ).fit()
     return {"weights": task.state_dict(), "rows": watcher.rows}
+
+
+class Tokens(Plain):
+    """Each process pads its share to a length of its own."""
+
+    def forward(self, batch):
+        return dl.Result(self.model(batch[0][..., None].expand(-1, -1, 4)).square().mean(2), weights=batch[0])
 
 
 def mixed_up(world_size):
@@ -80,6 +89,13 @@ def main(rank, world_size, folder):
         Weighted(), batches(23, batch_size=7), micro_batch_size=2 if world_size > 1 else None
     )
     results["clipping and EMA"] = trained(Weighted(), batches(), max_grad_norm=0.1, ema=0.9, scheduler="OneCycleLR")
+    padded = DatasetBatches(
+        [torch.ones(1 + index % 7) for index in range(23)],
+        batch_size=5,
+        collate_fn=partial(pad_sequence, batch_first=True),
+        workers=0,
+    )
+    results["padded"] = trained(Tokens(), padded, val=None)
     results["mixup"] = mixed_up(world_size)
     results["exchanges"] = count_exchanges() if world_size > 1 else None
     results["resumes"] = [interrupted(f"{folder}/{step}", step) for step in (None, 6, 8, 10)]

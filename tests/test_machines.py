@@ -121,6 +121,7 @@ def test_several_machines_have_no_default_address_or_folder(where, message):
         dl.launch(dl.Classify(data="digits"), **where)
 
 
+@pytest.mark.slow
 def test_under_the_user_s_own_torchrun(two_local_ranks, machines):
     # torchrun's store listens on every interface, so it gets a namespace of its own.
     torchrun = [
@@ -142,6 +143,7 @@ def test_under_the_user_s_own_torchrun(two_local_ranks, machines):
     assert same_weights(weights("run"), two_local_ranks)
 
 
+@pytest.mark.slow
 def test_under_the_variables_that_srun_sets(two_local_ranks):
     def start():
         shared = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_JOB_ID": "7", "SLURM_STEP_ID": uuid.uuid4().hex}

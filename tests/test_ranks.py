@@ -20,6 +20,7 @@ EXPERIMENTS = [
     "micro-batches",
     "clipping and EMA",
     "mixup",
+    "padded",
 ]
 
 

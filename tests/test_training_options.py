@@ -95,12 +95,14 @@ RESUMED = [
     {"scheduler": "OneCycleLR", "optimizer": "sgd", "ema": 0.9},
     {"scheduler": "MultiStepLR", "scheduler_args": {"milestones": [1, 2]}, "optimizer": "lamb"},
     {"scheduler": "ReduceLROnPlateau", "scheduler_args": {"patience": 0}, "eval_every": 1, "lr": 0.5},
+    {"scheduler": lambda o: lr_scheduler.LambdaLR(o, lambda step: np.cos(step / 20)), "scheduler_interval": "step"},
+    {"scheduler": lambda o: lr_scheduler.ReduceLROnPlateau(o), "optimizer": "muon"},
     {"precision": "fp16", "lr": 0.5, "max_grad_norm": 1},
     {"precision": "bf16", "micro_batch_size": 2, "max_steps_per_epoch": 3},
 ]
 
 
-@pytest.mark.parametrize("options", RESUMED, ids=str)
+@pytest.mark.parametrize("options", RESUMED)
 def test_every_stateful_part_survives_a_resume(options):
     def fit(folder, *observers):
         settings = {"steps": 17, "log_every": 1, "checkpoint_every": 1} | options
@@ -182,7 +184,7 @@ def test_the_average_is_what_is_scored_and_loaded():
 
 def test_each_named_model_has_its_own_rate():
     task, before = Adversarial(), Adversarial().state_dict()
-    dl.Trainer(task, batches(), steps=1, lr=0.001, model_lrs={"coder.1": 0.1}, weight_decay=0).fit()
+    dl.Trainer(task, batches(), steps=1, lr=0.001, model_lrs={"coder.1": 0.1, "coder": 0.001}, weight_decay=0).fit()
     moved = [
         (task.state_dict()[name] - before[name]).abs().max().item() for name in ("coder.0.weight", "coder.1.weight")
     ]
@@ -227,6 +229,61 @@ def test_a_warm_start_of_some_models():
         dl.fit(dl.Custom(task=Adversarial, data=points(9), init_from="ones.pt", init_only=["critic"], steps=1))
     )
     assert (tuned["critic.weight"] == 1).all() and (tuned["coder.0.weight"] < 0.9).all()
+
+
+def test_a_warm_start_takes_the_task_s_other_parts_and_notices_other_weights():
+    class Tempered(Plain):
+        def __init__(self):
+            super().__init__()
+            self.temperature = nn.Parameter(torch.ones(()))
+
+        def forward(self, batch):
+            return super().forward(batch) * self.temperature
+
+    dl.fit(dl.Custom(task=Tempered, data=points(9), steps=3, lr=0.1), out="first")
+    recipe = dl.Custom(task=Tempered, data=points(9), steps=1, lr=1e-12, init_from="first")
+    temperatures = [
+        torch.load(run.path / "checkpoints/last.pt")["task"]["temperature"]
+        for run in (dl.Run("first"), dl.fit(recipe, out="second"))
+    ]
+    assert temperatures[0] == temperatures[1] != 1
+    dl.fit(dl.Custom(task=Tempered, data=points(9), steps=4), out="first", if_exists="overwrite")
+    with pytest.raises(dl.InputError, match="weights in its init_from have changed"):
+        dl.fit(recipe, out="second")
+
+
+def test_the_average_keeps_a_mask_of_infinities():
+    (task := Plain()).register_buffer("mask", torch.tensor([0, -math.inf]))
+    dl.Trainer(task, batches(), checkpoints=".", ema=0.9).fit()
+    assert torch.load("last.pt")["ema_task"]["mask"].tolist() == [0, -math.inf]
+
+
+def test_unfreezing_in_mid_run_is_refused_and_a_mean_over_a_split_batch_warns():
+    class Thawing(Plain):
+        def forward(self, batch):
+            self.model.requires_grad_(True)
+            return super().forward(batch).mean()
+
+    (task := Thawing()).model[0].requires_grad_(False)
+    with (
+        pytest.raises(dl.InputError, match=r"model\.0\.weight was unfrozen"),
+        pytest.warns(UserWarning, match="one number"),
+    ):
+        dl.Trainer(task, batches(), micro_batch_size=2).fit()
+
+
+def test_micro_batches_split_ragged_lists_under_activation_checkpointing():
+    class Ragged(Plain):
+        def forward(self, batch):
+            x, boxes = batch
+            assert [len(box) for box in boxes] == batch.indices.tolist()
+            return torch.utils.checkpoint.checkpoint(self.model, x.requires_grad_(), use_reentrant=True).square()
+
+    def collate(items):
+        return torch.stack([x for x, _ in items]), [box for _, box in items]
+
+    data = [(torch.ones(4), torch.zeros(index)) for index in range(8)]
+    assert dl.check(dl.Custom(task=Ragged, data=data, collate_fn=collate, micro_batch_size=2))["train/grad_norm"] > 0
 
 
 def test_debug_goes_through_training_evaluation_saving_and_previews():

@@ -85,4 +85,7 @@ def _goes_on(prepared: "Prepared", run: Run, if_exists: IfExists) -> bool:
 def say_reused(run: Run) -> None:
     """Tell the user that nothing was started."""
     hint = " To go on with it, resume it." if (state := run.status) in ("stopped", "failed") else ""
+    stored = [run.config["options"].get(name) for name in ("model", "task")]
+    if any(isinstance(value, dict) and value.get("$code", "").startswith("a ") for value in stored):
+        hint += " The module's starting weights were not compared."
     say(f"{short_path(run)} already holds this run ({state}), so nothing was started.{hint}")

@@ -20,6 +20,7 @@ from dltoolkit.options.declarations import imported
 from dltoolkit.recipes.recipe import Plan, Recipe
 from dltoolkit.runs.folder import write_code, write_run
 from dltoolkit.runs.status import STATUS, read_status
+from dltoolkit.usercode.fingerprint import fingerprint
 from dltoolkit.usercode.packing import Parcel, pack
 from dltoolkit.usercode.sources import local_file
 
@@ -44,18 +45,17 @@ def _with_checked_optimizer(recipe: Recipe) -> Recipe:
     return recipe
 
 # %% ../../nbs/api/api/01_preparing.ipynb #a508324c
-def _with_checked_start(recipe: Recipe) -> Recipe:
+def _with_checked_start(recipe: Recipe) -> tuple[Recipe, str | None]:
     if recipe.init_from is None:
         if recipe.init_only:
             raise InputError("init_only names what to take from init_from, which is not set.")
-        return recipe
+        return recipe, None
     from dltoolkit.training.warm_start import starting_weights
 
     path = Path(recipe.init_from).expanduser().resolve()
     if (path / STATUS).exists() and read_status(path).is_live:
         raise InputError(f"init_from is {recipe.init_from}, which is still running. Wait for it first.")
-    starting_weights(recipe.init_from)
-    return recipe.replace(init_from=str(path))
+    return recipe.replace(init_from=str(path)), fingerprint(starting_weights(recipe.init_from))
 
 # %% ../../nbs/api/api/01_preparing.ipynb #bc5d4134
 @dataclass(frozen=True)
@@ -64,9 +64,13 @@ class Prepared:
 
     plan: Plan
     parcel: Parcel | None
+    init_digest: str | None
 
     def config(self) -> dict[str, Any]:
-        return self.plan.config() | {"code": self.parcel.fingerprints if self.parcel else {}}
+        return self.plan.config() | {
+            "code": self.parcel.fingerprints if self.parcel else {},
+            "init_digest": self.init_digest,
+        }
 
     def write(self, folder: Path) -> None:
         """Describe the run in `folder`, with the versions that made it."""
@@ -90,11 +94,13 @@ def prepare(recipe: Recipe, must_travel: bool) -> Prepared:
             f"{type(recipe).__name__} needs a name of its own for its runs: add name = '...' to the class."
         )
     check_trackers(recipe.trackers)
-    recipe = _with_checked_start(_with_checked_optimizer(recipe.replace(**_DEBUG) if recipe.debug else recipe))
+    recipe, init_digest = _with_checked_start(
+        _with_checked_optimizer(recipe.replace(**_DEBUG) if recipe.debug else recipe)
+    )
     objects = recipe.objects()
     parcel = pack(objects, must_travel) if objects else None
     if parcel and must_travel:
         # Planning reads samples, which may open a dataset's files or fill its cache. Let that happen to a copy.
         copies = pickle.loads(parcel.files["objects.pkl"])
         recipe = recipe.replace(**{name: copy for name, copy in copies.items() if name.endswith("data")})
-    return Prepared(recipe.plan(), parcel)
+    return Prepared(recipe.plan(), parcel, init_digest)

@@ -41,7 +41,7 @@ def build_trainer(
         _announce(folder, "phase", phase="building the model")
         task = recipe.build_task(plan, fresh)
         if fresh and recipe.init_from:
-            note = warm_start(task, starting_weights(recipe.init_from), recipe.init_only)
+            note = warm_start(task, *starting_weights(recipe.init_from), recipe.init_only)
             if rank() == 0:
                 say(note)
         _announce(folder, "phase", phase="loading the data")

@@ -52,23 +52,27 @@ class Batch:
         return [self._part(slice(*pair) if pair[0] < pair[1] else None) for pair in itertools.pairwise(edges)]
 
     def _part(self, rows: slice | None) -> Self:
-        def cut(leaf: Any) -> Any:
-            has_rows = leaf.ndim > 0 if isinstance(leaf, Tensor) else isinstance(leaf, list | tuple)
-            return leaf[rows or slice(1)] if has_rows and len(leaf) == self.size else leaf
-
-        data, is_filler = _map_leaves(cut, self.data), self.is_filler or rows is None
+        taken, is_filler = rows or slice(1), self.is_filler or rows is None
+        data = _map_items(lambda item: _rows_of(item, taken, self.size), self.data)
         return dataclasses.replace(
-            self, data=data, seeds=cut(self.seeds), indices=cut(self.indices), is_filler=is_filler
+            self, data=data, seeds=self.seeds[taken], indices=self.indices[taken], is_filler=is_filler
         )
 
-# %% ../../nbs/api/data/05_batches.ipynb #93264cde
-def _map_leaves(function: Callable[[Any], Any], data: Any) -> Any:
+# %% ../../nbs/api/data/05_batches.ipynb #a0ebc96a
+def _rows_of(data: Any, rows: slice, size: int) -> Any:
+    def is_column(item: Any) -> bool:
+        return isinstance(item, Tensor) and item.shape[:1] == (size,)
+
+    is_per_sample = isinstance(data, list | tuple) and len(data) == size and not all(map(is_column, data))
+    return data[rows] if is_column(data) or is_per_sample else _map_items(lambda item: _rows_of(item, rows, size), data)
+
+
+def _map_items(function: Callable[[Any], Any], data: Any) -> Any:
     if isinstance(data, Mapping):
-        return {key: _map_leaves(function, value) for key, value in data.items()}
-    if isinstance(data, list | tuple) and not all(isinstance(item, str) for item in data):
-        mapped = [_map_leaves(function, item) for item in data]
-        return data._make(mapped) if hasattr(data, "_make") else tuple(mapped)
-    return function(data)
+        return {key: function(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return getattr(data, "_make", type(data))(map(function, data))
+    return data
 
 # %% ../../nbs/api/data/05_batches.ipynb #3c3cb08b
 class Batches:
@@ -128,19 +132,24 @@ class Batches:
 
     def _finish(self, share: Share, data: Any, device: torch.device) -> Batch:
         held = share.or_filler()
-        data = _map_leaves(lambda leaf: _send(leaf, device) if isinstance(leaf, Tensor) else leaf, data)
         batch = Batch(
-            data, _send(held.seeds, device), held.indices, len(share.all_indices), is_filler=held is not share
+            _send(data, device),
+            _send(held.seeds, device),
+            held.indices,
+            len(share.all_indices),
+            is_filler=held is not share,
         )
         if self.transform:
             batch.data = self.transform(batch)
         return batch
 
 # %% ../../nbs/api/data/05_batches.ipynb #c1c6b368
-def _send(tensor: Tensor, device: torch.device) -> Tensor:
-    if device.type == "cuda" and tensor.device.type == "cpu":
-        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+def _send(data: Any, device: torch.device) -> Any:
+    if not isinstance(data, Tensor):
+        return _map_items(lambda item: _send(item, device), data)
+    if device.type == "cuda" and data.device.type == "cpu":
+        return data.contiguous().pin_memory().to(device, non_blocking=True)
+    return data.to(device)
 
 
 def _read_ahead(read: Callable[[Share], Any], shares: Iterator[Share]) -> Iterator[Any]:

@@ -149,6 +149,8 @@ def differences(folder: Path, config: dict[str, Any], manifest: dict[str, Any]) 
         for name in code | held_code
         if code.get(name) != held_code.get(name)
     ]
+    if not found and held.get("init_digest") != config.get("init_digest"):
+        found.append("the weights in its init_from have changed since")
     if not found and read_json(folder / MANIFEST) != manifest:
         found.append("its data has changed since (images added, removed or edited)")
     return found

@@ -19,6 +19,7 @@ class MovingAverage:
     def __init__(self, module: nn.Module, decay: float) -> None:
         self._module, self._decay = module, decay
         self._averages = [tensor.detach().clone() for tensor in self._live()]
+        self._is_averaged = [tensor.is_floating_point() and bool(tensor.isfinite().all()) for tensor in self._averages]
 
     def _live(self) -> list[Tensor]:
         return [*self._module.parameters(), *self._module.buffers()]  # afresh, as a module may replace a buffer
@@ -27,8 +28,8 @@ class MovingAverage:
     def update(self, step: int) -> None:
         """Take in the weights as they are after `step` steps."""
         averages, tensors = [], []
-        for average, tensor in zip(self._averages, self._live(), strict=True):
-            if average.is_floating_point():
+        for average, tensor, is_averaged in zip(self._averages, self._live(), self._is_averaged, strict=True):
+            if is_averaged:
                 averages.append(average)
                 tensors.append(tensor)
             else:

@@ -9,6 +9,7 @@ __all__ = []
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from dltoolkit.errors import InputError
@@ -47,13 +48,15 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged pickle can raise almost anything
-        reason = getattr(error, "strerror", None) or "it is damaged, or not a dltoolkit checkpoint"
+        reason = getattr(error, "strerror", None) or "it is damaged, or holds more than tensors and plain data"
         raise InputError(f"Cannot load {path}: {reason}.") from error
 
 
 def _on_cpu(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _on_cpu(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_on_cpu(item) for item in value]
+    if isinstance(value, list | tuple) and type(value) in (list, tuple):
+        return type(value)(map(_on_cpu, value))
+    if isinstance(value, np.generic | np.ndarray):  # these would need the unsafe loader
+        return value.tolist()
     return value.cpu() if isinstance(value, torch.Tensor) else value

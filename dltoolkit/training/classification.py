@@ -17,7 +17,7 @@ from torch.nn import functional
 from dltoolkit.data.batches import Batch
 from dltoolkit.metrics import ConfusionMeter, Meter, TopKMeter, WholeSetMeter
 from dltoolkit.models.catalogue import classifier_parameters
-from dltoolkit.training.task import Result, Task
+from dltoolkit.training.task import Result, Task, per_sample
 
 # %% ../../nbs/api/training/16_classification.ipynb #307e2a0a
 def _unreduced(loss: Any) -> Callable[[Tensor, Tensor], Tensor]:
@@ -29,15 +29,8 @@ def _unreduced(loss: Any) -> Callable[[Tensor, Tensor], Tensor]:
     return loss
 
 
-def _per_sample(loss: Any, scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | None]:
-    losses = loss(scores, targets)
-    losses = (
-        losses.expand(len(targets))
-        if losses.ndim == 0
-        else losses.reshape(len(targets), -1).mean(1)
-        if losses.ndim > 1
-        else losses
-    )
+def _with_weights(loss: Any, losses: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | None]:
+    losses = losses.reshape(len(targets), -1).mean(1) if losses.ndim > 1 else losses
     if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and loss.weight is not None:
         weights = loss.weight[targets]
         return losses / torch.where(weights == 0, 1, weights), weights
@@ -77,10 +70,10 @@ class Classification(Task):
             raise ValueError(
                 f"The model should give [{len(targets)}, {len(self.classes)}] scores, one for each class, not {gave}."
             )
-        losses, weights = self._weighted_losses(scores, targets)
+        losses, weights = self._weighted_losses(scores, targets, batch)
         if mixed:
             others, shares = mixed
-            other_losses, other_weights = self._weighted_losses(scores, others)
+            other_losses, other_weights = self._weighted_losses(scores, others, batch)
             losses, targets = torch.stack([losses, other_losses], 1), torch.where(shares < 0.5, others, targets)
             weights = torch.stack(
                 [
@@ -91,8 +84,8 @@ class Classification(Task):
             )
         return Result(losses, weights, outputs={"score": scores, "target": targets})
 
-    def _weighted_losses(self, scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | None]:
-        losses, weights = _per_sample(self.loss, scores, targets)
+    def _weighted_losses(self, scores: Tensor, targets: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        losses, weights = _with_weights(self.loss, per_sample(self.loss(scores, targets), batch), targets)
         if self.training and self.class_weights is not None:
             weights = self.class_weights[targets] * (1 if weights is None else weights)
         return losses, weights

@@ -28,7 +28,7 @@ def find_optimizer(given: Any) -> Callable[..., torch.optim.Optimizer]:
     kinds = {
         key.lower(): kind for key, kind in vars(torch.optim).items() if isinstance(kind, type) and key != "Optimizer"
     }
-    if name in kinds:
+    if name in kinds and name != "muon":  # torch's takes only matrices; timm's takes a whole model
         return kinds[name]
     import timm.optim
 
@@ -51,13 +51,22 @@ def peak_lr(options: TrainingOptions) -> float:
 # %% ../../nbs/api/training/03_optimizers.ipynb #b2a7b728
 def rates_by_parameter(task: nn.Module, model_lrs: dict[str, float]) -> dict[nn.Parameter, float]:
     """The peak rate of each parameter that `model_lrs` covers."""
-    parts = {name: part for name, part in task.named_modules(remove_duplicate=False) if name}
-    parts |= {
-        name.removeprefix("model."): part for name, part in parts.items() if name.removeprefix("model.") not in parts
+    names = dict(task.named_parameters(remove_duplicate=False))
+    paths = {}
+    for part, lr in model_lrs.items():
+        covering = [
+            path for path in (part, f"model.{part}") if any(f"{name}.".startswith(f"{path}.") for name in names)
+        ]
+        if not covering:
+            known = dict.fromkeys(name.removeprefix("model.").partition(".")[0] for name in names)
+            raise InputError(f"model_lrs names {part!r}, which the task does not have. {suggestion(part, known)}")
+        paths[covering[0]] = lr
+    return {
+        parameter: paths[path]
+        for path in sorted(paths)
+        for name, parameter in names.items()
+        if f"{name}.".startswith(f"{path}.")
     }
-    for name in model_lrs.keys() - parts.keys():
-        raise InputError(f"model_lrs names {name!r}, which the task does not have. {suggestion(name, parts)}")
-    return {parameter: lr for name, lr in model_lrs.items() for parameter in parts[name].parameters()}
 
 # %% ../../nbs/api/training/03_optimizers.ipynb #38d2750a
 def make_optimizer(

@@ -11,8 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from dltoolkit.metrics.meter import gather
 from dltoolkit.training.averaging import MovingAverage
 from dltoolkit.training.checkpoints import load_task_weights, read_checkpoint, save_checkpoint, task_weights
@@ -39,7 +37,7 @@ class Saver:
             "updaters": {name: updater.state_dict() for name, updater in self.updaters.items()},
             "seconds": seconds,
         }
-        buffers = gather([buffer.cpu() for buffer in self.task.buffers()] if rank() else [])
+        buffers = gather({name: buffer.cpu() for name, buffer in self.task.named_buffers()})
         self._save(
             ["last.pt"],
             state
@@ -77,10 +75,10 @@ class Saver:
         if self.average:
             with self.average.applied():
                 load_task_weights(self.task, saved, ema=True)
-        if rank() and len(saved["rank_buffers"]) == world_size():
-            with torch.no_grad():
-                for buffer, own in zip(self.task.buffers(), saved["rank_buffers"][rank()], strict=True):
-                    buffer.copy_(own)
+        own = saved["rank_buffers"][rank() if len(saved["rank_buffers"]) == world_size() else 0]
+        for name, buffer in self.task.named_buffers():
+            if name in own and own[name].shape == buffer.shape:  # a cache may have grown
+                buffer.detach().copy_(own[name])
         self.selection.load_state_dict(saved["selection"])
         if progress.total_steps != saved["total_steps"]:
             self.selection.waited = 0  # a run that is extended gets its patience back

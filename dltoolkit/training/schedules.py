@@ -73,7 +73,8 @@ class Schedule:
         self._optimizer, self._progress, self._arguments = optimizer, progress, options.scheduler_args
         self._name = options.scheduler.lower().replace("_", "-") if isinstance(options.scheduler, str) else ""
         kind = None if self._name in _SHAPES else _torch_scheduler(options.scheduler)
-        self.interval = options.scheduler_interval or _natural_interval(kind)
+        spans_steps = kind is lr_scheduler.CosineAnnealingLR and options.steps and "T_max" not in self._arguments
+        self.interval = options.scheduler_interval or ("step" if spans_steps else _natural_interval(kind))
         is_known = kind is None or kind.__module__ == lr_scheduler.__name__
         if is_known and (self.interval == "metric") != (_natural_interval(kind) == "metric"):
             raise InputError(
@@ -88,6 +89,8 @@ class Schedule:
             raise InputError(
                 f"The scheduler cannot be made with scheduler_args={self._arguments} ({headline(error)})."
             ) from error
+        if isinstance(self._scheduler, lr_scheduler.ReduceLROnPlateau):  # a function may have made one
+            self.interval = "metric"
 
     def _implied(self, kind: Any, higher_is_better: bool) -> dict[str, Any]:
         total, epoch = self._progress.total_steps, self._progress.steps_per_epoch

@@ -6,6 +6,7 @@
 __all__ = ['Result', 'Progress', 'Objective', 'Task']
 
 # %% ../../nbs/api/training/01_task.ipynb #ceba2910
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -86,13 +87,26 @@ class Task(nn.Module):
         model = getattr(self, "model", None)
         return model if isinstance(model, nn.Module) else self
 
-# %% ../../nbs/api/training/01_task.ipynb #37c3e98e
+# %% ../../nbs/api/training/01_task.ipynb #4b6ccbd0
+def per_sample(losses: Tensor, batch: Batch) -> Tensor:
+    """`losses`, with a single number repeated for each sample."""
+    if losses.ndim:
+        return losses
+    if batch.size < batch.global_size:
+        warnings.warn(
+            "The loss is one number, and the batch is split. Unless it is a plain mean, results will depend on "
+            "nproc and micro_batch_size. Return each sample's loss (reduction='none').",
+            stacklevel=1,
+        )
+    return losses.expand(batch.size)
+
+
 def as_result(returned: Result | Tensor, batch: Batch) -> Result:
     """What a task returned, with `losses` of shape [N, ...] and `weights`, if any, of the same shape."""
     result = returned if isinstance(returned, Result) else Result(returned)
     if not isinstance(result.losses, Tensor):
         raise TypeError(f"A task must return a tensor of losses or a Result, not {type(result.losses).__name__}.")
-    losses = result.losses.expand(batch.size) if result.losses.ndim == 0 else result.losses
+    losses = per_sample(result.losses, batch)
     if len(losses) != batch.size:
         raise ValueError(f"The task returned losses of shape {list(losses.shape)} for {batch.size} samples.")
     if result.weights is None:

@@ -48,13 +48,20 @@ def _prepare(task: Task, train: Batches, options: TrainingOptions, device: torch
 
 def _updaters(task: Task, options: TrainingOptions, selection: Selection, has_val: bool) -> dict[str, Updater]:
     updaters, rates = {}, rates_by_parameter(task, options.model_lrs)
-    for objective in task.objectives():
+    for objective in (objectives := task.objectives()):
         optimizer = make_optimizer(objective.parameter_groups, options, rates)
         schedule = Schedule(optimizer, options, task.progress, selection.higher_is_better)
         if not has_val and (options.patience or schedule.interval == "metric"):
             raise InputError("patience, and a scheduler that follows a metric, need validation data.")
-        updaters[objective.name] = Updater(objective, optimizer, schedule, options)
+        updaters[objective.name] = Updater(objective, optimizer, schedule, options, is_alone=len(objectives) == 1)
     return updaters
+
+
+def _refuse_thawing(frozen: dict[str, nn.Parameter]) -> None:
+    if thawed := [name for name, parameter in frozen.items() if parameter.requires_grad]:
+        raise InputError(
+            f"{thawed[0]} was unfrozen during training, and has no optimiser. Give it an Objective with `active`."
+        )
 
 # %% ../../nbs/api/training/14_trainer.ipynb #4a501220
 class Trainer:
@@ -81,6 +88,7 @@ class Trainer:
         total_steps = self.options.steps or (self.options.epochs or 1) * len(self._train)
         self.progress = task.progress = Progress(0, total_steps, len(self._train))
         _prepare(task, train, self.options, self.device)
+        self._frozen = {name: parameter for name, parameter in task.named_parameters() if not parameter.requires_grad}
         self._selection = Selection(task, self.options)
         self._updaters = _updaters(task, self.options, self._selection, has_val=bool(val))
         self._average = MovingAverage(task, self.options.ema) if self.options.ema else None
@@ -154,6 +162,7 @@ class Trainer:
         self._advance()
 
     def _log(self, evaluates: bool) -> None:
+        _refuse_thawing(self._frozen)
         step = self.progress.step
         row = {"step": step, "epoch": step / len(self._train), "time": time.monotonic() - self._began}
         row |= {"lr": peak_lr(self.options) * self._window.rate} | self._window.close()

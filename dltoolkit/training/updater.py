@@ -38,12 +38,9 @@ class _ObjectiveModule(nn.Module):
         # The result leaves by a side door, so that DDP traces the graph from the loss alone.
         results.append(result := as_result(returned, batch))
         losses, weights = result.losses.float() if self.dtype else result.losses, result.weights
-        total = losses.sum() if weights is None else torch.where(weights == 0, 0, losses * weights).sum()
-        return total * (0 if batch.is_filler else self.processes / _values_in(batch, result))
-
-
-def _values_in(batch: Batch, result: Result) -> int:
-    return batch.global_size * (result.losses.numel() // batch.size)
+        # Padded batches differ in length between processes, so the weighted scale must not involve the shape.
+        total = losses.mean() * batch.size if weights is None else torch.where(weights == 0, 0, losses * weights).sum()
+        return total * (0 if batch.is_filler else self.processes / batch.global_size)
 
 # %% ../../nbs/api/training/05_updater.ipynb #c02f8e4a
 @dataclass
@@ -60,11 +57,17 @@ class Updater:
     """Trains one objective."""
 
     def __init__(
-        self, objective: Objective, optimizer: torch.optim.Optimizer, schedule: Schedule, options: TrainingOptions
+        self,
+        objective: Objective,
+        optimizer: torch.optim.Optimizer,
+        schedule: Schedule,
+        options: TrainingOptions,
+        is_alone: bool = False,
     ) -> None:
         self.objective, self.optimizer, self.schedule, self._options = objective, optimizer, schedule, options
         self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self._device = self._parameters[0].device
+        self._inputs = None if is_alone else self._parameters  # naming them rules out reentrant checkpointing
         self._scaler = torch.amp.GradScaler(self._device.type, enabled=options.precision == "fp16")
         self._module: Any = _ObjectiveModule(objective, self._parameters, options.precision)
         if world_size() > 1:
@@ -93,7 +96,7 @@ class Updater:
             with self._module.no_sync() if world_size() > 1 and number < len(parts) - 1 else nullcontext():
                 loss = self._module(part, results)
                 self._scaler.scale(loss).backward(
-                    inputs=self._parameters, create_graph=getattr(self.optimizer, "is_second_order", False)
+                    inputs=self._inputs, create_graph=getattr(self.optimizer, "is_second_order", False)
                 )
             losses.append(loss.detach())
         self._scaler.unscale_(self.optimizer)
@@ -103,7 +106,7 @@ class Updater:
         if results[0].weights is not None:
             weights = [result.weights.sum(dtype=torch.float32) for result in counted if result.weights is not None]
             total = _sum_over_processes(sum(weights, torch.zeros((), device=self._device)))
-            correction = _values_in(parts[0], results[0]) / torch.where(total == 0, 1, total)
+            correction = batch.global_size / torch.where(total == 0, 1, total)
             done.loss = done.loss * correction
             for gradient in gradients:
                 gradient.mul_(correction)

@@ -25,23 +25,28 @@ def starting_file(init_from: str) -> Path:
     raise InputError(f"init_from is {init_from!r}, which is neither a file nor a run with a checkpoint.")
 
 
-def starting_weights(init_from: str) -> dict[str, Any]:
-    """The state dict of the plain model in `init_from`."""
+def starting_weights(init_from: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The state dict of the plain model in `init_from`, and that of the rest of its task."""
     content = read_checkpoint(starting_file(init_from))
-    state = content.get("ema") or content.get("model", content) if isinstance(content, dict) else None
-    if not isinstance(state, dict) or not any(isinstance(value, torch.Tensor) for value in state.values()):
+    content = content if isinstance(content, dict) else {}
+    key = next((key for key in ("ema", "model", "state_dict") if isinstance(content.get(key), dict)), None)
+    state = content[key] if key else content
+    if not any(isinstance(value, torch.Tensor) for value in state.values()):
         raise InputError(f"{init_from} holds no state dict.")
-    return state
+    rest = content.get("ema_task" if key == "ema" else "task")
+    return state, rest if isinstance(rest, dict) else {}
 
 # %% ../../nbs/api/training/10_warm_start.ipynb #1965f68d
-def warm_start(task: Task, state: dict[str, Any], only: list[str]) -> str:
-    """Load `state` into the task's plain model, or `only` into those parts. Returns a note on what was loaded."""
-    model = task.plain_model()
-    own, parts = model.state_dict(), [name for name, _ in model.named_modules() if name]
-    for name in set(only) - set(parts):
-        raise InputError(f"init_only names {name!r}, which the model does not have. {suggestion(name, parts)}")
-    wanted = [key for key in own if not only or key.startswith(tuple(f"{name}." for name in only))]
-    last_layer = [name for name, _ in model.named_parameters()][-1].rpartition(".")[0]
+def warm_start(task: Task, state: dict[str, Any], rest: dict[str, Any], only: list[str]) -> str:
+    """Load the model's `state` and the `rest` into the task, or `only` into those parts. Returns a note on it."""
+    prefix = "" if task.plain_model() is task else "model."
+    learning = {name.partition(".")[0] for name, _ in task.named_parameters()}
+    own = {key: value for key, value in task.state_dict().items() if not prefix or key.partition(".")[0] in learning}
+    state = {prefix + key: value for key, value in state.items()} | rest
+    wanted = [key for name in only for key in _keys_of(name, own, prefix)] or [
+        key for key in own if key.startswith(prefix) or key in state
+    ]
+    last_layer = [name for name, _ in task.named_parameters() if name.startswith(prefix)][-1].rpartition(".")[0]
     misfits = [
         key
         for key in wanted
@@ -54,6 +59,14 @@ def warm_start(task: Task, state: dict[str, Any], only: list[str]) -> str:
             f"init_from does not fit this model: it lacks, or has another shape for, {name_some(wrong)}. "
             "Name the parts to take with init_only."
         )
-    model.load_state_dict({key: state[key] for key in wanted if key not in misfits}, strict=False)
+    task.load_state_dict({key: state[key] for key in wanted if key not in misfits}, strict=False)
     fresh = f" {last_layer} has another shape, and starts afresh." if misfits else ""
     return f"Warm start: {len(wanted) - len(misfits)} of {len(own)} tensors were loaded.{fresh}"
+
+
+def _keys_of(part: str, own: dict[str, Any], prefix: str) -> list[str]:
+    for path in (part, prefix + part):
+        if keys := [key for key in own if f"{key}.".startswith(f"{path}.")]:
+            return keys
+    parts = dict.fromkeys(key.removeprefix(prefix).partition(".")[0] for key in own)
+    raise InputError(f"init_only names {part!r}, which the task does not have. {suggestion(part, parts)}")

@@ -40,7 +40,8 @@ def _outline(part: Any) -> Any:
 
 
 def _is_parameter(array: object) -> bool:
-    return any(kind.__name__ in ("Parameter", "UninitializedBuffer") for kind in type(array).__mro__)
+    kinds = {kind.__name__ for kind in type(array).__mro__}
+    return "UninitializedBuffer" in kinds or ("Parameter" in kinds and getattr(array, "requires_grad", False))
 
 
 def _raw_bytes(array: Any) -> Any:

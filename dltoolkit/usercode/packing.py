@@ -11,6 +11,7 @@ import io
 import marshal
 import platform
 import sys
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType
@@ -21,7 +22,7 @@ import cloudpickle
 from dltoolkit.errors import InputError, headline
 from dltoolkit.usercode.fingerprint import fingerprint
 from dltoolkit.usercode.parts import ATOMS, parts_of, walk
-from dltoolkit.usercode.sources import cell_sources, local_modules
+from dltoolkit.usercode.sources import cell_sources, local_modules, stale_constants
 
 # %% ../../nbs/api/usercode/04_packing.ipynb #f0cab983
 class _Pickler(cloudpickle.Pickler):
@@ -93,6 +94,10 @@ def pack(objects: dict[str, Any], must_travel: bool = True) -> Parcel:
     for number, (filename, text) in enumerate(cell_sources(things).items(), 1):
         files[copy := f"cells/{number}.py"], cells[copy] = text.encode(), filename
     for name, path in local_modules(things).items():
+        if must_travel and (stale := stale_constants(name, path)):
+            warnings.warn(
+                f"{', '.join(stale)} has another value here than in its file. A job uses the file's.", stacklevel=4
+            )
         copy = "modules/" + name.replace(".", "/") + ("/__init__.py" if path.name == "__init__.py" else ".py")
         files[copy], modules[name] = path.read_bytes(), {"copy": copy, "original": str(path)}
         fingerprints[copy.removeprefix("modules/")] = hashlib.blake2b(files[copy], digest_size=8).hexdigest()

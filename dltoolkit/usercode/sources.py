@@ -28,10 +28,20 @@ def cell_sources(things: Iterable[object]) -> dict[str, str]:
             continue
         if isinstance(thing, FunctionType) and thing.__module__ == "__main__":
             files[thing.__code__.co_filename] = None
-        elif isinstance(thing, type) and not any(isinstance(value, FunctionType) for value in vars(thing).values()):
+        elif isinstance(thing, type) and not any(map(_is_from_a_cell, vars(thing).values())):
             cells = [name for name, entry in linecache.cache.items() if len(entry) == 4 and entry[1] is None]
             files |= dict.fromkeys([name for name in cells if f"class {thing.__name__}" in _text(name)][-1:])
     return {name: _text(name) for name in files if _text(name) and not _is_installed(Path(name))}
+
+
+def _is_from_a_cell(value: object) -> bool:
+    # A dataclass's methods claim its module, but were generated.
+    return (
+        isinstance(value, FunctionType)
+        and value.__module__ == "__main__"
+        and not _is_installed(Path(value.__code__.co_filename))
+        and bool(_text(value.__code__.co_filename))
+    )
 
 
 def _text(filename: str) -> str:
@@ -94,3 +104,15 @@ def _imports(module: str, file: Path) -> set[str]:
                 base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
                 names |= {base, *(f"{base}.{alias.name}" for alias in node.names)}
     return names
+
+# %% ../../nbs/api/usercode/03_sources.ipynb #4b1ef928
+def stale_constants(module: str, file: Path) -> list[str]:
+    """The constants of `module` whose values in this process are not those in `file`."""
+    live, stale = getattr(sys.modules.get(module), "__dict__", {}), {}
+    with suppress(SyntaxError):
+        for node in ast.parse(file.read_bytes()).body:
+            for target in node.targets if isinstance(node, ast.Assign) else []:
+                if isinstance(target, ast.Name) and isinstance(value := live.get(target.id), int | float | str):
+                    written = getattr(node, "value", None)
+                    stale[f"{module}.{target.id}"] = isinstance(written, ast.Constant) and written.value != value
+    return [name for name, is_stale in stale.items() if is_stale]

@@ -1,0 +1,35 @@
+"""Runs stored by a release open, whole, in every later one. Never regenerate a fixture: add a migration."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import contents
+
+import dltoolkit as dl
+
+
+@pytest.fixture
+def stored():
+    return dl.Run(shutil.copytree(Path(__file__).parent / "fixtures/format-1", "runs/stored"))
+
+
+def test_a_format_1_run_reads_and_gives_the_scores_that_it_logged(stored):
+    before = contents(stored)
+    assert dl.list_runs() == [stored] and stored.status == "stopped" and stored.config["format"] == 1
+    logged = stored.history().dropna().iloc[-1]
+    assert len(stored.predictions("val")) == logged["val/n"] == 143
+    assert contents(stored) == before
+    for checkpoint in ("best", int(logged["step"])):
+        scores = dl.load(stored, checkpoint=checkpoint, device="cpu").evaluate()
+        assert (scores["accuracy"], scores["loss"]) == pytest.approx(
+            (logged["val/accuracy"], logged["val/loss"]), abs=1e-4
+        )
+
+
+def test_a_format_1_run_resumes_and_serves_as_a_config_and_a_start(stored):
+    earlier = stored.history()
+    history = stored.resume(devices="cpu").wait().history()
+    assert history.iloc[: len(earlier)].equals(earlier) and history["step"].iloc[-1] == 105
+    assert history["val/accuracy"].iloc[-1] > 0.9
+    assert dl.check(dl.Recipe.from_file(stored, init_from=stored.path))["train/loss"] < 0.5
