@@ -59,7 +59,8 @@ def claim_folder(
             if is_new:
                 clear_run(folder)
                 prepared.write(folder)
-                say("\n".join(prepared.plan.notes))
+                for note in prepared.plan.notes:
+                    say(note)
             yield Run(folder), lock
         except BaseException:
             if lock:
