@@ -15,7 +15,7 @@ demo: $(READY)  ## Train on the built-in digits, and print the scores
 	"$(BIN)/dltoolkit" train classify --data digits --epochs 10
 
 lab: $(READY)  ## Open the quickstart in JupyterLab
-	"$(BIN)/jupyter" lab --ip=127.0.0.1 nbs/tutorials/quickstart.ipynb
+	"$(BIN)/jupyter" lab --ip=127.0.0.1 --allow-root nbs/tutorials/quickstart.ipynb
 
 test: $(READY)  ## Run the notebooks and the quicker tests
 	"$(BIN)/nbdev-test" --n-workers 2
