@@ -806,6 +806,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'dltoolkit.runs.status.pulse_file': ('api/runs/status.html#pulse_file', 'dltoolkit/runs/status.py'),
                                        'dltoolkit.runs.status.read_status': ( 'api/runs/status.html#read_status',
                                                                               'dltoolkit/runs/status.py'),
+                                       'dltoolkit.runs.status.stacks_file': ( 'api/runs/status.html#stacks_file',
+                                                                              'dltoolkit/runs/status.py'),
                                        'dltoolkit.runs.status.stop_file': ('api/runs/status.html#stop_file', 'dltoolkit/runs/status.py')},
             'dltoolkit.training.averaging': { 'dltoolkit.training.averaging.MovingAverage': ( 'api/training/averaging.html#movingaverage',
                                                                                               'dltoolkit/training/averaging.py'),

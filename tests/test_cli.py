@@ -92,8 +92,8 @@ def test_a_terminal_gets_a_progress_bar():
 )
 def test_looking_at_runs_imports_no_torch(digits_run, code):
     imports = "import sys, dltoolkit as dl; from dltoolkit.cli.main import main"
-    script = f"{imports}; run = sys.argv[1]; {code}; print(*sys.modules)"
+    script = f"{imports}; run = sys.argv[1]; {code}; print(*sys.modules, file=sys.stderr)"
     loaded = subprocess.run(
         [sys.executable, "-c", script, digits_run], capture_output=True, text=True, check=True
-    ).stdout.split()
+    ).stderr.split()
     assert "dltoolkit.runs.run" in loaded and not {"torch", "ipywidgets", "matplotlib"} & set(loaded)

@@ -1,6 +1,7 @@
 """Queues, stalls, and who may resume."""
 
 import json
+import re
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -47,7 +48,12 @@ def test_a_job_that_hangs_shows_as_stalled_with_its_stacks_and_recovers(capsys):
     run = dl.launch(
         dl.Custom(task=Hanging, data=points(20), steps=5, stall_minutes=0.02), nproc=2, devices="cpu", out="runs/a"
     )
-    wait_until(lambda: run.log(1000).count("in forward\n") >= 2 and "stalled at step 3" in repr(run))
+    wait_until(
+        lambda: (
+            len(re.findall(r'test_lifetime.py", line \d+ in forward', run.log())) == 2
+            and "stalled at step 3" in repr(run)
+        )
+    )
     assert run.status == "running" and main(["ls"]) == 0 and "stalled" in capsys.readouterr().out
     Path("go").touch()
     assert run.wait().status == "finished" and read_status(run.path).reason is None

@@ -21,9 +21,8 @@ from dltoolkit.data.randomness import own_randomness
 from dltoolkit.options.training import TrainingOptions
 from dltoolkit.recipes.recipe import Plan
 from dltoolkit.runs.events import append_event
-from dltoolkit.runs.launcher import log_file
 from dltoolkit.runs.progress import say
-from dltoolkit.runs.status import pulse_file, read_status
+from dltoolkit.runs.status import pulse_file, read_status, stacks_file
 from dltoolkit.training.observers import Observer
 from dltoolkit.training.recorder import Recorder
 from dltoolkit.training.trackers import Mirror
@@ -87,7 +86,7 @@ def train_run(
     folder: Path, plan: Plan, device: torch.device, interrupted: threading.Event, observers: Sequence[Observer] = ()
 ) -> None:
     """Train the run in `folder` until it is finished or asked to stop."""
-    with log_file(folder, read_status(folder).attempt).open("ab") as log:
+    with stacks_file(folder, read_status(folder).attempt, rank()).open("ab") as log:
         try:
             pulse = _Pulse(folder, log, 60 * plan.recipe.stall_minutes)
             trainer = build_trainer(plan, device, [Recorder(folder, interrupted), pulse, *observers], folder)

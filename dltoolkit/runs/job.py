@@ -8,12 +8,13 @@ __all__ = []
 # %% ../../nbs/api/runs/13_job.ipynb #4623bd92
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
 from dltoolkit.errors import InputError, JobError
 from dltoolkit.runs.launcher import log_file
-from dltoolkit.runs.status import State, read_status, stop_file
+from dltoolkit.runs.status import State, read_status, stacks_file, stop_file
 
 _POLL_SECONDS = 0.1
 
@@ -55,13 +56,15 @@ class Job:
         return self
 
     def log(self, lines: int = 50) -> str:
-        """The end of what the latest attempt printed."""
-        try:
-            with log_file(self.path, read_status(self.path).attempt).open("rb") as file:
-                file.seek(max(0, file.seek(0, os.SEEK_END) - 1000 * lines))
-                return "\n".join(file.read().decode(errors="replace").splitlines()[-lines:])
-        except FileNotFoundError:
-            return ""
+        """The end of what the latest attempt printed, and then the stacks of any process that has stalled."""
+        attempt, parts = read_status(self.path).attempt, []
+        with suppress(FileNotFoundError), log_file(self.path, attempt).open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 1000 * lines))
+            parts += file.read().decode(errors="replace").splitlines()[-lines:]
+        for path in sorted(self.path.glob(f"logs/{stacks_file(self.path, attempt, '*').name}")):
+            if latest := path.read_text(errors="replace").rpartition("Timeout (")[2].partition("\n")[2]:
+                parts.append(f"Stacks of {path.name.split('.')[1]}, when it stalled:\n{latest}")
+        return "\n".join(parts)
 
     def _wait_for_end(self, timeout: float | None) -> None:
         started = time.monotonic()

@@ -88,6 +88,11 @@ def stop_file(folder: Path, attempt: int, force: bool = False) -> Path:
     return folder / "logs" / f"{attempt}.{'kill' if force else 'stop'}"
 
 
+def stacks_file(folder: Path, attempt: int, rank: int | str) -> Path:
+    """Where a process that makes no progress writes its stacks."""
+    return folder / "logs" / f"{attempt}.rank{rank}.stacks.log"
+
+
 def pulse_file(folder: Path) -> Path:
     """The file that a job touches as it gets through its batches."""
     return folder / "logs" / "pulse"
