@@ -6,7 +6,9 @@ from setuptools import find_packages, setup
 parser = ConfigParser()
 parser.read("settings.ini", encoding="utf-8")
 settings = parser["DEFAULT"]
-trackers = settings["tracker_requirements"].split()
+extras = {name: [name] for name in settings["tracker_requirements"].split()}
+extras |= {name: settings[f"{name}_requirements"].split() for name in ("heic", "lsun")}
+extras["dev"] = settings["dev_requirements"].split() + [package for extra in extras.values() for package in extra]
 
 setup(
     description=settings["description"],
@@ -17,7 +19,7 @@ setup(
     python_requires=f">={settings['min_python']}",
     packages=find_packages(include=["dltoolkit", "dltoolkit.*"]),
     install_requires=settings["requirements"].split(),
-    extras_require={name: [name] for name in trackers} | {"dev": settings["dev_requirements"].split() + trackers},
+    extras_require=extras,
     entry_points={
         "console_scripts": settings["console_scripts"].split(),
         "nbdev": ["dltoolkit=dltoolkit._modidx:d"],

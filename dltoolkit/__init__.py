@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['Classify', 'Custom', 'InputError', 'JobError', 'Objective', 'Observer', 'Plan', 'Recipe', 'Result', 'Run', 'Task',
-           'Trainer', 'check', 'fit', 'launch', 'list_runs', 'load', 'watch']
+           'Trainer', 'check', 'find_lr', 'fit', 'inspect_data', 'launch', 'list_runs', 'load', 'parameter_table',
+           'watch']
 
 # %% ../nbs/api/00_index.ipynb #fcf35744
 import importlib
@@ -16,8 +17,10 @@ __version__ = "0.1.0"
 # %% ../nbs/api/00_index.ipynb #0f7a17ab
 if TYPE_CHECKING:
     from dltoolkit.api.fitting import check, fit
+    from dltoolkit.api.inspecting import inspect_data, parameter_table
     from dltoolkit.api.launching import launch
     from dltoolkit.api.loading import load
+    from dltoolkit.api.lr_finder import find_lr
     from dltoolkit.errors import InputError, JobError
     from dltoolkit.panels.watching import watch
     from dltoolkit.recipes.classify import Classify
@@ -44,10 +47,13 @@ _all_ = [
     "Task",
     "Trainer",
     "check",
+    "find_lr",
     "fit",
+    "inspect_data",
     "launch",
     "list_runs",
     "load",
+    "parameter_table",
     "watch",
 ]
 
@@ -66,10 +72,13 @@ _HOMES = {
     "Task": "training.task",
     "Trainer": "training.trainer",
     "check": "api.fitting",
+    "find_lr": "api.lr_finder",
     "fit": "api.fitting",
+    "inspect_data": "api.inspecting",
     "launch": "api.launching",
     "list_runs": "runs.listing",
     "load": "api.loading",
+    "parameter_table": "api.inspecting",
     "watch": "panels.watching",
 }
 _PACKAGES = ["data", "metrics"]

@@ -10,6 +10,8 @@ import pytest
 import torch
 from PIL import Image
 
+from dltoolkit.data import splits
+from dltoolkit.options.data import DataOptions
 from dltoolkit.runs.status import read_status
 
 PROJECT = Path(__file__).resolve().parents[1]
@@ -72,6 +74,10 @@ def make_images(folder, counts, size=(16, 16), seed=0, suffix=".png"):
             pixels[..., classes.index(Path(name).name) % 3] += 120
             Image.fromarray(pixels).save(folder / name / f"{number}{suffix}")
     return folder
+
+
+def find_splits(data, **options):
+    return splits.find_splits(splits.located(DataOptions(data=data, **options)))
 
 
 def contents(folder):

@@ -124,7 +124,7 @@ def test_a_broken_image_is_named_before_the_first_step_and_the_test_split_is_not
         (root / "val/a" / name).write_bytes(b"")
     with pytest.raises(dl.InputError, match=r"val/a/1\.png.*\n.*val/a/2\.png"):
         dl.fit(dl.Classify(data=root, steps=2), out="broken")
-    assert dl.Run("broken").status == "failed" and dl.Run("broken").history().empty
+    assert not (tmp_path / "broken").exists()
 
 
 def test_the_manifest_pins_the_splits_and_notices_changed_files(tmp_path):

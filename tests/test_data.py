@@ -7,14 +7,13 @@ import pytest
 import scipy.io
 import torch
 import torchvision
-from helpers import make_images
+from helpers import find_splits, make_images
 from hypothesis import given
 from hypothesis import strategies as st
 
 import dltoolkit as dl
 from dltoolkit.data import ShardedBatchSampler
 from dltoolkit.data.named import load_part
-from dltoolkit.data.splits import find_splits
 
 
 @given(st.integers(1, 200), st.integers(1, 40), st.integers(1, 5), st.integers(0, 9))
@@ -51,7 +50,7 @@ def test_a_messy_folder_reads_as_a_clean_one(tmp_path):
     decomposed = unicodedata.normalize("NFD", "café")
     counts = {"Train/café": 2, "Train/z z/2024": 2, f"VALID/{decomposed}": 1, "Train/.ipynb_checkpoints": 1}
     root = make_images(tmp_path / "d", counts | {"__MACOSX/Train": 1, "Train/z z/.hidden": 1}, suffix=".JPG")
-    for name in ["Train/café/Thumbs.db", "Train/café/._0.JPG", "Train/café/phone.heic", "README.txt"]:
+    for name in ["Train/café/Thumbs.db", "Train/café/._0.JPG", "Train/café/camera.cr2", "README.txt"]:
         (root / name).touch()
     (root / "Train/z z/loop").symlink_to(root)
     (root / "Train/linked").symlink_to(make_images(tmp_path / "elsewhere", {"x": 1}) / "x")
@@ -59,7 +58,7 @@ def test_a_messy_folder_reads_as_a_clean_one(tmp_path):
     splits = find_splits(str(root))
     assert splits.classes == ["café", "linked", "z z"]
     assert (splits.samples["train"].labels, splits.samples["val"].labels) == ([0, 0, 1, 2, 2], [0])
-    assert len(splits.notes) == 1 and "Ignored 1 in train" in splits.notes[0] and "phone.heic" in splits.notes[0]
+    assert len(splits.notes) == 1 and "Ignored 1 in train" in splits.notes[0] and "camera.cr2" in splits.notes[0]
 
 
 def test_every_split_is_labelled_by_the_training_classes(tmp_path):

@@ -50,8 +50,10 @@ def _with_checked_start(recipe: Recipe) -> tuple[Recipe, str | None]:
         if recipe.init_only:
             raise InputError("init_only names what to take from init_from, which is not set.")
         return recipe, None
-    from dltoolkit.training.warm_start import starting_weights
+    from dltoolkit.training.weight_files import is_url, starting_weights
 
+    if is_url(recipe.init_from):
+        return recipe, fingerprint(starting_weights(recipe.init_from))
     path = Path(recipe.init_from).expanduser().resolve()
     if (path / STATUS).exists() and read_status(path).is_live:
         raise InputError(f"init_from is {recipe.init_from}, which is still running. Wait for it first.")

@@ -27,26 +27,23 @@ from dltoolkit.training.observers import Observer
 from dltoolkit.training.recorder import Recorder
 from dltoolkit.training.trackers import Mirror
 from dltoolkit.training.trainer import Trainer
-from dltoolkit.training.warm_start import starting_weights, warm_start
 from dltoolkit.training.world import rank
 
 # %% ../../nbs/api/api/03_process.ipynb #5ebf33a5
 def build_trainer(
-    plan: Plan, device: torch.device, observers: Sequence[Observer], folder: Path | None = None
+    plan: Plan, device: torch.device, observers: Sequence[Observer], folder: Path | None = None, validates: bool = True
 ) -> Trainer:
     """The trainer for `plan`, going on from the last checkpoint in `folder` if there is one."""
     recipe, fresh = plan.recipe, folder is None or not (folder / "checkpoints/last.pt").exists()
     with own_randomness(recipe.seed, device):
         _announce(folder, "phase", phase="building the model")
         task = recipe.build_task(plan, fresh)
-        if fresh and recipe.init_from:
-            note = warm_start(task, *starting_weights(recipe.init_from), recipe.init_only)
-            if rank() == 0:
-                say(note)
+        if fresh and (loaded := recipe._start(task)) and rank() == 0 and str(loaded) not in plan.notes:
+            say(str(loaded))
         _announce(folder, "phase", phase="loading the data")
         train, val = (
             recipe.build_batches(plan, "train", training=True),
-            recipe.build_batches(plan, "val", training=False),
+            recipe.build_batches(plan, "val", training=False) if validates else None,
         )
     if train is None:
         raise ValueError(f"{type(recipe).__name__}.build_batches returned no training batches.")

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from dltoolkit.cli.output import print_predictions, scores_text, table
+from dltoolkit.errors import InputError
 from dltoolkit.runs.events import History
 from dltoolkit.runs.files import replacing, to_json
 from dltoolkit.runs.listing import list_runs
@@ -110,6 +111,16 @@ def ls(folder: str | None) -> None:
         )
     print(table(rows))
 
+# %% ../../nbs/api/cli/02_commands.ipynb #ea781adc
+def data(json: bool, **options: Any) -> None:
+    """Count and check data, without training."""
+    from dltoolkit.api.inspecting import inspect_data
+
+    found = inspect_data(**options)
+    for warning in found.warnings if json else []:
+        say(f"warning: {warning}")
+    print(found.to_json() if json else found)
+
 # %% ../../nbs/api/cli/02_commands.ipynb #61fab7c6
 def evaluate(run: str, checkpoint: Any, device: str | None, json: bool, **what: Any) -> None:
     """Score a run's checkpoint on a split."""
@@ -118,10 +129,24 @@ def evaluate(run: str, checkpoint: Any, device: str | None, json: bool, **what: 
     print(to_json(scores, indent=2) if json else scores_text(scores))
 
 
-def predict(run: str, paths: list[str], checkpoint: Any, device: str | None) -> None:
+def report(run: str, checkpoint: Any, device: str | None, json: bool, out: str | None, **what: Any) -> None:
+    """Score a classifier label by label, with thresholds, intervals and plots."""
+    made = _method(_load(run, checkpoint, device), "report")(**what)
+    print(made.to_json() if json else made)
+    if out:
+        say(f"The tables and plots are in {made.save(out)}.")
+
+
+def predict(run: str, paths: list[str], checkpoint: Any, device: str | None, thresholds: Any = None) -> None:
     """Label image files and folders, as CSV."""
-    predictions = _load(run, checkpoint, device).predict(paths)
+    predictions = _method(_load(run, checkpoint, device), "predict")(paths, thresholds=thresholds)
     print_predictions(list(predictions), predictions.itertuples(index=False, name=None))
+
+
+def _method(trained: Any, name: str) -> Any:
+    if not hasattr(trained, name):
+        raise InputError(f"`{name}` is for classifiers, and this is a {trained.run.config['recipe']} run.")
+    return getattr(trained, name)
 
 
 def _load(path: str, checkpoint: Any, device: str | None) -> Any:

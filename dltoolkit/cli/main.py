@@ -18,6 +18,7 @@ from typing import Any, NoReturn, get_args
 from dltoolkit.api.claiming import IfExists
 from dltoolkit.cli import commands
 from dltoolkit.errors import InputError, JobError, suggestion
+from dltoolkit.options.data import DataOptions
 from dltoolkit.options.flags import add_flags
 from dltoolkit.recipes.recipe import BUILT_IN, recipe_named
 
@@ -61,6 +62,19 @@ def _checkpoint_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="cpu, cuda, cuda:1 or mps; by default a GPU if there is one.")
 
 
+def _evaluation_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--split", choices=["val", "test", "train"], default="val", help="Default: val.")
+    parser.add_argument("--data", help="Class folders, a label table or a set's name, in place of the run's data.")
+    parser.add_argument("--data-root", help="Where the run's data is now, if it has moved; or where that of --data is.")
+    parser.add_argument("--nproc", type=int, default=1, help="Processes to share the work. Default: 1.")
+    parser.add_argument("--json", action="store_true", help="Print JSON.")
+    _checkpoint_flags(parser)
+
+
+def _thresholds(text: str) -> str | float:
+    return text if text.isidentifier() else float(text)
+
+
 def make_parser() -> argparse.ArgumentParser:
     """The parser of every command."""
     parser = _Parser(prog="dltoolkit", description="Train, watch and use vision models.")
@@ -100,16 +114,26 @@ def make_parser() -> argparse.ArgumentParser:
     resume.add_argument("--steps", type=float, help="A new total length, in steps.")
     _job_flags(resume)
 
-    evaluate = command(commands.evaluate)
-    evaluate.add_argument("--split", choices=["val", "test", "train"], default="val", help="Default: val.")
-    evaluate.add_argument("--data", help="A folder of class folders, or a set's name, in place of the run's data.")
-    evaluate.add_argument("--data-root", help="Where the run's data is now, if it has moved.")
-    evaluate.add_argument("--nproc", type=int, default=1, help="Processes to share the work. Default: 1.")
-    evaluate.add_argument("--json", action="store_true", help="Print JSON.")
-    _checkpoint_flags(evaluate)
+    data = command(commands.data, takes_run=False)
+    data.add_argument("data", metavar="DATA", help="Class folders, a label table, or a set's name.")
+    add_flags(data, DataOptions, without=["data"])
+    data.add_argument("--json", action="store_true", help="Print JSON.")
+
+    _evaluation_flags(command(commands.evaluate))
+
+    _evaluation_flags(report := command(commands.report))
+    choices = "youden or f1, to choose them on validation, or a probability."
+    report.add_argument("--thresholds", type=_thresholds, help=f"{choices} Default for several labels: youden.")
+    report.add_argument(
+        "--bootstrap", type=int, default=0, metavar="DRAWS", help="Add intervals, from this many draws."
+    )
+    report.add_argument("--confidence", type=float, default=0.95, help="Of the intervals. Default: 0.95.")
+    report.add_argument("--seed", type=int, default=0, help="Seeds the draws. Default: 0.")
+    report.add_argument("--out", metavar="DIR", help="Also write JSON, CSV and the plots there.")
 
     predict = command(commands.predict)
     predict.add_argument("paths", metavar="PATH", nargs="+", help="Image files, or folders of them.")
+    predict.add_argument("--thresholds", type=_thresholds, help=f"{choices} Default: 0.5.")
     _checkpoint_flags(predict)
 
     command(commands.ls, takes_run=False).add_argument("folder", metavar="DIR", nargs="?", help="Default: runs.")

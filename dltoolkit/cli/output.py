@@ -8,10 +8,11 @@ __all__ = []
 # %% ../../nbs/api/cli/01_output.ipynb #f7f188c5
 import csv
 import math
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
+
+from dltoolkit.reports.text import for_csv
 
 # %% ../../nbs/api/cli/01_output.ipynb #3f3c25a4
 def table(rows: Sequence[Sequence[Any]]) -> str:
@@ -24,6 +25,7 @@ def table(rows: Sequence[Sequence[Any]]) -> str:
 def _cell(value: Any) -> str:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return "-"
+    value = (", ".join(map(str, value)) or "-") if isinstance(value, list) else value
     text = f"{value:.4f}" if isinstance(value, float) else str(value)
     return text if text.isprintable() else ascii(text)
 
@@ -37,14 +39,9 @@ def scores_text(scores: dict[str, Any]) -> str:
     return text
 
 # %% ../../nbs/api/cli/01_output.ipynb #00860b5c
-def _guarded(text: str, prefix: str) -> str:
-    is_formula = text.startswith(("=", "+", "-", "@", "\t", "\r")) and not re.fullmatch(r"[+-]\d+(\.\d+)?", text)
-    return prefix + text if is_formula else text
-
-
 def print_predictions(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Print CSV whose rows are a path, a label and probabilities."""
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(header)
     for path, label, *probabilities in rows:
-        writer.writerow([_guarded(path, "./"), _guarded(label, "'"), *(f"{value:.8g}" for value in probabilities)])
+        writer.writerow([for_csv(path, "./"), for_csv(label), *(f"{value:.8g}" for value in probabilities)])

@@ -105,6 +105,12 @@ class Batches:
         capped.sampler.shuffle = True
         return capped
 
+    def drawn_by(self, sampler: ShardedBatchSampler) -> Self:
+        """These batches, of the samples that another `sampler` draws."""
+        redrawn = copy.copy(self)
+        redrawn.sampler, redrawn._length = sampler, sampler.steps_per_epoch
+        return redrawn
+
     def mixed(self, mix: Callable[[Batch, Batch, int], Any]) -> Self:
         """These batches, with their data replaced by `mix(batch, partners, seed of the global batch)`."""
         paired = copy.copy(self)

@@ -6,7 +6,12 @@
 __all__ = ['read_image']
 
 # %% ../../nbs/api/data/01_images.ipynb #8a058349
+import functools
+import importlib.util
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -16,35 +21,111 @@ from torch import Tensor
 
 from dltoolkit.errors import InputError
 
-EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif")
+HEIC = (".heic", ".heif")
+HEIC_CURE = 'HEIC needs an extra: pip install "dltoolkit[heic]"'
+EXTENSIONS: tuple[str, ...] = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif")
+EXTENSIONS += HEIC if importlib.util.find_spec("pillow_heif") else ()
 MOST_PIXELS = 80_000_000
 
 # %% ../../nbs/api/data/01_images.ipynb #8da7b065
-def to_pixels(image: Image.Image) -> Tensor:
+def likely_depth(peak: int) -> int:
+    """The bits in use in 16-bit data whose highest value is `peak`."""
+    return 12 if peak < 2**12 else 16
+
+
+def to_pixels(image: Image.Image, bit_depth: int | None = None) -> Tensor:
     """A PIL image as uint8 [3, H, W]."""
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I") or image.mode == "F":
-        values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+        values = np.asarray(image)
+        white = 1 if image.mode == "F" else 2 ** (bit_depth or likely_depth(values.max())) - 1
         if not 0 <= values.min() <= values.max() <= white:
-            raise ValueError(f"its values lie outside 0 to {white}, so convert it to 8 or 16 bits")
+            is_deeper = image.mode != "F" and values.min() >= 0 and values.max() < 2**16
+            cure = f"bit_depth={bit_depth} is too few for it" if is_deeper else "convert it to 8 or 16 bits"
+            raise ValueError(f"its values lie outside 0 to {white}, so {cure}")
         image = Image.fromarray((values * (255 / white)).round().astype(np.uint8))
     elif image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)
 
-# %% ../../nbs/api/data/01_images.ipynb #b20b836e
-def read_image(path: str | os.PathLike[str]) -> Tensor:
-    """The image in a file, as uint8 [3, H, W]. Of an animation or a stack, the first frame."""
+# %% ../../nbs/api/data/01_images.ipynb #4ea4fe06
+class ImageError(InputError):
+    """An image that cannot be read, and the `reason`."""
+
+    reason: str
+
+
+@functools.cache
+def _formats() -> list[str]:
+    usual = ["JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF"]
+    if HEIC[0] not in EXTENSIONS:
+        return usual
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
+    return [*usual, "HEIF"]
+
+
+@contextmanager
+def _opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
+    file = Path(path).expanduser()
     try:
-        with Image.open(Path(path).expanduser()) as image:
+        with Image.open(file, formats=_formats()) as image:
             if image.width * image.height > MOST_PIXELS:
                 raise ValueError(f"it is {image.width}×{image.height}, above the limit of {MOST_PIXELS:,} pixels")
-            return to_pixels(image)
+            yield image
+        return
     except Image.UnidentifiedImageError:
-        reason = "it is damaged, or not an image of a supported kind"
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        reason = getattr(error, "strerror", None) or str(error)
-    raise InputError(f"Cannot read the image {os.fspath(path)}: {reason.rstrip('.')}.")
+        lacks_extra = file.suffix.lower() in set(HEIC) - set(EXTENSIONS)
+        reason = HEIC_CURE if lacks_extra else "it is damaged, or not an image of a supported kind"
+    except Image.DecompressionBombError:
+        reason = f"it is above the limit of {MOST_PIXELS:,} pixels"
+    except Exception as error:  # decoders raise many kinds
+        reason = (getattr(error, "strerror", None) or " ".join(str(error).split()) or "it is damaged").rstrip(".")
+    failure = ImageError(f"Cannot read the image {os.fspath(path)}: {reason}.")
+    failure.reason = reason
+    raise failure
+
+# %% ../../nbs/api/data/01_images.ipynb #17633433
+def read_image(path: str | os.PathLike[str], *, bit_depth: int | None = None) -> Tensor:
+    """The image in a file, as uint8 [3, H, W]. Of an animation or a stack, the first frame.
+
+    `bit_depth` is how many bits of a 16-bit grey file are in use: by default 12 if its values allow that, else 16.
+    """
+    with _opened(path) as image:
+        return to_pixels(image, bit_depth)
+
+# %% ../../nbs/api/data/01_images.ipynb #5a928503
+def verify_image(path: str | os.PathLike[str], bit_depth: int | None = None) -> int | None:
+    """Raise `ImageError` if `read_image` would. For a 16-bit grey file, returns its highest value."""
+    with _opened(path) as image:
+        image.draft(None, (1, 1))
+        to_pixels(image, bit_depth)
+        return int(np.asarray(image).max()) if image.mode.startswith("I") else None
+
+# %% ../../nbs/api/data/01_images.ipynb #b35b7956
+@dataclass(frozen=True)
+class Reading:
+    """The options of those names."""
+
+    bit_depth: int | None = None
+    center_crop: int | None = None
+
+    def read(self, path: str | os.PathLike[str]) -> Tensor:
+        return self.crop(read_image(path, bit_depth=self.bit_depth))
+
+    def crop(self, pixels: Tensor) -> Tensor:
+        """The central square of [C, H, W]. Of an image that is too small, the largest that it has."""
+        if not self.center_crop:
+            return pixels
+        side = min(self.center_crop, *pixels.shape[1:])
+        return centre(pixels, side, side)
+
+
+def centre(images: Tensor, height: int, width: int) -> Tensor:
+    """The middle of [..., H, W]."""
+    top, left = round((images.shape[-2] - height) / 2), round((images.shape[-1] - width) / 2)
+    return images[..., top : top + height, left : left + width]
 
 # %% ../../nbs/api/data/01_images.ipynb #ab0d6ad2
 def channels_first(array: Tensor) -> Tensor:

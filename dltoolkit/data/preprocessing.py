@@ -13,18 +13,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dltoolkit.data.images import in_channels
+from dltoolkit.data.images import centre, in_channels
 
 # %% ../../nbs/api/data/06_preprocessing.ipynb #552023ae
 @dataclass(frozen=True)
 class Preprocessing:
-    """The shorter side is resized to `size / crop_fraction`, and the central square is kept."""
+    """The shorter side is resized to `size / crop_fraction`, and the central square is kept.
+
+    With `is_whole`, all of the image is squeezed into the square instead.
+    """
 
     size: int
     mean: tuple[float, ...]
     std: tuple[float, ...]
     crop_fraction: float = 1.0
     interpolation: str = "bilinear"
+    is_whole: bool = False
 
     @property
     def channels(self) -> int:
@@ -32,12 +36,14 @@ class Preprocessing:
 
     def frame(self, images: Tensor) -> Tensor:
         """uint8 [N, C, H, W] as uint8 [N, C, size, size]; grey if the model is."""
+        if self.is_whole:
+            return self._resize(images, self.size, self.size)
         height, width = images.shape[2:]
         short, scaled = min(height, width), int(self.size / self.crop_fraction)
         if max(height, width) > 16 * short:  # enlarging all of a thin strip could take gigabytes
-            return self.frame(_centre(images, min(height, 3 * short), min(width, 3 * short)))
+            return self.frame(centre(images, min(height, 3 * short), min(width, 3 * short)))
         resized = self._resize(images, height * scaled // short, width * scaled // short)
-        return _centre(resized, self.size, self.size)
+        return centre(resized, self.size, self.size)
 
     def squeeze(self, images: Tensor) -> Tensor:
         """The whole of each image, squeezed into a square a little larger than `size`, to cut random crops from."""
@@ -54,11 +60,6 @@ class Preprocessing:
         if images.shape[2:] == (height, width):
             return images
         return functional.interpolate(images, (height, width), mode=self.interpolation, antialias=True)
-
-
-def _centre(images: Tensor, height: int, width: int) -> Tensor:
-    top, left = round((images.shape[2] - height) / 2), round((images.shape[3] - width) / 2)
-    return images[:, :, top : top + height, left : left + width]
 
 
 @functools.lru_cache(maxsize=16)  # a fresh copy to a GPU would make the host wait at every step

@@ -84,12 +84,16 @@ class ShardedBatchSampler:
 
     def shares(self, epoch: int, start: int = 0) -> Iterator[Share]:
         """This process's share of each batch of `epoch`, from batch number `start`."""
-        order = positions = torch.arange(self.size, device="cpu")
+        order, positions = self._drawn(epoch), torch.arange(self.size, device="cpu")
         if self.shuffle:
-            order = split_mix(derive_seed(self.seed, epoch, "order"), positions).argsort()
+            order = order[split_mix(derive_seed(self.seed, epoch, "order"), positions).argsort()]
         seeds = split_mix(derive_seed(self.seed, epoch, "samples"), positions) & (2**63 - 1)
         for begin, end in itertools.pairwise(self._edges[start:]):
             yield Share(order[begin:end], seeds[begin:end], slice(self.rank, None, self.world_size))
+
+    def _drawn(self, epoch: int) -> Tensor:
+        """The `size` samples of `epoch`, before they are shuffled."""
+        return torch.arange(self.size, device="cpu")
 
     def __iter__(self) -> Iterator[list[int]]:
         """Index lists for a DataLoader. It cannot collate an empty share, so those are left out."""

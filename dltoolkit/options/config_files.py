@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/api/options/04_config_files.ipynb #bc42404d
-import codecs
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,15 +15,7 @@ import json5
 import yaml
 
 from dltoolkit.errors import InputError
-
-# %% ../../nbs/api/options/04_config_files.ipynb #c8b3c81d
-def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252")
+from dltoolkit.options.text import decode
 
 # %% ../../nbs/api/options/04_config_files.ipynb #abbce7dc
 def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
@@ -63,7 +54,7 @@ def read_options(path: Path) -> tuple[str | None, dict[str, Any]]:
     try:
         if path.stat().st_size > _MOST_BYTES:
             raise ValueError(f"it is larger than {_MOST_BYTES // 2**20} MiB")
-        text = _decode(path.read_bytes())
+        text = decode(path.read_bytes())
         if path.suffix.lower().startswith(".json"):
             content = json5.loads(text, object_pairs_hook=_without_repeats)
         else:

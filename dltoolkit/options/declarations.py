@@ -131,7 +131,7 @@ def _name_or_code(value: Any) -> Any:
 
 def _data(value: Any) -> Any:
     if (isinstance(value, str) and not value) or isinstance(value, int | float):
-        raise ValueError("it should be a folder, a set's name or a Dataset")
+        raise ValueError("it should be a folder, a table, a set's name or a Dataset")
     return path_as_text(value)
 
 

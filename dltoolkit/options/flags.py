@@ -7,6 +7,8 @@ __all__ = []
 
 # %% ../../nbs/api/options/03_flags.ipynb #12971f6b
 import argparse
+import functools
+from collections.abc import Collection
 from typing import get_args
 
 from pydantic.fields import FieldInfo
@@ -14,22 +16,27 @@ from pydantic.fields import FieldInfo
 from dltoolkit.options.declarations import Options
 
 # %% ../../nbs/api/options/03_flags.ipynb #24d8560c
-def add_flags(parser: argparse.ArgumentParser, options: type[Options]) -> None:
+def add_flags(parser: argparse.ArgumentParser, options: type[Options], without: Collection[str] = ()) -> None:
     """Give `parser` a flag for each option that `options` declares."""
     for name, field in declared(options).items():
-        is_switch = bool in (field.annotation, *get_args(field.annotation))
-        parser.add_argument(
-            "--" + name.replace("_", "-"),
-            action=argparse.BooleanOptionalAction if is_switch else "store",
-            default=argparse.SUPPRESS,
-            help=describe(field).replace("%", "%%"),
-        )
+        if name in without:
+            continue
+        flag, kinds = name.replace("_", "-"), (field.annotation, *get_args(field.annotation))
+        add = functools.partial(parser.add_argument, dest=name, default=argparse.SUPPRESS)
+        text = describe(field).replace("%", "%%")
+        if bool in kinds and float in kinds:  # a switch that may also be given a strength
+            add(f"--{flag}", nargs="?", const=True, metavar="STRENGTH", help=text)
+            add(f"--no-{flag}", action="store_false", help=argparse.SUPPRESS)
+        else:
+            add(f"--{flag}", action=argparse.BooleanOptionalAction if bool in kinds else "store", help=text)
 
 
 def declared(options: type[Options]) -> dict[str, FieldInfo]:
-    """The declarations of `options`: its own first, then those that it inherits."""
-    names = [name for base in options.__mro__ for name in vars(base).get("__annotations__", {})]
-    return {name: options.model_fields[name] for name in names if name in options.model_fields}
+    """The declarations of `options`: any set that has a required one, then its own, then those that it inherits."""
+    fields = options.model_fields
+    sets = [[name for name in vars(base).get("__annotations__", {}) if name in fields] for base in options.__mro__]
+    sets.sort(key=lambda names: not any(fields[name].is_required() for name in names))
+    return {name: fields[name] for names in sets for name in names}
 
 
 def describe(field: FieldInfo) -> str:

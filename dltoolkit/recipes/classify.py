@@ -6,69 +6,111 @@
 __all__ = ['Classify']
 
 # %% ../../nbs/api/recipes/03_classify.ipynb #6ea82bb6
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+import sys
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, model_validator
 
-from dltoolkit.options.declarations import Arguments, Code, Count, Data, Location, NameOrCode, Seed, listed
+from dltoolkit.options.data import DataOptions
+from dltoolkit.options.declarations import Arguments, Code, Count, NameOrCode, listed
+from dltoolkit.options.text import Patterns, Rules
 from dltoolkit.recipes.recipe import Plan, Recipe
 
 if TYPE_CHECKING:
     from dltoolkit.data.batches import Batches
     from dltoolkit.recipes.trained import Trained
     from dltoolkit.training.task import Task
+    from dltoolkit.training.warm_start import Loaded
 
-# %% ../../nbs/api/recipes/03_classify.ipynb #dca53144
+# %% ../../nbs/api/recipes/03_classify.ipynb #8a4daec8
 def _weights(value: Any) -> Any:
     return value if isinstance(value, str) and value == "balanced" else listed(value)
 
-# %% ../../nbs/api/recipes/03_classify.ipynb #e64aab81
-class Classify(Recipe):
+
+def _strength(value: float) -> float:
+    if not 0 <= value <= 1:
+        raise ValueError("it should be from 0 to 1")
+    return value
+
+
+_Weights = Annotated[Literal["balanced"] | list[NonNegativeFloat] | None, BeforeValidator(_weights)]
+
+# %% ../../nbs/api/recipes/03_classify.ipynb #b2fb728c
+class Classify(DataOptions, Recipe):
     """Train an image classifier. Only `data` is needed: options that are left out are picked to suit it."""
 
     name = "classify"
 
-    data: Data = Field(
-        description="A folder of class folders (with or without train/, val/ and test/), "
-        "a set's name (digits, fashion-mnist, cifar10, ...), or a Dataset of (input, class) pairs."
+    model: NameOrCode = Field(
+        None, description="convnet, fixup_resnet18 to 152, any timm name, or your own class, function or module."
     )
-    val_data: Data = Field(None, description="A folder or Dataset to validate on, in place of the data's own split.")
-    test_data: Data = Field(None, description="A folder, set or Dataset to test on, in place of the data's own split.")
-    data_root: Location | None = Field(
-        None, description="Where torchvision's sets are kept; by default ~/.cache/dltoolkit/data."
-    )
-    val_fraction: float = Field(
-        0.1, gt=0, lt=1, description="Share of each class to validate on, if there is no validation split."
-    )
-    split_seed: Seed = Field(
-        0, description="Seeds that cut, apart from seed, so that seeds compare on one validation set."
-    )
-    model: NameOrCode = Field(None, description="convnet, any timm name, or your own class, function or module.")
     model_args: Arguments = Field(
         {}, description="Arguments for the model, such as drop_rate=0.1,drop_path_rate=0.1, or JSON."
     )
     pretrained: bool | None = Field(None, description="Whether to start from the model's published weights.")
+    replace_head: bool | None = Field(
+        None, description="Whether to drop the last layer of init_from; by default, if its classes differ."
+    )
     head_lr: float | None = Field(
         None, gt=0, description="Peak learning rate of the last layer, if it differs from lr."
     )
+    freeze: Patterns = Field([], description="Regular expressions for the parameters that must not change.")
     freeze_bn_stats: bool | None = Field(None, description="Whether BatchNorm keeps its running statistics fixed.")
+    lr_rules: Rules = Field(
+        [], description="Peak rates by regular expression, as in ^layer4=1e-3. The first match wins."
+    )
+    l2_to_0: Rules = Field([], description="Penalties on squared weights, as regular expression=coefficient.")
+    l2_to_w0: Rules = Field([], description="The same, on their squared distance from the starting weights.")
+
     image_size: Count | None = Field(None, le=4096, description="Side of the square that the model sees, in pixels.")
-    augment: Literal["none", "shift", "crop"] | None = Field(
-        None, description="none; shift, by up to a tenth of the side; or crop, a random 35% to 100% of the area."
+    resize: Literal["crop", "squeeze"] | None = Field(
+        None, description="How an image becomes a square: crop its middle, or squeeze all of it."
+    )
+    augment: Literal["none", "shift", "crop", "small", "imagenet", "xray"] | None = Field(
+        None, description="none, shift or crop, or a preset: small (for small images), imagenet or xray."
     )
     flip: bool | None = Field(None, description="Whether to mirror half of the training images.")
     transform: Code = Field(None, description="Your own function of each training image, which gets it as a PIL image.")
     val_transform: Code = Field(None, description="The same for evaluation and prediction; by default, transform.")
     mixup: float = Field(0, ge=0, description="Mixup's alpha; 0 is no mixup.")
-    class_weights: Annotated[Literal["balanced"] | list[NonNegativeFloat] | None, BeforeValidator(_weights)] = Field(
-        None, description="A weight for each class in the training loss, or balanced."
+    cutmix: float = Field(0, ge=0, description="CutMix's alpha; 0 is no CutMix.")
+
+    balance: Annotated[bool | float, AfterValidator(_strength)] = Field(
+        False, description="Draw all classes equally often, or give a strength from 0 to 1."
     )
+    resampler: Any = Field(
+        None, description="An imbalanced-learn sampler that picks the training samples, or its name."
+    )
+    resampler_args: Arguments = Field({}, description="Arguments for the resampler.")
+    class_weights: _Weights = Field(None, description="A weight for each class in the training loss, or balanced.")
+    pos_weights: _Weights = Field(
+        None, description="With several labels, a weight for each one's positives, or balanced."
+    )
+    focal_gamma: float = Field(0, ge=0, description="The focal loss's gamma, such as 2; 0 is plain cross-entropy.")
+    label_smoothing: float = Field(0, ge=0, lt=1, description="Share of each target that is spread over all classes.")
     loss: Code = Field(
         None, description="Your own loss of (scores, targets), best for each sample; by default cross-entropy."
     )
     metrics: dict[str, Code] = Field(
         {}, description="More validation scores by name: meters, or functions of (scores, targets)."
     )
+
+    @model_validator(mode="after")
+    def _no_rivals(self) -> Self:
+        if self.loss is not None and (self.focal_gamma or self.label_smoothing or self.pos_weights):
+            raise ValueError(
+                "focal_gamma, label_smoothing and pos_weights shape the built-in loss, not one of your own"
+            )
+        if self.resampler is not None and (self.balance or self.sample_weights):
+            raise ValueError("Give a resampler, or balance and sample_weights, not both")
+        if self.resampler is None and self.resampler_args:
+            raise ValueError("resampler_args needs a resampler")
+        return self
+
+    def objects(self) -> dict[str, Any]:
+        # The manifest keeps what a DataFrame holds, so the run needs no pickle of it.
+        frame = getattr(sys.modules.get("pandas"), "DataFrame", ())
+        return {name: value for name, value in super().objects().items() if not isinstance(value, frame)}
 
     def plan(self) -> Plan:
         from dltoolkit.recipes.classify_plan import make_plan
@@ -80,13 +122,18 @@ class Classify(Recipe):
 
         return build_task(self, plan, fresh)
 
+    def _start(self, task: Any) -> "Loaded | None":
+        from dltoolkit.recipes.classify_build import start_task
+
+        return start_task(self, task)
+
     def build_batches(self, plan: Plan, split: str, training: bool) -> "Batches | None":
-        from dltoolkit.recipes.classify_build import build_batches
+        from dltoolkit.recipes.classify_batches import build_batches
 
         return build_batches(self, plan, split, training) if split in plan.manifest else None
 
     def with_other_data(self, plan: Plan, split: str, data: Any, data_root: str | None) -> Plan:
-        from dltoolkit.recipes.classify_plan import plan_other_data
+        from dltoolkit.recipes.classify_data import plan_other_data
 
         return plan_other_data(self, plan, split, data, data_root)
 

@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from dltoolkit.data.named import NAMED_SETS
+from dltoolkit.data.named import named_set
 from dltoolkit.errors import InputError
 from dltoolkit.models.catalogue import CONVNET, ModelCard, model_card
 from dltoolkit.training.optimizers import DEFAULT_WEIGHT_DECAY, family
@@ -74,11 +74,11 @@ def _card_of_own(model: Any, is_small: bool) -> ModelCard:
     )
 
 # %% ../../nbs/api/recipes/04_classify_defaults.ipynb #37bfd204
-def pick_rates(recipe: "Classify", card: ModelCard, pretrained: bool) -> dict[str, Any]:
+def pick_rates(recipe: "Classify", card: ModelCard, fine_tunes: bool) -> dict[str, Any]:
     """The learning rates and weight decay."""
     is_sgd = family(recipe) == "sgd"
-    adaptive, sgd = (1e-4, 2e-3) if pretrained else (3e-3, 0.03) if card.name == CONVNET else (1e-3, 0.05)
-    head_lr = (10 * recipe.lr if recipe.lr else 0.05 if is_sgd else 0.01) if pretrained else None
+    adaptive, sgd = (1e-4, 2e-3) if fine_tunes else (3e-3, 0.03) if card.name == CONVNET else (1e-3, 0.05)
+    head_lr = (10 * recipe.lr if recipe.lr else 0.05 if is_sgd else 0.01) if fine_tunes else None
     return {
         "lr": sgd if is_sgd else adaptive,
         "head_lr": head_lr,
@@ -86,14 +86,27 @@ def pick_rates(recipe: "Classify", card: ModelCard, pretrained: bool) -> dict[st
     }
 
 # %% ../../nbs/api/recipes/04_classify_defaults.ipynb #489e2a51
-def pick_schedule(recipe: "Classify", count: int, look: Look, size: int, pretrained: bool) -> dict[str, Any]:
-    """The length, batch size and augmentation."""
+def pick_schedule(recipe: "Classify", count: int, size: int, fine_tunes: bool) -> tuple[dict[str, Any], float]:
+    """The length and batch size, and how many passes over the data they make."""
     batch_size = recipe.batch_size or (32 if count < 1000 or size > SMALL else 64 if count < 10_000 else 128)
     steps_per_epoch = math.ceil(count / batch_size)
-    epochs = 5 if pretrained else min(50, max(10, round(400 / steps_per_epoch)))
+    epochs = 5 if fine_tunes else min(50, max(10, round(400 / steps_per_epoch)))
     passes = recipe.steps / steps_per_epoch if recipe.steps else recipe.epochs or epochs
-    picked = {"epochs": None if recipe.steps else epochs, "batch_size": batch_size, "augment": "none", "flip": False}
+    return {"epochs": None if recipe.steps else epochs, "batch_size": batch_size}, passes
+
+# %% ../../nbs/api/recipes/04_classify_defaults.ipynb #d6f22e31
+def pick_augmentation(recipe: "Classify", look: Look, passes: float) -> dict[str, Any]:
+    """How images are framed and augmented."""
+    is_large, keeps_all = look.side > SMALL, recipe.multi_label or recipe.augment == "xray"
+    picked = {"augment": "none", "flip": False, "resize": "squeeze" if keeps_all and look.is_pixels else None}
     if isinstance(recipe.data, str) and not recipe.transform:
-        picked["augment"] = "crop" if look.side > SMALL else "shift" if passes >= 8 and look.side >= 16 else "none"
-        picked["flip"] = NAMED_SETS[recipe.data].can_flip if recipe.data in NAMED_SETS else look.side > SMALL
+        shifts = is_large or (passes >= 8 and look.side >= 16)
+        picked |= {
+            "augment": "crop" if is_large and not keeps_all else "shift" if shifts else "none",
+            "flip": is_large and not keeps_all,
+        }
+    if recipe.augment in ("small", "imagenet"):
+        picked["flip"] = True
+    if (known := named_set(recipe.data)) and not recipe.transform and recipe.augment != "xray":
+        picked["flip"] = known.can_flip
     return picked

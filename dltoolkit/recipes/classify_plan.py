@@ -7,39 +7,35 @@ __all__ = []
 
 # %% ../../nbs/api/recipes/06_classify_plan.ipynb #e6fa71bb
 import dataclasses
-import math
 import warnings
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dltoolkit.data.labelled import Items, as_input
-from dltoolkit.data.named import DEFAULT_DATA_ROOT, NAMED_SETS
+import pandas as pd
+
+from dltoolkit.data.labelled import Items
 from dltoolkit.data.preprocessing import Preprocessing
 from dltoolkit.data.randomness import own_randomness
-from dltoolkit.data.samples import Samples
-from dltoolkit.data.splits import Splits, find_splits, locate
+from dltoolkit.data.samples import Samples, Splits
+from dltoolkit.data.sources import FRAME
+from dltoolkit.data.splits import SOURCES, located
 from dltoolkit.errors import InputError, name_some
-from dltoolkit.models.catalogue import Blueprint
+from dltoolkit.models.catalogue import Blueprint, ModelCard
 from dltoolkit.models.own import check_arguments
-from dltoolkit.recipes.classify_build import read_inputs
-from dltoolkit.recipes.classify_defaults import SMALL, Look, pick_model, pick_rates, pick_schedule
+from dltoolkit.recipes.classify_batches import read_inputs
+from dltoolkit.recipes.classify_build import build_task, start_task
+from dltoolkit.recipes.classify_data import checked_splits
+from dltoolkit.recipes.classify_defaults import SMALL, Look, pick_augmentation, pick_model, pick_rates, pick_schedule
 from dltoolkit.recipes.recipe import Plan, picked_note
-from dltoolkit.runs.folder import CONFIG, read_config
-from dltoolkit.runs.progress import say
 from dltoolkit.training.classification import Classification
 from dltoolkit.training.selection import monitored
-from dltoolkit.training.warm_start import starting_file
+from dltoolkit.training.weight_files import starting_config, starting_weights
 
 if TYPE_CHECKING:
     from dltoolkit.recipes.classify import Classify
 
 # %% ../../nbs/api/recipes/06_classify_plan.ipynb #2ff7334e
-def _spread(samples: Samples, count: int) -> Samples:
-    return samples.subset(range(0, len(samples), math.ceil(len(samples) / count)))
-
-
 def _look_at(recipe: "Classify", samples: Samples) -> Look:
-    some = _spread(samples, 9)
+    some = samples.spread(9)
     items = Items(read_inputs(recipe, some), some.labels, recipe.transform)
     with own_randomness(0):
         inputs = [items[index][0] for index in range(len(items))]
@@ -48,14 +44,18 @@ def _look_at(recipe: "Classify", samples: Samples) -> Look:
         key=lambda look: look.side,
     )
     look = looks[(len(looks) - 1) // 2]
+    asks_for_pixels = recipe.flip or recipe.resize or (recipe.center_crop and not recipe.transform)
     if not look.is_pixels and (
-        recipe.flip or recipe.augment not in (None, "none") or recipe.image_size not in (None, look.side)
+        asks_for_pixels or recipe.augment not in (None, "none") or recipe.image_size not in (None, look.side)
     ):
         raise InputError(
-            "image_size, augment and flip work on pixels, but these inputs are tensors already. Use your transform."
+            "image_size, resize, center_crop, augment and flip work on pixels, "
+            "but these inputs are tensors already. Use your transform."
         )
-    if len(look.shape) != 3 and not callable(recipe.model):
-        raise InputError(f"The inputs have shape {list(look.shape)}, not [C, H, W], so they need a model of your own.")
+    if len(look.shape) != 3 and (recipe.cutmix or not callable(recipe.model)):
+        raise InputError(
+            f"The inputs have shape {list(look.shape)}, not [C, H, W], so they need a model of your own, and no cutmix."
+        )
     return look
 
 # %% ../../nbs/api/recipes/06_classify_plan.ipynb #da56b54c
@@ -63,131 +63,93 @@ def _source_channels(recipe: "Classify", samples: Samples, model_channels: int) 
     if not recipe.transform and not recipe.val_transform:
         return model_channels
     with own_randomness(0):
-        return len(as_input(read_inputs(recipe, samples.subset([0]))(0)))
+        return len(read_inputs(recipe, samples.subset([0]))(0))
 
-# %% ../../nbs/api/recipes/06_classify_plan.ipynb #c53e46e0
-def _inherited(recipe: "Classify") -> tuple["Classify", dict[str, Any] | None]:
-    run = starting_file(recipe.init_from).parents[1] if recipe.init_from else None
-    earlier = read_config(run) if run and (run / CONFIG).exists() else {}
-    if earlier.get("recipe") != recipe.name:
-        return recipe, None
-    names = ["image_size"] + (
-        ["model", "model_args"] if recipe.model is None and isinstance(earlier["options"]["model"], str) else []
-    )
-    taken = {name: earlier["options"][name] for name in names if not getattr(recipe, name)}
-    return recipe.replace(**taken, pretrained=bool(recipe.pretrained)), earlier["preprocessing"]
-
-# %% ../../nbs/api/recipes/06_classify_plan.ipynb #b6c3e4db
-def _located(recipe: "Classify") -> "Classify":
-    given = {name: getattr(recipe, name) for name in ("data", "val_data", "test_data")}
-    places = {name: locate(place) for name, place in given.items() if isinstance(place, str)}
-    downloads = any(NAMED_SETS[place].torchvision_class for place in places.values() if place in NAMED_SETS)
-    return recipe.replace(**places, data_root=_root(recipe.data_root) if downloads else None)
+# %% ../../nbs/api/recipes/06_classify_plan.ipynb #63f0e9c3
+def _inherited(recipe: "Classify", earlier: dict[str, Any], classes: list[str]) -> "Classify":
+    options = earlier["options"]
+    names = ["image_size", *["model", "model_args"] * (recipe.model is None and isinstance(options["model"], str))]
+    taken = {name: options[name] for name in names if not getattr(recipe, name)}
+    if recipe.replace_head is None and earlier["classes"] != classes:
+        taken["replace_head"] = True
+    return recipe.replace(**taken, pretrained=bool(recipe.pretrained))
 
 
-def _root(data_root: str | None) -> str:
-    return str(Path(data_root or DEFAULT_DATA_ROOT).expanduser().resolve())
+def _preprocessing(recipe: "Classify", card: ModelCard, look: Look, inherited: dict[str, Any] | None) -> dict[str, Any]:
+    channels = len(card.mean) if recipe.pretrained or hasattr(recipe.model, "pretrained_cfg") else look.shape[0]
+    if recipe.init_from and not inherited and isinstance(recipe.model, str):
+        kernels = (value for value in starting_weights(recipe.init_from)[0].values() if value.ndim == 4)
+        channels = next((kernel.shape[1] for kernel in kernels if kernel.shape[1] in (1, 3)), channels)
+    mean, std = ((values * 3)[:channels] for values in (card.mean, card.std))
+    has_margin = look.side > SMALL and not recipe.center_crop  # small images have none to lose
+    usual = Preprocessing(card.size, mean, std, card.crop_fraction if has_margin else 1.0, card.interpolation)
+    return (inherited or dataclasses.asdict(usual)) | {
+        "size": recipe.image_size,
+        "is_whole": recipe.resize == "squeeze",
+    }
 
-# %% ../../nbs/api/recipes/06_classify_plan.ipynb #6754425f
-def _checked_splits(recipe: "Classify") -> Splits:
-    splits = find_splits(
-        recipe.data, recipe.val_data, recipe.test_data, recipe.data_root, recipe.val_fraction, recipe.split_seed
-    )
-    if len(splits.classes) < 2:
-        raise InputError(f"The data has only the class {name_some(splits.classes)}. A classifier needs two or more.")
-    if isinstance(recipe.class_weights, list) and len(recipe.class_weights) != len(splits.classes):
-        raise InputError(
-            f"class_weights has {len(recipe.class_weights)} values, but there are {len(splits.classes)} classes."
-        )
-    if recipe.transform and not recipe.val_transform:
-        splits.notes.append("Validation uses transform too. If that is random, give a val_transform.")
-    if recipe.debug:
-        splits.samples = {
-            split: _spread(samples, 4 * (recipe.batch_size or 32)) for split, samples in splits.samples.items()
-        }
-    return splits
+# %% ../../nbs/api/recipes/06_classify_plan.ipynb #1e5687d8
+def _model_notes(plan: Plan, recipe: "Classify") -> list[str]:
+    classes, shape, scaling = len(plan.facts["classes"]), plan.facts["input_shape"], plan.facts["preprocessing"]
+    if callable(recipe.model):
+        check_arguments(recipe.model, "model", recipe.model_args, offer={"num_classes": classes})
+        scaled = f", normalised with mean {scaling['mean']} and std {scaling['std']}" if scaling else ""
+        notes = [f"Your model gets inputs of shape {shape}{scaled}."]
+    else:
+        Blueprint(recipe.model, classes, shape[0], shape[-1], recipe.model_args).check()
+        notes = [f"{recipe.model} starts from its published weights, with a new head."] * bool(recipe.pretrained)
+    if recipe.init_from or recipe.freeze or recipe.lr_rules or recipe.l2_to_0 or recipe.l2_to_w0:
+        with own_randomness(recipe.seed):
+            loaded = start_task(recipe, task := build_task(recipe, plan, fresh=False))
+        notes += [str(loaded)] * bool(loaded)
+        if recipe.freeze:
+            sizes = [(each.numel(), each.requires_grad) for each in task.model.parameters()]
+            frozen, total = sum(size for size, trains in sizes if not trains), sum(size for size, _ in sizes)
+            notes.append(f"{frozen:,} of {total:,} weights are frozen. dl.parameter_table shows which.")
+    return notes
 
 
+def _data_note(splits: Splits, look: Look) -> str:
+    counts = ", ".join(f"{len(samples):,} {split}" for split, samples in splits.samples.items())
+    kind = f"images of about {look.side} px" if look.is_pixels else "samples"
+    what = "labels" if splits.multi_label else "classes"
+    return f"Data: {len(splits.classes):,} {what} ({name_some(splits.classes, 4)}); {counts} {kind}."
+
+# %% ../../nbs/api/recipes/06_classify_plan.ipynb #9b5ffb03
 def make_plan(recipe: "Classify") -> Plan:
     """Scan and split the data, pick what was left out, and check that the model can be built."""
     monitored(Classification, recipe)
-    recipe, inherited = _inherited(_located(recipe))
-    splits = _checked_splits(recipe)
-    look = _look_at(recipe, splits.samples["train"])
+    recipe, earlier = located(recipe), starting_config(recipe.init_from) if recipe.init_from else {}
+    splits, earlier = checked_splits(recipe), earlier if earlier.get("recipe") == recipe.name else {}
+    frames = {name: FRAME for name in SOURCES if isinstance(getattr(recipe, name), pd.DataFrame)}
+    picked: dict[str, Any] = {"bit_depth": splits.bit_depth} if splits.bit_depth != recipe.bit_depth else {}
+    recipe = recipe.replace(**frames, **picked, multi_label=splits.multi_label)
+    recipe = _inherited(recipe, earlier, splits.classes) if earlier else recipe
+
+    train = splits.samples["train"]
+    look = _look_at(recipe, train)
     card, pretrained, size = pick_model(recipe, look)
-    choices = {
-        "model": card.name,
-        "pretrained": pretrained,
-        "image_size": size if look.is_pixels else None,
-        "freeze_bn_stats": pretrained,
-    }
-    choices |= pick_schedule(recipe, len(splits.samples["train"]), look, size, pretrained) | pick_rates(
-        recipe, card, pretrained
-    )
-    picked = {name: value for name, value in choices.items() if getattr(recipe, name) is None and value is not None}
+    goes_on = earlier.get("classes") == splits.classes
+    fine_tunes = pretrained or bool(recipe.init_from and not recipe.init_only and not goes_on)
+    choices = {"model": card.name, "pretrained": pretrained, "image_size": size if look.is_pixels else None}
+    schedule, passes = pick_schedule(recipe, len(train), size, fine_tunes)
+    choices |= {"freeze_bn_stats": fine_tunes} | schedule | pick_augmentation(recipe, look, passes)
+    choices |= pick_rates(recipe, card, fine_tunes)
+    picked |= {name: value for name, value in choices.items() if getattr(recipe, name) is None and value is not None}
     recipe = recipe.replace(**picked | ({} if callable(recipe.model) else {"model": card.name}))
 
-    shape, preprocessing, notes = list(look.shape), None, list(splits.notes)
-    if look.is_pixels:
-        channels = len(card.mean) if pretrained or hasattr(recipe.model, "pretrained_cfg") else look.shape[0]
-        mean, std = ((values * 3)[:channels] for values in (card.mean, card.std))
-        # Photos have a margin to lose; small images do not.
-        usual = Preprocessing(size, mean, std, card.crop_fraction if look.side > SMALL else 1.0, card.interpolation)
-        preprocessing = (inherited or dataclasses.asdict(usual)) | {"size": size}
-        shape = [len(inherited["mean"]) if inherited else channels, size, size]
-    if callable(recipe.model):
-        check_arguments(recipe.model, "model", recipe.model_args, offer={"num_classes": len(splits.classes)})
-        scaling = (
-            f", normalised with mean {preprocessing['mean']} and std {preprocessing['std']}" if preprocessing else ""
-        )
-        notes.append(f"Your model gets inputs of shape {shape}{scaling}.")
-    else:
-        Blueprint(card.name, len(splits.classes), shape[0], shape[-1], recipe.model_args).check()
-
-    counts = ", ".join(
-        f"{len(splits.samples[split]):,} {split}" for split in ("train", "val", "test") if split in splits.samples
-    )
-    kind = f"images of about {look.side} px" if look.is_pixels else "samples"
-    told = {name: value for name, value in picked.items() if name != "freeze_bn_stats" or value}
-    notes = [
-        f"Data: {len(splits.classes):,} classes ({name_some(splits.classes, 4)}); {counts} {kind}.",
-        *notes,
-        *picked_note(told),
-    ]
+    preprocessing = _preprocessing(recipe, card, look, earlier.get("preprocessing")) if look.is_pixels else None
+    shape = [len(preprocessing["mean"]), size, size] if preprocessing else list(look.shape)
     facts = {
         "classes": splits.classes,
-        "source_channels": _source_channels(recipe, splits.samples["train"], shape[0]),
+        "source_channels": _source_channels(recipe, train, shape[0]),
         "input_shape": shape,
         "preprocessing": preprocessing,
+        "warnings": splits.warnings,
     }
-    return Plan(recipe, facts, {split: vars(samples) for split, samples in splits.samples.items()}, notes)
-
-# %% ../../nbs/api/recipes/06_classify_plan.ipynb #8920ea23
-def plan_other_data(recipe: "Classify", plan: Plan, split: str, data: Any, data_root: str | None) -> Plan:
-    """`plan` with `split` taken from `data`, or with its own samples looked for in `data_root`."""
-    root, manifest = _root(data_root or recipe.data_root), dict(plan.manifest)
-    if data is not None:
-        splits = Splits(plan.facts["classes"])
-        splits.add(split, locate(data) if isinstance(data, str) else data, root, option="test_data")
-        recipe = recipe if isinstance(data, str) else recipe.replace(test_data=data)
-        manifest[split] = vars(splits.samples[split])
-        for note in splits.notes:
-            say(note)
-        if split != "train" and (seen := len(_files(manifest[split]) & _files(manifest["train"]))):
-            warnings.warn(
-                f"{seen:,} of these images have the name, class and size of training images, "
-                "which flatters the scores. If the run's data has only moved, give data_root instead.",
-                stacklevel=4,
-            )
-    elif split in manifest:
-        source = manifest[split]["source"]
-        manifest[split] = manifest[split] | {"source": source | {"folder" if "folder" in source else "root": root}}
-    return dataclasses.replace(plan, recipe=recipe, manifest=manifest)
-
-
-def _files(split: dict[str, Any]) -> set[tuple[str, int, int]]:
-    return set(
-        zip(
-            (path.rpartition("/")[2] for path in split["ids"]), split["labels"], split["file_sizes"] or [], strict=False
-        )
-    )
+    plan = Plan(recipe, facts, {split: samples.manifest() for split, samples in splits.samples.items()})
+    told = {name: value for name, value in picked.items() if name != "freeze_bn_stats" or value}
+    plan.notes.extend([_data_note(splits, look), *splits.notes, *_model_notes(plan, recipe), *picked_note(told)])
+    for warning in splits.warnings:
+        warnings.warn(warning, stacklevel=5)
+    return plan

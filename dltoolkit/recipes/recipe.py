@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from dltoolkit.data.batches import Batches
     from dltoolkit.recipes.trained import Trained
     from dltoolkit.training.task import Task
+    from dltoolkit.training.warm_start import Loaded
 
 BUILT_IN = {"classify": "dltoolkit.recipes.classify", "custom": "dltoolkit.recipes.custom"}
 _OWN_CLASS = "$recipe"
@@ -46,7 +47,9 @@ class Recipe(TrainingOptions):
     worker_start_method: Literal["fork", "spawn", "forkserver"] | None = Field(
         None, description="fork, spawn or forkserver; by default the system's."
     )
-    init_from: Location | None = Field(None, description="A run or checkpoint file to take the starting weights from.")
+    init_from: Location | None = Field(
+        None, description="A run, a checkpoint file or its URL, to take the starting weights from."
+    )
     init_only: Names = Field([], description="The parts of the model to take from it, such as encoder; by default all.")
     debug: bool = Field(False, description="Go through training, evaluation and saving in four steps.")
     stall_minutes: float = Field(
@@ -91,6 +94,12 @@ class Recipe(TrainingOptions):
     def build_task(self, plan: "Plan", fresh: bool) -> "Task":
         """The task. Unless it is `fresh`, a checkpoint will replace its weights, so none need be fetched."""
         raise NotImplementedError(f"{type(self).__name__} needs a build_task(plan, fresh).")
+
+    def _start(self, task: "Task") -> "Loaded | None":
+        from dltoolkit.training.warm_start import warm_start
+        from dltoolkit.training.weight_files import starting_weights
+
+        return warm_start(task, *starting_weights(self.init_from), self.init_only) if self.init_from else None
 
     def build_batches(self, plan: "Plan", split: str, training: bool) -> "Batches | None":
         """The batches of `split`, for training or for evaluation; None if there is no such split."""

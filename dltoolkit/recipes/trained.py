@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from dltoolkit.data.randomness import own_randomness
+from dltoolkit.data.seeds import derive_seed
 from dltoolkit.errors import InputError, suggestion
 from dltoolkit.models.own import instantiate
 from dltoolkit.options.declarations import path_as_text
@@ -28,6 +29,7 @@ from dltoolkit.runs.job import Job
 from dltoolkit.runs.launcher import check_launch, start_job
 from dltoolkit.runs.placement import placement
 from dltoolkit.runs.run import Run
+from dltoolkit.runs.status import read_status
 from dltoolkit.training.checkpoints import load_task_weights, read_checkpoint, save_checkpoint, task_weights
 from dltoolkit.training.recorder import keep_outputs
 from dltoolkit.training.scoring import Evaluation, evaluate
@@ -73,6 +75,15 @@ def _given_model(model: Any, config: dict[str, Any], checkpoint: dict[str, Any],
         ) from None
     return model
 
+# %% ../../nbs/api/recipes/02_trained.ipynb #44b7b915
+def _keep(folder: Path, split: str, step: int, evaluation: Evaluation, other: dict[str, Any] | None) -> str | None:
+    name = f"other-{derive_seed(repr([other['source'], other['ids'], other['labels']])):016x}"[:16] if other else split
+    columns = {f"_{key}": other[key] for key in ("ids", "groups") if other and other.get(key)}
+    with suppress(OSError):  # a read-only run can still be evaluated
+        keep_outputs(folder, name, step, evaluation, **columns)
+        return name if evaluation.outputs else None
+    return None
+
 # %% ../../nbs/api/recipes/02_trained.ipynb #6dc04741
 class Trained:
     """What `dl.load` returns. `model` is the plain network, in evaluation mode; `step` is its checkpoint's."""
@@ -88,6 +99,8 @@ class Trained:
     ) -> None:
         self.run, self.step, self.device = run, checkpoint["step"], device
         self._facts, self._checkpoint, self._ema = run.config, checkpoint, ema
+        is_best = "updaters" not in checkpoint and self.step == (read_status(run.path).best or {}).get("step")
+        self._was_chosen = is_best or self._facts["options"].get("patience") is not None
         self._given = None if model is None else _given_model(model, self._facts, checkpoint, ema).to(device).eval()
         if plan:
             self._plan = plan
@@ -114,7 +127,13 @@ class Trained:
         data_root: str | os.PathLike[str] | None = None,
         nproc: int = 1,
     ) -> dict[str, Any]:
-        """The scores on a split of the run's data, or of other `data`. `data_root` says where the run's has moved."""
+        """The scores on a split of the run's data, or of other `data`. `data_root` says where the run's has moved.
+
+        `run.predictions(scores["kept_as"])` then has each sample's outputs.
+        """
+        return self._evaluate(split, data, data_root, nproc)[0]
+
+    def _evaluate(self, split: str, data: Any, data_root: Any, nproc: int) -> tuple[dict[str, Any], Evaluation, Plan]:
         if split not in _SPLITS:
             raise InputError(f"There is no split {split!r}. {suggestion(str(split), _SPLITS)}")
         plan = self._plan
@@ -124,11 +143,18 @@ class Trained:
             evaluation = _evaluate_here(plan, self._task, split, self.device)
         else:
             evaluation = _evaluate_in_job(plan, self._task, split, nproc, self.device.type)  # any free GPUs
-        if data is None:
-            with suppress(OSError):  # a read-only run can still be evaluated
-                keep_outputs(self.run.path, split, self.step, evaluation)
+        samples = plan.manifest.get(split, {})
         scores = {"split": split, "n": evaluation.scores["n"], "step": self.step} | evaluation.scores
-        return dict(sorted(scores.items(), key=lambda item: isinstance(item[1], dict)))
+        scores |= {"skipped": len(samples["skipped"])} if "skipped" in samples else {}
+        scores["chose_checkpoint"] = self._was_chosen and (
+            split == "val" if data is None else self._is_validation(samples)
+        )
+        scores["kept_as"] = _keep(self.run.path, split, self.step, evaluation, None if data is None else samples)
+        return dict(sorted(scores.items(), key=lambda item: isinstance(item[1], dict))), evaluation, plan
+
+    def _is_validation(self, samples: dict[str, Any]) -> bool:
+        """Whether other data has samples of the run's validation split."""
+        return False
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {type(self.model).__name__} at step {self.step:,}, on {self.device}>"

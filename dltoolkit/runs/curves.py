@@ -21,7 +21,7 @@ _STYLES: dict[str, dict[str, Any]] = {
 }
 
 # %% ../../nbs/api/runs/15_curves.ipynb #933a3150
-class _Picture(Figure):
+class Picture(Figure):
     def _repr_png_(self) -> bytes:  # IPython shows plain figures only once pyplot is in use
         return to_png(self)
 
@@ -29,7 +29,7 @@ class _Picture(Figure):
 def draw_curves(rows: list[dict[str, Any]], status: Status) -> Figure:
     """The curves of a history's `rows`."""
     names = list(dict.fromkeys(["loss", status.monitor or "loss"]))
-    figure = _Picture(figsize=(9, 3), dpi=100, facecolor="white")
+    figure = Picture(figsize=(9, 3), dpi=100, facecolor="white")
     figure.subplots_adjust(left=0.07, right=0.98, bottom=0.16, top=0.89, wspace=0.18)  # quicker than a layout engine
     for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
         _draw_metric(axes, name, rows, status)

@@ -31,6 +31,11 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     finally:
         temporary.unlink(missing_ok=True)
 
+# %% ../../nbs/api/runs/01_files.ipynb #932eb3a9
+def cache_folder(name: str) -> Path:
+    """A folder under $DLTOOLKIT_CACHE, or ~/.cache/dltoolkit. It may not exist yet."""
+    return Path(os.environ.get("DLTOOLKIT_CACHE") or "~/.cache/dltoolkit").expanduser() / name
+
 # %% ../../nbs/api/runs/01_files.ipynb #abbf1073
 def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON, with null for numbers that are not finite."""

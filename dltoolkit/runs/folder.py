@@ -130,7 +130,7 @@ def check_files(split: dict[str, Any]) -> None:
         raise InputError(
             f"This run's data, {folder}, has gone. Put it back or, to evaluate, give its new place as data_root."
         )
-    for name, size in zip(split["ids"], split["file_sizes"], strict=True):
+    for name, size in zip(split.get("files") or split["ids"], split["file_sizes"], strict=True):
         if not (folder / name).is_file() or (folder / name).stat().st_size != size:
             raise InputError(
                 f"{folder / name} has changed or gone since this run was launched. Restore it, or start a new run."
@@ -152,7 +152,7 @@ def differences(folder: Path, config: dict[str, Any], manifest: dict[str, Any]) 
     if not found and held.get("init_digest") != config.get("init_digest"):
         found.append("the weights in its init_from have changed since")
     if not found and read_json(folder / MANIFEST) != manifest:
-        found.append("its data has changed since (images added, removed or edited)")
+        found.append("its data has changed since (images or labels added, removed or edited)")
     return found
 
 

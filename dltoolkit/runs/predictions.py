@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/runs/14_predictions.ipynb #9102b22a
+import glob
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,17 +21,27 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/api/runs/14_predictions.ipynb #ad6cccb1
 def save_predictions(folder: Path, split: str, step: int, rows: Any, outputs: dict[str, Any]) -> None:
-    """Keep `outputs`, arrays for those `rows` of the manifest, as the last evaluation of `split`."""
+    """Keep `outputs`, arrays for those `rows` of the manifest, under their step and as the last of `split`."""
     (folder / "evaluations").mkdir(exist_ok=True)
-    with replacing(folder / "evaluations" / f"{split}.npz") as file:
-        np.savez(file, _step=step, _rows=rows, **outputs)
+    for name in (f"{split}-{step:08d}.npz", f"{split}.npz"):
+        with replacing(folder / "evaluations" / name) as file:
+            np.savez(file, _step=step, _rows=rows, **outputs)
+
+# %% ../../nbs/api/runs/14_predictions.ipynb #63a349b5
+def drop_large_predictions(folder: Path, best_step: int | None) -> None:
+    for file in folder.glob(f"evaluations/val-{'[0-9]' * 8}.npz"):
+        if int(file.stem[4:]) != best_step and file.stat().st_size > 8 * 2**20:
+            file.unlink()
 
 # %% ../../nbs/api/runs/14_predictions.ipynb #7ad166aa
-def read_predictions(folder: Path, split: str) -> "pd.DataFrame":
-    """The last evaluation of `split`, with its step in `.attrs`."""
+def read_predictions(folder: Path, split: str, step: int | None = None) -> "pd.DataFrame":
+    """The evaluation of `split` at `step`, or its last, with its step in `.attrs`."""
     import pandas as pd  # slow to import, and a training process only writes
 
-    path = folder / "evaluations" / f"{split}.npz"
+    kept = {int(file.stem[-8:]): file for file in folder.glob(f"evaluations/{glob.escape(split)}-{'[0-9]' * 8}.npz")}
+    if step is not None and step not in kept:
+        raise InputError(f"{folder} has no evaluation of {split!r} at step {step}, only at {sorted(kept)[-20:]}.")
+    path = folder / "evaluations" / f"{split}.npz" if step is None else kept[step]
     if not path.is_file():
         raise InputError(
             f"{folder} has no evaluation of {split!r} yet. Make one: dl.load(run).evaluate(split={split!r})."
@@ -39,6 +50,7 @@ def read_predictions(folder: Path, split: str) -> "pd.DataFrame":
     with np.load(path, allow_pickle=False) as archive:
         outputs = dict(archive)
     step, rows = int(outputs.pop("_step")), outputs.pop("_rows")
+    samples |= {name: outputs.pop(f"_{name}").tolist() for name in ("ids", "groups") if f"_{name}" in outputs}
     columns = {name: samples.get(f"{name}s") and [samples[f"{name}s"][row] for row in rows] for name in ("id", "group")}
     for name, values in outputs.items():
         if values.ndim == 1:

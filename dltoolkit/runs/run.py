@@ -47,11 +47,14 @@ class Run(Job):
         columns = sorted(names, key=lambda name: name.startswith("speed/"))
         return pd.DataFrame(rows, columns=columns).astype(float).astype({"step": int})
 
-    def predictions(self, split: str = "val") -> "pd.DataFrame":
-        """The last evaluation of `split`: each sample's `id`, `group`, `target` and raw `score_<class>`."""
+    def predictions(self, split: str = "val", step: int | None = None) -> "pd.DataFrame":
+        """The last evaluation of `split`, or that at `step`: each sample's `id`, `group`, `target` and `score_<class>`.
+
+        Scores are raw. With several labels there is a `target_<label>` for each, which is -1 where it is ignored.
+        """
         from dltoolkit.runs.predictions import read_predictions
 
-        return read_predictions(self.path, split)
+        return read_predictions(self.path, split, step)
 
     def plot(self) -> "Figure":
         """The curves so far, as a matplotlib figure."""

@@ -17,6 +17,8 @@ _RATIOS = ("precision", "f1", "sensitivity", "specificity")
 _HIGHER_IS_BETTER = [
     "accuracy",
     "top5",
+    "auroc",
+    "average_precision",
     "balanced_accuracy",
     *(f"{name}_{mean}" for name in _RATIOS for mean in ("macro", "weighted")),
 ]
