@@ -7,7 +7,7 @@ from sklearn.datasets import load_sample_image
 
 from dltoolkit import InputError
 from dltoolkit.data import read_image
-from dltoolkit.data.augment import random_crop, random_flip, random_shift
+from dltoolkit.data.augment import augmented, random_crop, random_flip, random_shift
 from dltoolkit.data.preprocessing import Preprocessing
 from dltoolkit.data.seeds import uniform
 from dltoolkit.models.catalogue import model_card
@@ -83,6 +83,9 @@ AUGMENTATIONS = {
     "flip": random_flip,
     "shift": lambda images, seeds: random_shift(images, seeds, most=2),
     "crop": lambda images, seeds: random_crop(images, seeds, torch.ones_like(seeds) * 1.5, size=8),
+} | {
+    preset: lambda images, seeds, preset=preset: augmented(preset, images, seeds, torch.ones_like(seeds) * 1.5, size=9)
+    for preset in ("small", "imagenet", "xray")
 }
 
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+from chest import KINDS, make_chest
 from helpers import PROJECT, cli, unavailable
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
@@ -30,6 +31,20 @@ def test_three_default_epochs_reach_91_percent_on_fashion_mnist(fashion_root, np
     assert done.returncode == 0, done.stderr
     scores = json.loads(cli("evaluate", "run", "--split", "test", "--json").stdout)
     assert scores["n"] == 10_000 and scores["accuracy"] >= 0.91
+
+
+def test_a_chexpert_shaped_set_reaches_a_mean_auroc_of_95_percent(fashion_root, tmp_path):
+    options = ["--data", make_chest(tmp_path, fashion_root), "--label-columns", ",".join(KINDS), "--epochs", 5]
+    done = cli("train", "classify", *options, "--nproc", 2, "--devices", "cpu", "--out", "run")
+    assert done.returncode == 0, done.stderr
+    scores = json.loads(cli("evaluate", "run", "--checkpoint", "last", "--json").stdout)
+    assert (scores["n"], scores["undefined"]) == (234, ["Fracture"]) and scores["auroc"] >= 0.95
+
+
+def test_a_fixup_resnet_18_passes_95_percent_on_digits():
+    done = cli("train", "classify", "--data", "digits", "--model", "fixup_resnet18", "--image-size", 32, "--out", "run")
+    assert done.returncode == 0, done.stderr
+    assert json.loads(cli("evaluate", "run", "--split", "test", "--json").stdout)["accuracy"] > 0.95
 
 
 def test_the_wheel_does_the_main_job_in_a_clean_environment(tmp_path):

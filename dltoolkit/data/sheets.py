@@ -84,7 +84,8 @@ def _read_text(path: Path) -> pd.DataFrame:
     delimiter, width = _delimiter(text)
     first_cells = [line.partition(delimiter or "\n")[0] for line in text[:100_000].splitlines()[:20]]
     if delimiter is None or all(_LIST_LINE.fullmatch(cell.strip()) for cell in first_cells):
-        return pd.DataFrame([_list_line(line) for line in re.split(r"\r\n?|\n", text)], dtype=object).fillna("")
+        columns = itertools.zip_longest(*map(_list_line, re.split(r"\r\n?|\n", text)), fillvalue="")
+        return pd.DataFrame(dict(enumerate(columns)), dtype=object)
     return pd.read_csv(
         io.BytesIO(text.encode()),
         sep=delimiter,

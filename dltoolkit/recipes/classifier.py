@@ -136,7 +136,8 @@ class Classifier(Trained):
             "groups": len(set(samples.groups)) if samples.groups else None,
             "threshold_rule": rule if rule is None or isinstance(rule, str) else "given",
             "thresholds": None if cuts is None else dict(zip(self.classes, cuts.sigmoid().tolist(), strict=True)),
-            "chose_thresholds": rule in RULES and (is_own_val or self._is_validation(plan.manifest[split])),
+            "chose_thresholds": rule in RULES
+            and (is_own_val if data is None else self._is_validation(plan.manifest[split])),
         }
         if bootstrap:
             scores["bootstrap"] = {"draws": bootstrap, "confidence": confidence, "seed": seed}

@@ -75,9 +75,17 @@ def _resolved(root: str) -> str:
 
 
 def same_files(first: Samples, second: Samples) -> int:
-    """How many files of `first` have the name, label and size of one in `second`."""
+    """How many files of `first` have the label and size of one in `second`, and a path that ends alike."""
+    depth = 1 + min(path.count("/") for each in (first, second) for path in each.paths)
     one, other = (
-        set(zip((path.rpartition("/")[2] for path in each.paths), each.labels, each.file_sizes or [], strict=False))
+        set(
+            zip(
+                (tuple(path.split("/")[-depth:]) for path in each.paths),
+                each.labels,
+                each.file_sizes or [],
+                strict=False,
+            )
+        )
         for each in (first, second)
     )
     return len(one & other)
