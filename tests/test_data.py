@@ -58,7 +58,7 @@ def test_a_messy_folder_reads_as_a_clean_one(tmp_path):
     splits = find_splits(str(root))
     assert splits.classes == ["café", "linked", "z z"]
     assert (splits.samples["train"].labels, splits.samples["val"].labels) == ([0, 0, 1, 2, 2], [0])
-    assert len(splits.notes) == 1 and "Ignored 1 in train" in splits.notes[0] and "camera.cr2" in splits.notes[0]
+    assert len(splits.problems) == 1 and "Ignored 1 in train" in splits.notes[0] and "camera.cr2" in splits.notes[0]
 
 
 def test_every_split_is_labelled_by_the_training_classes(tmp_path):

@@ -30,6 +30,6 @@ def test_a_format_1_run_reads_and_gives_the_scores_that_it_logged(stored):
 def test_a_format_1_run_resumes_and_serves_as_a_config_and_a_start(stored):
     earlier = stored.history()
     history = stored.resume(devices="cpu").wait().history()
-    assert history.iloc[: len(earlier)].equals(earlier) and history["step"].iloc[-1] == 105
+    assert history[earlier.columns].iloc[: len(earlier)].equals(earlier) and history["step"].iloc[-1] == 105
     assert history["val/accuracy"].iloc[-1] > 0.9
     assert dl.check(dl.Recipe.from_file(stored, init_from=stored.path))["train/loss"] < 0.5

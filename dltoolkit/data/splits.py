@@ -43,13 +43,11 @@ def with_groups(splits: Splits, options: DataOptions) -> None:
         if options.group_column == "none":
             splits.samples[split] = dataclasses.replace(samples, groups=None)
         elif options.group_pattern or (not samples.groups and re.search(_PATIENT, samples.ids[0])):
-            found = list(map(re.compile(options.group_pattern or _PATIENT).search, samples.ids))
-            if options.group_pattern and not all(found):
+            pattern = re.compile(options.group_pattern or _PATIENT)
+            found = [match and match[min(1, pattern.groups)] for match in map(pattern.search, samples.ids)]
+            if options.group_pattern and None in found:
                 raise InputError(f"group_pattern finds no group in {samples.ids[found.index(None)]!r}.")
-            groups = [
-                match[min(1, match.re.groups)] if match else name
-                for match, name in zip(found, samples.ids, strict=True)
-            ]
+            groups = [group or name for group, name in zip(found, samples.ids, strict=True)]
             if not options.group_pattern and groups[0] in splits.classes:
                 continue
             splits.samples[split] = dataclasses.replace(samples, groups=groups)

@@ -14,6 +14,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from dltoolkit.data.folders import SPLIT_NAMES, files_under, is_image, visible_entries
+from dltoolkit.data.images import EXTENSIONS
 from dltoolkit.errors import InputError
 
 TABLE_FOLDERS = ("annotations", "labels", "meta", "metadata", "splits", "lists")
@@ -24,7 +25,7 @@ def _folded(name: str) -> str:
 
 
 def _keys(name: str) -> set[str]:
-    return {_folded(name), _folded(name.rpartition(".")[0] if is_image(Path(name)) else name)}
+    return {_folded(name), _folded(name.rpartition(".")[0] if name.lower().endswith(EXTENSIONS) else name)}
 
 
 def _only(name: str, found: list[str]) -> str | None:
@@ -37,11 +38,11 @@ def _only(name: str, found: list[str]) -> str | None:
 
 class _Disk:
     def __init__(self, root: Path) -> None:
-        self._root, self._listings = str(root), dict[str, dict[tuple[str, bool], list[str]]]()
+        self._root, self._listings = f"{root}/", dict[str, dict[tuple[str, bool], list[str]]]()
 
     def find(self, name: str, is_folder: bool = False) -> str | None:
         """`name` as the disk spells it."""
-        if (os.path.isdir if is_folder else os.path.isfile)(os.path.join(self._root, name)):  # noqa: PTH118
+        if (os.path.isdir if is_folder else os.path.isfile)(name if os.path.isabs(name) else self._root + name):  # noqa: PTH117
             return name
         above, slash, last = name.rpartition("/")
         folder = slash if not above else above + slash if above + slash in self._listings else self.find(above, True)
@@ -65,7 +66,7 @@ def _rules(base: Path, names: list[str], split: str) -> list[tuple[str, int]]:
     inside = [entry.name for entry in visible_entries(base) if entry.is_dir()]
     of_split = [name for name in inside if split_in(name) == split]
     usual = [name for name in inside if name.casefold() in ("images", "image", "imgs", "img", "jpg", "data")]
-    return [(start, drop) for drop in drops for start in ["", *(f"{name}/" for name in of_split + usual)]]
+    return [(start, drop) for start in ["", *(f"{name}/" for name in of_split + usual)] for drop in drops]
 
 
 def split_in(name: str) -> str | None:

@@ -77,7 +77,7 @@ def _given_model(model: Any, config: dict[str, Any], checkpoint: dict[str, Any],
 
 # %% ../../nbs/api/recipes/02_trained.ipynb #44b7b915
 def _keep(folder: Path, split: str, step: int, evaluation: Evaluation, other: dict[str, Any] | None) -> str | None:
-    name = f"other-{derive_seed(repr([other['source'], other['ids'], other['labels']])):016x}"[:16] if other else split
+    name = f"other-{derive_seed(repr(other)):016x}"[:16] if other else split
     columns = {f"_{key}": other[key] for key in ("ids", "groups") if other and other.get(key)}
     with suppress(OSError):  # a read-only run can still be evaluated
         keep_outputs(folder, name, step, evaluation, **columns)
