@@ -21,9 +21,14 @@ website:
       - index.qmd
       - tutorials/quickstart.ipynb
       - tutorials/own_code.ipynb
+      - tutorials/transfer.ipynb
+      - tutorials/imbalance.ipynb
       - section: Guide
         contents:
           - guide/data.qmd
+          - guide/tables.qmd
+          - guide/imbalance.qmd
+          - guide/fine_tuning.qmd
           - guide/options.ipynb
           - guide/training.qmd
           - guide/own_code.qmd
@@ -45,6 +50,7 @@ website:
           - { section: data, contents: api/data/*.ipynb }
           - { section: models, contents: api/models/*.ipynb }
           - { section: training, contents: api/training/*.ipynb }
+          - { section: reports, contents: api/reports/*.ipynb }
           - { section: recipes, contents: api/recipes/*.ipynb }
           - { section: api, contents: api/api/*.ipynb }
           - { section: worker, contents: api/worker/*.ipynb }

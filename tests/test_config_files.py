@@ -46,3 +46,8 @@ def test_a_run_s_config_describes_that_run_and_flags_override_it(digits_run, cap
     arguments = ["train", "classify", "--config", str(digits_run.path / "config.json"), "--out", str(digits_run.path)]
     assert main([*arguments, "--steps", "5"]) == 2
     assert "its epochs is 3, not None; its steps is None, not 5" in capsys.readouterr().err
+
+
+def test_an_escaped_emoji_is_one_character(tmp_path):
+    (tmp_path / "job.json").write_text(r'{"data": "\ud83d\udc1d\ud83d\udc1c"} // as json.dumps writes it')
+    assert dl.Classify.from_file("job.json").data == "🐝🐜"

@@ -143,3 +143,24 @@ def test_a_failed_download_points_to_data_root(monkeypatch):
     monkeypatch.setattr(torchvision.datasets.MNIST, "mirrors", [])
     with pytest.raises(dl.InputError, match=r"Cannot read MNIST.*Set data_root"):
         dl.Classify(data="mnist", data_root="empty").plan()
+
+
+def test_splits_in_a_wrapper_under_longer_names_or_inside_classes(tmp_path):
+    make_images(tmp_path / "d/unpacked", {"seg_train/a": 3, "seg_train/b": 3, "seg_test/b": 1})
+    assert find_splits("d").samples["test"].labels == [1]
+    make_images(tmp_path / "e", {"a/train": 2, "a/test": 2, "b/train": 2})
+    assert "pooled" in find_splits("e").warnings[0]
+
+
+def test_links_into_another_split_warn(tmp_path):
+    root = make_images(tmp_path / "d", {"train/a": 2, "train/b": 2, "val/a": 1})
+    (root / "val/a/link.png").symlink_to(root / "train/a/1.png")
+    with pytest.warns(UserWarning, match=r"two splits under two names.*link\.png"):
+        dl.Classify(data=root).plan()
+
+
+def test_an_image_folder_with_fewer_classes_is_labelled_by_name(tmp_path):
+    train, val = make_images(tmp_path / "d", dict.fromkeys("abc", 2)), make_images(tmp_path / "e", {"b": 1, "c": 1})
+    assert find_splits(train, val_data=torchvision.datasets.ImageFolder(val)).samples["val"].labels == [1, 2]
+    with pytest.raises(dl.InputError, match="no class 'z'"):
+        find_splits(train, val_data=torchvision.datasets.ImageFolder(make_images(val, {"z": 1})))

@@ -43,7 +43,9 @@ SAVERS = {
     "bare.pt": lambda path: torch.save(STATE, path),
     "old.pth": lambda path: torch.save({"model": prefixed("module.")}, path, _use_new_zipfile_serialization=False),
     "compiled.pt": lambda path: torch.save(prefixed("module._orig_mod."), path),
-    "lightning.ckpt": lambda path: torch.save({"state_dict": prefixed("model.")}, path),
+    "lightning.ckpt": lambda path: torch.save(
+        {"state_dict": prefixed("model.") | {"loss.weight": torch.ones(1)}, "log": Path()}, path
+    ),
     "best.pth.tar": lambda path: torch.save(
         {
             "state_dict": STATE,
@@ -88,6 +90,7 @@ class Trap:
         ({"model": STATE, "hook": Trap()}, "Cannot load"),
         (nn.Linear(1, 1), "Linear, and loading that would run code"),
         ({"epoch": 3}, "no state dict"),
+        (prefixed("student.") | prefixed("teacher."), "both 'student.' and 'teacher.'"),
         (STATE | {"extra.weight": torch.ones(1)}, "also has 'extra.weight'"),
         ({key: value for key, value in STATE.items() if key != "features.1.0.weight"}, "lacks 'features.1.0.weight'"),
     ],

@@ -41,6 +41,11 @@ def test_a_phone_photo_is_turned_upright():
     assert read_image("phone.png")[0].tolist() == GREYS.tolist()
 
 
+def test_a_16_bit_tiff_whose_zero_is_white():
+    Image.fromarray(np.array([[0, 65535]], np.uint16)).save("film.tiff", tiffinfo={262: 0})
+    assert read_image("film.tiff")[0].tolist() == [[255, 0]]
+
+
 def test_transparency_is_white():
     Image.new("RGBA", (2, 2), (9, 9, 9, 0)).save("clear.png")
     assert read_image("clear.png").unique().tolist() == [255]

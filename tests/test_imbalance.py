@@ -187,3 +187,10 @@ def test_a_dataset_may_have_a_vector_of_labels():
     trained = dl.load(dl.fit(recipe))
     assert trained.evaluate()["auroc"] > 0.99
     assert trained.predict(torch.tensor([[2.0, 2], [-2, 2], [-2, -2]]))["label"].tolist() == ["0|1", "1", ""]
+
+
+def test_class_weights_may_be_given_by_name():
+    plan = dl.Classify(data="digits", class_weights="3=5,7=0").plan()
+    assert plan.recipe.build_task(plan, True).class_weights.tolist() == [1, 1, 1, 5, 1, 1, 1, 0, 1, 1]
+    with pytest.raises(dl.InputError, match="names 'cat'"):
+        dl.Classify(data="digits", class_weights={"cat": 2}).plan()

@@ -108,6 +108,12 @@ def test_thresholds_come_from_validation_and_predict_agrees_with_the_report(ches
         (False, False),
     ]
     assert "chose the checkpoint and the thresholds" in repr(val) and "draws of groups" in repr(val)
+    for given_again in (val.table["threshold"], np.array(list(val.thresholds.values()))):
+        assert (
+            trained.report(thresholds=given_again)
+            .table.drop(columns="threshold")
+            .equals(trained.report().table.drop(columns="threshold"))
+        )
     table = pd.read_csv(folder / "valid.csv")
     said = trained.predict([folder.parent / path for path in table["Path"]], thresholds=val.thresholds)["label"]
     for name, row in val.table.loc[FIVE].iterrows():

@@ -65,6 +65,7 @@ SAVED = {
     "quoted": lines([[f'"{cell}"' for cell in row] for row in ROWS], end="\r").encode(),
     "index": lines([[str(number or ""), *row] for number, row in enumerate(ROWS)]).encode(),
     "joined": lines([*ROWS[:3], ROWS[0], *ROWS[3:]]).encode(),
+    "exponents": lines(changed(".0", ".000e+00")).encode(),
     "words": lines([["TRUE" if cell == "1.0" else cell or "NA" for cell in row] for row in ROWS]).encode(),
 }
 
@@ -224,6 +225,8 @@ def test_given_splits_that_share_a_patient_warn_and_folds_pool_them():
         ("path,A,B\n1.png,1,0\n", {"uncertain": "one"}, "ones, zeros or ignore"),
         ("path,A,B\n1.png,1,1\n", {"multi_label": False}, "Row 2 .* exactly one"),
         ("path,label\n1.png,x\n2.png,\n", {}, "Row 3 .* no class"),
+        ("1.png,\n2.png,x\n3.png,y\n", {}, "Row 1 .* no class"),
+        ('path,label,w\n1.png,x,"1,200"\n', {"sample_weights": "w"}, "could mark thousands"),
         ("path,label\n1.png,x\n,x\n", {}, "Row 3 .* no image"),
         ("path,label\n1.png,x\n2.png,x\n3,4.png,x\n", {}, "Row 4 .* more cells"),
         ('path,label\n1.png,x\n2.png,x\n"3.png,x\n', {}, "quotation mark"),
@@ -234,6 +237,13 @@ def test_given_splits_that_share_a_patient_warn_and_folds_pool_them():
         ("path,label,w\n1.png,x,-2\n", {"sample_weights": "w"}, "Row 2 .* weight"),
         ("path,label\n1.png,x\n", {"group_pattern": "case"}, "no group in '1.png'"),
         ("path,label\n1.png,x\n", {"data_root": "nowhere"}, "no such folder"),
+        (
+            'path,label,note\n1.png,x,"5 cm\n2.png,y,\n3.png,x,3"\n4.png,y,\n5.png,y,\n',
+            {},
+            "row 2 takes the rows below",
+        ),
+        ('path,label\n1.png,"[1, 0, 0]"\n', {}, "vectors of 0 and 1"),
+        ("path,label\n1.png,cat\n", {"uncertain": "ones"}, "uncertain is for"),
         ("PK\3\4\0\0", {}, "not text"),
     ],
 )
@@ -277,3 +287,46 @@ def test_a_run_on_a_dataframe_needs_no_pickle_and_notices_other_labels():
         dl.fit(dl.Classify(data=frame.assign(label=list("ba") * 4), steps=1), out="run")
     with pytest.raises(dl.InputError, match="was a DataFrame"):
         dl.Classify.from_file("run").plan()
+
+
+def test_rows_held_out_of_a_competition_s_training_table_keep_its_images():
+    images(*(f"{folder}/{number}.png" for folder in ("train", "test") for number in range(3)))
+    frame = pd.DataFrame({"id": range(3), "label": list("aba"), "split": ["train", "train", "test"]})
+    frame.to_csv("train.csv", index=False)
+    assert find_splits("train.csv").samples["test"].paths == ["train/2.png"]
+    with pytest.raises(dl.InputError, match=r"could be .*train/2\.png or .*test/2\.png"):
+        find_splits(frame)
+    assert find_splits(frame.assign(id=[0, 1, 0])).samples["test"].paths == ["test/0.png"]
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "classes", "labels"),
+    [
+        ("file,tags\n1.png,\"['a', 'b, c']\"\n2.png,[]\n", {}, ["a", "b, c"], ["11", "00"]),
+        ("file,ids\n1.png,0\n2.png,1\n3.png,0\n4.png,0|1\n", {}, ["0", "1"], ["10", "01", "10", "11"]),
+        ("file,label\n1.png,-1\n2.png,1\n", {"uncertain": "zeros"}, ["label"], ["0", "1"]),
+        ("file A B\n1.png 1 0\n2.png 1 1\n", {}, ["A", "B"], ["10", "11"]),
+        ("file,Sex,A,B,fold\n1.png,0,1,0,1\n2.png,1,1,1,0\n", {}, ["A", "B"], ["10", "11"]),
+    ],
+)
+def test_further_ways_to_write_several_labels(text, options, classes, labels):
+    found, by_file = everything(write("t.csv", text), **options)
+    assert (found, [by_file[name] for name in sorted(by_file)]) == (classes, labels)
+
+
+def test_vectors_in_a_dataframe_and_tables_inside_split_folders():
+    frame = pd.DataFrame({"file": ["1.png", "2.png"], "labels": [[1, 0, 0], [0, 1, 1]]})
+    assert list(everything(frame)[1].values()) == ["100", "011"]
+    for split in ("train", "valid"):
+        images(f"d/{split}/1.png")
+        write(f"d/{split}/_classes.csv", "filename, cat, dog\n1.png, 1, 0\n")
+    assert everything("d") == (["cat", "dog"], {"d/train/1.png": "10", "d/valid/1.png": "10"})
+
+
+def test_doubtful_classes_and_training_images_under_other_labels_warn():
+    assert "label_separator=';'" in find_splits(write("t.csv", "id,label\n1,a\n2,a;b\n3,b;a\n")).warnings[0]
+    assert "except for 'n/a'" in find_splits(write("t.csv", "id,label\n1,1\n2,2\n3,3\n4,n/a\n")).warnings[0]
+    images(*(f"{number}.png" for number in range(6)))
+    frame = pd.DataFrame({"id": range(6), "label": list("ab") * 3})
+    with pytest.warns(UserWarning, match="4 of these images are training images"):
+        dl.load(dl.fit(dl.Classify(data=frame, steps=1))).evaluate("test", data=frame.assign(label=list("ba") * 3))

@@ -13,6 +13,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NoReturn, get_args
 
 from dltoolkit.api.claiming import IfExists
@@ -20,6 +21,7 @@ from dltoolkit.cli import commands
 from dltoolkit.errors import InputError, JobError, suggestion
 from dltoolkit.options.data import DataOptions
 from dltoolkit.options.flags import add_flags
+from dltoolkit.options.text import pairs
 from dltoolkit.recipes.recipe import BUILT_IN, recipe_named
 
 # %% ../../nbs/api/cli/03_main.ipynb #16ab759e
@@ -71,8 +73,10 @@ def _evaluation_flags(parser: argparse.ArgumentParser) -> None:
     _checkpoint_flags(parser)
 
 
-def _thresholds(text: str) -> str | float:
-    return text if text.isidentifier() else float(text)
+def _thresholds(text: str) -> Any:
+    with suppress(ValueError):
+        return {name: float(value) for name, value in pairs(text)} if "=" in text else float(text)
+    return text
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -122,7 +126,7 @@ def make_parser() -> argparse.ArgumentParser:
     _evaluation_flags(command(commands.evaluate))
 
     _evaluation_flags(report := command(commands.report))
-    choices = "youden or f1, to choose them on validation, or a probability."
+    choices = "youden or f1, to choose them on validation; a probability; or LABEL=0.3,LABEL=0.1."
     report.add_argument("--thresholds", type=_thresholds, help=f"{choices} Default for several labels: youden.")
     report.add_argument(
         "--bootstrap", type=int, default=0, metavar="DRAWS", help="Add intervals, from this many draws."

@@ -49,16 +49,26 @@ def is_image(path: Path) -> bool:
     """Whether the name is that of an image that we can read."""
     return path.suffix.lower() in EXTENSIONS
 
+
+def split_in(name: str) -> str | None:
+    """The split that a file's or folder's name mentions, as `train_images` and `sketch_test.txt` do."""
+    words = "".join(character if character.isalpha() else " " for character in name.casefold()).split()
+    found = {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}
+    return found.pop() if len(found) == 1 else None
+
 # %% ../../nbs/api/data/12_folders.ipynb #eb4bde31
 def split_folders(root: Path) -> dict[str, Path]:
     """The folders of `root` that are splits; none, if `root` holds the classes itself."""
     named = [entry for entry in visible_entries(root) if entry.is_dir() and entry.name.casefold() in SPLIT_NAMES]
+    alike = [entry for entry in visible_entries(root) if entry.is_dir() and split_in(entry.name)]
+    if not named and len({split_in(entry.name) for entry in alike}) > 1:  # such as seg_train and seg_test
+        named = [entry for entry in alike if any(item.is_dir() for item in visible_entries(Path(entry)))]
     found: dict[str, Path] = {}
     for entry in named:
         inside = visible_entries(Path(entry.path))
         folders, images = sum(item.is_dir() for item in inside), sum(is_image(Path(item.name)) for item in inside)
         if folders and (folders > images or len(named) > 1):
-            split = SPLIT_NAMES[entry.name.casefold()]
+            split = str(split_in(entry.name))
             if split in found:
                 raise InputError(f"{root} has two {split} folders, {found[split].name!r} and {entry.name!r}. Keep one.")
             found[split] = Path(entry.path)

@@ -35,6 +35,7 @@ def likely_depth(peak: int) -> int:
 
 def to_pixels(image: Image.Image, bit_depth: int | None = None) -> Tensor:
     """A PIL image as uint8 [3, H, W]."""
+    is_negative = getattr(image, "tag_v2", {}).get(262) == 0  # a TIFF whose 0 is white; Pillow sees to 8-bit ones
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I") or image.mode == "F":
         values = np.asarray(image)
@@ -43,7 +44,7 @@ def to_pixels(image: Image.Image, bit_depth: int | None = None) -> Tensor:
             is_deeper = image.mode != "F" and values.min() >= 0 and values.max() < 2**16
             cure = f"bit_depth={bit_depth} is too few for it" if is_deeper else "convert it to 8 or 16 bits"
             raise ValueError(f"its values lie outside 0 to {white}, so {cure}")
-        image = Image.fromarray((values * (255 / white)).round().astype(np.uint8))
+        image = Image.fromarray(((white - values if is_negative else values) * (255 / white)).round().astype(np.uint8))
     elif image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/options/04_config_files.ipynb #bc42404d
+import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -56,6 +57,8 @@ def read_options(path: Path) -> tuple[str | None, dict[str, Any]]:
             raise ValueError(f"it is larger than {_MOST_BYTES // 2**20} MiB")
         text = decode(path.read_bytes())
         if path.suffix.lower().startswith(".json"):
+            # json5 leaves the two escapes of an emoji as two characters.
+            text = re.sub(r"(?i)(?<!\\)(\\ud[89ab]\w\w\\ud[c-f]\w\w)+", lambda pair: json.loads(f'"{pair[0]}"'), text)
             content = json5.loads(text, object_pairs_hook=_without_repeats)
         else:
             content = yaml.load(text, _Loader)

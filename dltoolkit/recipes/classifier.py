@@ -25,6 +25,7 @@ from dltoolkit.data.labelled import as_input, to_pil
 from dltoolkit.data.preprocessing import Preprocessing
 from dltoolkit.data.randomness import own_randomness
 from dltoolkit.data.samples import Samples
+from dltoolkit.data.tables import is_table
 from dltoolkit.errors import InputError, name_some
 from dltoolkit.recipes.classify_batches import read_inputs
 from dltoolkit.recipes.classify_data import same_files
@@ -33,7 +34,7 @@ from dltoolkit.reports.outputs import (
     RULES,
     Outputs,
     bootstrap_intervals,
-    check_thresholds,
+    checked_thresholds,
     chosen_thresholds,
     decide,
     given_thresholds,
@@ -44,6 +45,10 @@ from dltoolkit.training.scoring import evaluating
 
 # %% ../../nbs/api/recipes/09_classifier.ipynb #6ee7406c
 def _each_image(given: Any, prepared_shape: tuple[int, ...] | None) -> Iterator[str | Image.Image | Tensor]:
+    if isinstance(given, pd.DataFrame) or (isinstance(given, str | os.PathLike) and is_table(os.fspath(given))):
+        raise InputError(
+            "predict takes images, not a table. Give its column of paths, or score it with evaluate(data=...)."
+        )
     if isinstance(given, str | os.PathLike):
         yield from _image_files(Path(given).expanduser())
     elif isinstance(given, Image.Image):
@@ -88,7 +93,7 @@ class Classifier(Trained):
 
         Several labels are joined by `|`: those above a half, or above `thresholds`, which are as for `report`.
         """
-        check_thresholds(thresholds, self.classes, self.multi_label)
+        thresholds = checked_thresholds(thresholds, self.classes, self.multi_label)
         items, logits = self._logits(images)
         decided, classes = (
             decide(logits, self.multi_label, self._thresholds(thresholds)),
@@ -119,7 +124,7 @@ class Classifier(Trained):
         `thresholds` is "youden" or "f1", to choose them on validation, or a probability, or one for each label by name.
         By default it is "youden" for several labels, and for classes the likeliest is taken.
         """
-        check_thresholds(thresholds, self.classes, self.multi_label)
+        thresholds = checked_thresholds(thresholds, self.classes, self.multi_label)
         if not (
             isinstance(bootstrap, int)
             and (bootstrap == 0 or 20 <= bootstrap <= 100_000)

@@ -7,13 +7,15 @@ __all__ = ['Classify']
 
 # %% ../../nbs/api/recipes/03_classify.ipynb #6ea82bb6
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, model_validator
+from pydantic import Field, NonNegativeFloat, WrapValidator, model_validator
 
 from dltoolkit.options.data import DataOptions
 from dltoolkit.options.declarations import Arguments, Code, Count, NameOrCode, listed
-from dltoolkit.options.text import Patterns, Rules
+from dltoolkit.options.text import Patterns, Rules, pairs
 from dltoolkit.recipes.recipe import Plan, Recipe
 
 if TYPE_CHECKING:
@@ -23,17 +25,24 @@ if TYPE_CHECKING:
     from dltoolkit.training.warm_start import Loaded
 
 # %% ../../nbs/api/recipes/03_classify.ipynb #8a4daec8
-def _weights(value: Any) -> Any:
-    return value if isinstance(value, str) and value == "balanced" else listed(value)
+def _weights(value: Any, convert: Callable[[Any], Any]) -> Any:
+    with suppress(ValueError):
+        if isinstance(value, str) and "=" in value:
+            return convert(dict(pairs(value)))
+        return convert(value if isinstance(value, str) and value == "balanced" else listed(value))
+    raise ValueError("it should be balanced, or weights of 0 or more, in the order of the classes or by name")
 
 
-def _strength(value: float) -> float:
-    if not 0 <= value <= 1:
-        raise ValueError("it should be from 0 to 1")
-    return value
+def _strength(value: Any, convert: Callable[[Any], float]) -> float:
+    with suppress(ValueError):
+        if 0 <= (strength := convert(value)) <= 1:
+            return strength
+    raise ValueError("it should be true, false, or a strength from 0 to 1")
 
 
-_Weights = Annotated[Literal["balanced"] | list[NonNegativeFloat] | None, BeforeValidator(_weights)]
+_Weights = Annotated[
+    Literal["balanced"] | list[NonNegativeFloat] | dict[str, NonNegativeFloat] | None, WrapValidator(_weights)
+]
 
 # %% ../../nbs/api/recipes/03_classify.ipynb #b2fb728c
 class Classify(DataOptions, Recipe):
@@ -75,14 +84,16 @@ class Classify(DataOptions, Recipe):
     mixup: float = Field(0, ge=0, description="Mixup's alpha; 0 is no mixup.")
     cutmix: float = Field(0, ge=0, description="CutMix's alpha; 0 is no CutMix.")
 
-    balance: Annotated[bool | float, AfterValidator(_strength)] = Field(
+    balance: Annotated[bool | float, WrapValidator(_strength)] = Field(
         False, description="Draw all classes equally often, or give a strength from 0 to 1."
     )
     resampler: Any = Field(
         None, description="An imbalanced-learn sampler that picks the training samples, or its name."
     )
     resampler_args: Arguments = Field({}, description="Arguments for the resampler.")
-    class_weights: _Weights = Field(None, description="A weight for each class in the training loss, or balanced.")
+    class_weights: _Weights = Field(
+        None, description="A weight for each class in the training loss, in order or by name; or balanced."
+    )
     pos_weights: _Weights = Field(
         None, description="With several labels, a weight for each one's positives, or balanced."
     )

@@ -43,8 +43,11 @@ def build_task(recipe: "Classify", plan: Plan, fresh: bool) -> Classification:
     else:
         model = instantiate(recipe.model, recipe.model_args, offer={"num_classes": len(classes)})
     weights = {name: getattr(recipe, name) for name in ("class_weights", "pos_weights")}
-    for name in [name for name, value in weights.items() if value == "balanced"]:
-        weights[name] = _balanced(name, label_array(plan.manifest["train"]["labels"]), len(classes))
+    for name, given in weights.items():
+        if given == "balanced":
+            weights[name] = _balanced(name, label_array(plan.manifest["train"]["labels"]), len(classes))
+        elif isinstance(given, dict):
+            weights[name] = [given.get(label, 1.0) for label in classes]
     task = (MultiLabelClassification if recipe.multi_label else Classification)(
         model,
         classes,

@@ -18,7 +18,7 @@ from dltoolkit.data.samples import Samples, Splits
 from dltoolkit.data.sources import add_split, locate
 from dltoolkit.data.splits import find_splits, shared_groups, with_groups
 from dltoolkit.data.tables import is_table
-from dltoolkit.errors import InputError, name_some
+from dltoolkit.errors import InputError, name_some, suggestion
 from dltoolkit.recipes.classify_batches import training_sampler
 from dltoolkit.recipes.recipe import Plan
 from dltoolkit.runs.progress import say
@@ -38,6 +38,8 @@ def _check_labels(recipe: "Classify", splits: Splits) -> None:
     for name in ("class_weights", "pos_weights"):
         if isinstance(weights := getattr(recipe, name), list) and len(weights) != len(splits.classes):
             raise InputError(f"{name} has {len(weights)} values, but there are {len(splits.classes)} classes.")
+        for unknown in set(weights) - set(splits.classes) if isinstance(weights, dict) else ():
+            raise InputError(f"{name} names {unknown!r}, which is no class. {suggestion(unknown, splits.classes)}")
     if recipe.pos_weights and not splits.multi_label:
         raise InputError("pos_weights is for data with several labels. With one class to an image, use class_weights.")
     if recipe.resampler is not None and splits.multi_label:
@@ -75,7 +77,10 @@ def _resolved(root: str) -> str:
 
 
 def same_files(first: Samples, second: Samples) -> int:
-    """How many files of `first` have the label and size of one in `second`, and a path that ends alike."""
+    """How many files of `first` are in `second`: at one place, or with one label and size and paths that end alike."""
+    if "folder" not in first.source or "folder" not in second.source:
+        return 0
+    here, there = ({Path(each.source["folder"], path) for path in each.paths} for each in (first, second))
     depth = 1 + min(path.count("/") for each in (first, second) for path in each.paths)
     one, other = (
         set(
@@ -88,7 +93,7 @@ def same_files(first: Samples, second: Samples) -> int:
         )
         for each in (first, second)
     )
-    return len(one & other)
+    return max(len(here & there), len(one & other))
 
 # %% ../../nbs/api/recipes/05_classify_data.ipynb #f289eff6
 def plan_other_data(recipe: "Classify", plan: Plan, split: str, data: Any, data_root: str | None) -> Plan:
@@ -107,12 +112,13 @@ def plan_other_data(recipe: "Classify", plan: Plan, split: str, data: Any, data_
         if not (looks_nearby and recipe.data_root):
             raise
         splits = _other_split(recipe, plan.facts["classes"], split, data, root)
+        splits.notes.append(f"Its images are not beside it, so they are read from the run's data_root, {root}.")
     samples, train = splits.samples[split], Samples.from_manifest(manifest["train"])
     for note in splits.notes:
         say(note)
     if split != "train" and (seen := same_files(samples, train)):
         splits.warnings.append(
-            f"{seen:,} of these images have the name, class and size of training images, "
+            f"{seen:,} of these images are training images, or have their name, class and size, "
             "which flatters the scores. If the run's data has only moved, give data_root instead."
         )
     for warning in splits.warnings + shared_groups(samples, train, "This data and training") * (split != "train"):

@@ -68,8 +68,13 @@ def _source_channels(recipe: "Classify", samples: Samples, model_channels: int) 
 # %% ../../nbs/api/recipes/06_classify_plan.ipynb #63f0e9c3
 def _inherited(recipe: "Classify", earlier: dict[str, Any], classes: list[str]) -> "Classify":
     options = earlier["options"]
-    names = ["image_size", *["model", "model_args"] * (recipe.model is None and isinstance(options["model"], str))]
-    taken = {name: options[name] for name in names if not getattr(recipe, name)}
+    names = [
+        "image_size",
+        "resize",
+        "center_crop",
+        *["model", "model_args"] * (recipe.model is None and isinstance(options["model"], str)),
+    ]
+    taken = {name: options[name] for name in names if options.get(name) and not getattr(recipe, name)}
     if recipe.replace_head is None and earlier["classes"] != classes:
         taken["replace_head"] = True
     return recipe.replace(**taken, pretrained=bool(recipe.pretrained))

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from dltoolkit.data.samples import Problem, Samples, Splits, label_array
 from dltoolkit.data.splits import class_counts
+from dltoolkit.errors import InputError, name_some
 from dltoolkit.reports.plots import class_bars, image_grid
 from dltoolkit.reports.text import as_html
 from dltoolkit.runs.curves import to_png
@@ -57,6 +58,8 @@ class DataReport:
 
     def plot_images(self, count: int = 12, split: str = "train") -> Figure:
         """Some images of `split` as they are read, with their labels."""
+        if split not in self._counts:
+            raise InputError(f"This data has no {split!r} split, only {name_some(self._counts)}.")
         samples, classes = self._splits.samples[split], self._splits.classes
         some = samples.subset(_examples(samples, len(classes), count))
         read = self._open_images(some)

@@ -11,9 +11,11 @@ import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 from tqdm import tqdm
@@ -56,17 +58,26 @@ class Outputs:
         return dataclasses.replace(self, logits=self.logits[indices], targets=self.targets[indices])
 
 # %% ../../nbs/api/reports/03_outputs.ipynb #930656d1
-def check_thresholds(given: Any, classes: list[str], multi_label: bool) -> None:
-    """Raise `InputError` unless `given` can be thresholds for such a classifier."""
+def checked_thresholds(given: Any, classes: list[str], multi_label: bool) -> str | float | dict[str, float] | None:
+    """`given` as a rule, a probability, or probabilities by name."""
     if given is not None and not multi_label and len(classes) > 2:
         raise InputError(f"thresholds are for several labels, or for two classes. This run has {len(classes)} classes.")
-    if isinstance(given, Mapping) and (unknown := [name for name in given if name not in classes]):
+    if given is None or (isinstance(given, str) and given in RULES):
+        return given
+    by_name = dict(given.dropna() if isinstance(given, pd.Series) else given) if hasattr(given, "keys") else None
+    by_name = (
+        dict(zip(classes, given, strict=True)) if by_name is None and np.shape(given) == (len(classes),) else by_name
+    )
+    if unknown := [name for name in by_name or () if name not in classes]:
         raise InputError(f"thresholds names {name_some(unknown)}, but the labels are {name_some(classes, 20)}.")
-    values = list(given.values()) if isinstance(given, Mapping) else [] if given in (None, *RULES) else [given]
-    if not all(isinstance(value, int | float) and 0 <= value <= 1 for value in values):
+    if not all(
+        isinstance(value, Real) and 0 <= float(value) <= 1
+        for value in ([given] if by_name is None else by_name.values())
+    ):
         raise InputError(
             f"thresholds cannot be {given!r}. Give youden, f1, a probability, or one for each label by name."
         )
+    return float(given) if by_name is None else {name: float(value) for name, value in by_name.items()}
 
 
 def chosen_thresholds(validation: Outputs, rule: Any) -> Tensor:

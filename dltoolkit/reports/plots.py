@@ -35,9 +35,10 @@ def image_grid(images: Sequence[Tensor], captions: Sequence[Sequence[str]], colu
     cells = figure.subplots(rows, columns, squeeze=False).flatten()
     for axes in cells:
         axes.set_axis_off()
+        axes.set_anchor("N")
     for axes, image, lines in zip(cells, images, captions, strict=False):
         axes.imshow(_viewable(image))
-        axes.set_title("\n".join(for_plot(line, 26) for line in lines), fontsize=8)
+        axes.set_title("\n".join(for_plot(line, 24) for line in lines), fontsize=8)
     return figure
 
 

@@ -24,7 +24,7 @@ from dltoolkit.metrics.confusion import ConfusionMeter
 from dltoolkit.metrics.labels import RATIOS
 from dltoolkit.reports.outputs import Outputs, decide
 from dltoolkit.reports.plots import count_matrix, image_grid, label_curves
-from dltoolkit.reports.text import as_html, for_csv
+from dltoolkit.reports.text import as_html, for_csv, telling_parts
 from dltoolkit.runs.curves import to_png
 from dltoolkit.runs.files import replacing, to_json
 
@@ -136,10 +136,10 @@ class Report:
         table = self.worst(count)
         read = self._open_images(self._samples.subset(table.index.tolist()))
         captions = [
-            [row["id"], f"{'has' if row['target'] else 'no'} {row['label']}", f"p = {row['prob']:.3f}"]
+            [name, f"{'has' if row['target'] else 'no'} {row['label']}", f"p = {row['prob']:.3g}"]
             if self._outputs.multi_label
-            else [row["id"], f"is {row['target']} (p = {row['prob']:.2f})", f"called {row['predicted']}"]
-            for row in table.to_dict("records")
+            else [name, f"is {row['target']}, p = {row['prob']:.2g}", f"called {row['predicted']}"]
+            for name, row in zip(telling_parts(table["id"].tolist()), table.to_dict("records"), strict=True)
         ]
         return image_grid([read(number) for number in range(len(table))], captions)
 

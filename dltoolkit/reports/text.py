@@ -26,6 +26,14 @@ def for_plot(text: str, most: int = 28) -> str:
     short = text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[len(text) - most // 2 :]}"
     return short.replace("$", r"\$")
 
+# %% ../../nbs/api/reports/01_text.ipynb #562eba35
+def telling_parts(paths: list[str], most: int = 24) -> list[str]:
+    """`paths`; if any is long, without the folders and file names that they all share."""
+    parts = [path.split("/") for path in paths]
+    is_long = len(set(paths)) > 1 and max(map(len, paths)) > most
+    shared = set.intersection(*map(set, parts)) if is_long else set()
+    return ["/".join(part for part in each if part not in shared) for each in parts]
+
 # %% ../../nbs/api/reports/01_text.ipynb #b76d80a3
 def as_html(parts: Iterable["str | bytes | pd.DataFrame"]) -> str:
     """Sentences, PNG pictures and tables, as one piece of HTML."""

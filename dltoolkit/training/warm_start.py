@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/training/11_warm_start.ipynb #d922c187
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -13,16 +14,21 @@ from typing import Any
 from dltoolkit.errors import InputError, name_some, suggestion
 from dltoolkit.training.task import Task
 
-# %% ../../nbs/api/training/11_warm_start.ipynb #cb54292d
+# %% ../../nbs/api/training/11_warm_start.ipynb #9e2a250e
 def _unwrapped(state: dict[str, Any], own: Collection[str]) -> dict[str, Any]:
-    while not state.keys() & own:
-        wrapper = next(
-            (name for name in ("module.", "model.", "net.") if all(key.startswith(name) for key in state)), None
+    splits = ((key[:at], key[at:]) for key in state for at in range(len(key)) if not at or key[at - 1] == ".")
+    counts = Counter(prefix for prefix, rest in splits if rest in own)
+    most = max(counts.values(), default=0)
+    if counts[""] == most or (
+        2 * most < len(own) and not all(key.startswith(counts.most_common(1)[0][0]) for key in state)
+    ):
+        return state
+    prefix, *rivals = (prefix for prefix, count in counts.items() if count == most)
+    if rivals:
+        raise InputError(
+            f"init_from holds this model under both {prefix!r} and {rivals[0]!r}. Save the one that you want."
         )
-        if wrapper is None:
-            break
-        state = {key.removeprefix(wrapper): value for key, value in state.items()}
-    return state
+    return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
 
 
 def _keys_of(part: str, own: dict[str, Any], prefix: str) -> list[str]:
@@ -43,6 +49,7 @@ class Loaded:
 
     def __str__(self) -> str:
         head = f" The head, {' and '.join(self.new)}, starts afresh." if self.new else ""
+        head = head or " That includes its head." * (len(self.taken) == self.total)
         return f"Warm start: {len(self.taken)} of the model's {self.total} tensors are loaded.{head}"
 
 

@@ -86,6 +86,7 @@ def _harmless() -> list[Any]:
     ]
     kinds = [
         argparse.Namespace,
+        type(Path()),
         collections.defaultdict,
         np.ndarray,
         np.dtype,
