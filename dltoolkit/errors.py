@@ -7,7 +7,8 @@ __all__ = ['InputError', 'JobError']
 
 # %% ../nbs/api/01_errors.ipynb #7e0d12fb
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 
 # %% ../nbs/api/01_errors.ipynb #0d43d8c9
 class _PlainError(Exception):
@@ -17,6 +18,8 @@ class _PlainError(Exception):
 # %% ../nbs/api/01_errors.ipynb #8394e8c8
 class InputError(_PlainError, ValueError):
     """Something that the user gave cannot be used. The message names the cause and the cure."""
+
+    by_option: Mapping[str, str] = MappingProxyType({})  # its parts, for a form to put beside each field
 
 
 class JobError(_PlainError, RuntimeError):

@@ -35,7 +35,7 @@ def job_processes(folder):
     found = []
     for process in psutil.process_iter(["cmdline"]):
         words = process.info["cmdline"] or []
-        is_worker = {"dltoolkit.worker.agent", "dltoolkit.worker.rank"} & set(words)
+        is_worker = {"dltoolkit.worker.agent", "dltoolkit.worker.rank", "dltoolkit.worker.supervisor"} & set(words)
         if is_worker and any(Path(word).is_relative_to(Path(folder).resolve()) for word in words):
             found.append(process)
     return found

@@ -13,7 +13,7 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dltoolkit.errors import InputError
 from dltoolkit.options.declarations import imported
@@ -23,6 +23,9 @@ from dltoolkit.runs.status import STATUS, read_status
 from dltoolkit.usercode.fingerprint import fingerprint
 from dltoolkit.usercode.packing import Parcel, pack
 from dltoolkit.usercode.sources import local_file
+
+if TYPE_CHECKING:
+    from dltoolkit.data.batches import Batch
 
 _DEBUG = {"epochs": None, "steps": 4, "eval_every": 2, "log_every": 1, "max_val_steps": 2}
 
@@ -106,3 +109,27 @@ def prepare(recipe: Recipe, must_travel: bool) -> Prepared:
         copies = pickle.loads(parcel.files["objects.pkl"])
         recipe = recipe.replace(**{name: copy for name, copy in copies.items() if name.endswith("data")})
     return Prepared(recipe.plan(), parcel, init_digest)
+
+# %% ../../nbs/api/api/01_preparing.ipynb #9fc4b0ca
+def first_batch(recipe: Recipe) -> tuple[Plan, "Batch"]:
+    """The plan of `recipe`, and a training batch like those that it would give."""
+    from dltoolkit.data.randomness import own_randomness
+    from dltoolkit.data.samples import Samples
+
+    small = plan = prepare(recipe, must_travel=False).plan
+    if "labels" in plan.manifest.get("train", {}):
+        few = Samples.from_manifest(plan.manifest["train"]).spread(200).manifest()
+        plain = plan.recipe.replace(
+            workers=0,
+            **{
+                name: type(plan.recipe).model_fields[name].default
+                for name, _ in plan.recipe
+                if name.startswith("resampler")
+            },
+        )
+        small = Plan(plain, plan.facts, plan.manifest | {"train": few})
+    with own_randomness(plan.recipe.seed):
+        batches = small.recipe.build_batches(small, "train", training=True)
+        if batches is None:
+            raise InputError(f"{type(recipe).__name__}.build_batches returned no training batches.")
+        return plan, next(batches.epoch())

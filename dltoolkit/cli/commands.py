@@ -15,13 +15,13 @@ from typing import Any
 
 from dltoolkit.cli.output import print_predictions, scores_text, table
 from dltoolkit.errors import InputError
-from dltoolkit.runs.events import History
 from dltoolkit.runs.files import replacing, to_json
 from dltoolkit.runs.listing import list_runs
 from dltoolkit.runs.placement import outside_rank
 from dltoolkit.runs.progress import follow_in_terminal, say
 from dltoolkit.runs.run import Run, short_path
 from dltoolkit.runs.status import read_status
+from dltoolkit.runs.sweep import SWEEP, Sweep
 
 # %% ../../nbs/api/cli/02_commands.ipynb #34a101a4
 def train(recipe: str, config: str | None, detach: bool, **flags: Any) -> None:
@@ -61,13 +61,14 @@ def _see_through(run: Run, detach: bool) -> None:
 # %% ../../nbs/api/cli/02_commands.ipynb #af7eb23d
 def _report(run: Run) -> None:
     from dltoolkit.runs.curves import to_png
+    from dltoolkit.runs.history import History
 
     status = read_status(run.path)
     rows: list[list[Any]] = [["run", short_path(run)], ["state", f"{status.state} at step {status.step:,}"]]
     if status.reason:
         say(status.reason)
     if status.best:
-        best = next((row for row in History(run.path).rows() if row["step"] == status.best["step"]), {})
+        best = next(iter(History(run.path).rows(status.best["step"])), {})
         rows += [
             ["best step", status.best["step"]],
             *([name, value] for name, value in best.items() if name.startswith("val/")),
@@ -87,7 +88,10 @@ def watch(run: str) -> None:
 
 
 def stop(run: str, force: bool) -> None:
-    """Save a checkpoint and stop a run."""
+    """Save a checkpoint and stop a run, or all the runs of a sweep."""
+    if Path(run, SWEEP).exists():
+        print(f"{run}: {Sweep(run).stop(force=force).status}")
+        return
     status = read_status(Run(run).stop(force=force).path)
     print(f"{run}: {status.state} at step {status.step:,}")
 

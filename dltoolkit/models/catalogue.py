@@ -35,6 +35,13 @@ class ModelCard:
     interpolation: str = "bilinear"
 
 
+def model_names() -> list[str]:
+    """Every architecture that `model_card` knows."""
+    import timm
+
+    return [CONVNET, *_FIXUPS, *timm.list_models()]
+
+
 def model_card(name: str) -> ModelCard:
     """The card of "convnet", of "fixup_resnet50", or of a timm model such as "resnet18" or "resnet18.a1_in1k"."""
     if name == CONVNET:
@@ -46,7 +53,7 @@ def model_card(name: str) -> ModelCard:
     name = name.removeprefix("hf-hub:").removeprefix("hf_hub:").removeprefix("timm/")
     architecture = name.partition(".")[0]
     if not timm.is_model(architecture):
-        hint = suggestion(architecture, [CONVNET, *_FIXUPS, *timm.list_models()]) or "timm.list_models() has the names."
+        hint = suggestion(architecture, model_names()) or "timm.list_models() has the names."
         raise InputError(f"There is no model {name!r}. {hint}")
     try:
         config = timm.get_pretrained_cfg(name)

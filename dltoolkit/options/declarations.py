@@ -33,8 +33,10 @@ class Options(BaseModel):
         try:
             super().__init__(**options)
         except ValidationError as error:
-            problems = dict.fromkeys(_in_words(problem, type(self)) for problem in error.errors())
-            raise InputError(" ".join(problems)) from None
+            problems = {_in_words(problem, type(self)): str((*problem["loc"], "")[0]) for problem in error.errors()}
+            failure = InputError(" ".join(problems))
+            failure.by_option = {name: words for words, name in reversed(problems.items())}
+            raise failure from None
 
     def replace(self, **changes: Any) -> Self:
         """A checked copy with some options changed."""

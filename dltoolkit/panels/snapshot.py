@@ -8,41 +8,51 @@ __all__ = []
 # %% ../../nbs/api/panels/01_snapshot.ipynb #a136d6fa
 import base64
 from dataclasses import dataclass
-from html import escape
 from typing import Any
 
+from dltoolkit.reports.text import as_text, image_html, pre_html
 from dltoolkit.runs.curves import to_png
-from dltoolkit.runs.progress import describe_progress, describe_scores
+from dltoolkit.runs.progress import describe_progress, describe_resources, describe_scores
 from dltoolkit.runs.run import Run, short_path
 from dltoolkit.runs.status import Status, read_status
 
-_COLOURS = {"queued": "#6b7280", "running": "#2563c9", "finished": "#1a7f37", "stopped": "#9a6700", "failed": "#b3261e"}
+_COLOURS = {"queued": "#6b7280", "running": "#2563c9", "finished": "#1a7f37", "stopped": "#9a6700", "failed": "#c5372f"}
 
-# %% ../../nbs/api/panels/01_snapshot.ipynb #f8278d28
-def as_text(text: str) -> str:
-    """HTML that shows `text` as it is."""
-    return escape(text).replace("$", "<span>$</span>")
+# %% ../../nbs/api/panels/01_snapshot.ipynb #573c23bc
+def badge(label: str) -> str:
+    """A state, in its colour."""
+    style = f"background:{_COLOURS.get(label, '#9a6700')};color:white;border-radius:9px;padding:1px 9px"
+    return f'<span style="{style}">{as_text(label)}</span>'
+
+
+def banner(name: str, label: str, about: str, done: float) -> str:
+    """A name, a state and some words, over a bar of which a share is `done`."""
+    bar, colour = "height:6px;border-radius:3px", _COLOURS.get(label, "#9a6700")
+    return (
+        f'<b style="margin-right:8px">{as_text(name)}</b>{badge(label)}'
+        f'<span style="margin-left:8px">{as_text(about)}</span><div style="{bar};background:#8883;margin:4px 0">'
+        f'<div style="{bar};background:{colour};width:{100 * done:.1f}%"></div></div>'
+    )
 
 
 def heading(run: Run, status: Status) -> str:
-    """The run's name, state, progress and latest scores, and why it failed if it did."""
+    """The run's name, state, progress and latest scores."""
+    done = status.step / status.total_steps if status.total_steps else 0
+    top = banner(short_path(run), status.label, describe_progress(status), done)
+    scores, resources = describe_scores(status.latest, status.monitor), describe_resources(status)
+    return (
+        f'<div style="line-height:1.7;max-width:900px;overflow-wrap:anywhere">{top}'
+        '<div style="display:flex;flex-wrap:wrap;column-gap:16px;justify-content:space-between">'
+        f'<span>{as_text(scores) or "&nbsp;"}</span><span style="opacity:0.7">{as_text(resources)}</span></div></div>'
+    )
+
+
+def trouble(status: Status) -> str:
+    """Why the run failed, waits or ended early, if there is a reason."""
     colour = _COLOURS.get(status.label, "#9a6700")
-    done = 100 * status.step / status.total_steps if status.total_steps else 0
-    badge = f"background:{colour};color:white;border-radius:9px;padding:1px 9px;margin:0 8px"
-    parts = [
-        f'<b>{as_text(short_path(run))}</b><span style="{badge}">{as_text(status.label)}</span>',
-        as_text(describe_progress(status)),
-        '<div style="background:#8883;height:6px;border-radius:3px;margin:4px 0">'
-        f'<div style="background:{colour};height:6px;border-radius:3px;width:{done:.1f}%"></div></div>',
-        f"<div>{as_text(describe_scores(status.latest, status.monitor)) or '&nbsp;'}</div>",
-    ]
-    if status.reason:
-        parts.append(f'<div style="border-left:3px solid {colour};padding-left:8px">{as_text(status.reason)}</div>')
-    if status.error:
-        parts.append(
-            f'<details><summary>Traceback</summary><pre style="line-height:1.3">{escape(status.error)}</pre></details>'
-        )
-    return f'<div style="line-height:1.7;max-width:900px">{"".join(parts)}</div>'
+    style = f"border-left:3px solid {colour};padding:2px 8px;margin:4px 0;line-height:1.5;white-space:pre-wrap"
+    reason = f'<div style="{style}">{as_text(status.reason)}</div>' if status.reason else ""
+    return reason + (f"<details><summary>Traceback</summary>{pre_html(status.error)}</details>" if status.error else "")
 
 # %% ../../nbs/api/panels/01_snapshot.ipynb #bfe7b044
 @dataclass(frozen=True)
@@ -53,22 +63,17 @@ class Snapshot:
     html: str
     png: bytes
     text: str
+    drawn_for: tuple[Any, ...]
 
     @classmethod
-    def take(cls, run: Run, previous: "Snapshot | None" = None) -> "Snapshot":
+    def take(cls, run: Run, previous: "Snapshot | None" = None, **view: Any) -> "Snapshot":
+        """`view` has the arguments of `Run.plot`."""
         status = read_status(run.path)
-        if previous and _plotted(previous.status) == _plotted(status):
-            return cls(status, heading(run, status), previous.png, repr(run))
-        return cls(status, heading(run, status), to_png(run.plot()), repr(run))
+        drawn_for = status.state, status.step, status.total_steps, status.latest, view
+        png = previous.png if previous and previous.drawn_for == drawn_for else to_png(run.plot(**view))
+        return cls(status, heading(run, status), png, repr(run), drawn_for)
 
     def bundle(self) -> dict[str, Any]:
         """The snapshot as a notebook output that needs no widgets and no kernel."""
-        picture = base64.b64encode(self.png).decode()
-        image = (
-            f'<img src="data:image/png;base64,{picture}" alt="Training and validation curves" style="max-width:100%">'
-        )
-        return {"text/html": self.html + image, "image/png": picture, "text/plain": self.text}
-
-
-def _plotted(status: Status) -> tuple[Any, ...]:
-    return status.state, status.step, status.total_steps, status.latest
+        page = self.html + trouble(self.status) + image_html(self.png, "Training and validation curves")
+        return {"text/html": page, "image/png": base64.b64encode(self.png).decode(), "text/plain": self.text}

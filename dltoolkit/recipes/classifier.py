@@ -39,7 +39,7 @@ from dltoolkit.reports.outputs import (
     decide,
     given_thresholds,
 )
-from dltoolkit.reports.report import Report
+from dltoolkit.reports.report import Report, described
 from dltoolkit.runs.progress import say
 from dltoolkit.training.scoring import evaluating
 
@@ -137,13 +137,8 @@ class Classifier(Trained):
         outputs = Outputs(evaluation.outputs["score"], evaluation.outputs["target"], self.classes)
         samples, is_own_val = Samples.from_manifest(plan.manifest[split]), split == "val" and data is None
         cuts = self._thresholds(rule, outputs if is_own_val else None, data_root if data is None else None, nproc)
-        scores |= outputs.scores(cuts) | {
-            "groups": len(set(samples.groups)) if samples.groups else None,
-            "threshold_rule": rule if rule is None or isinstance(rule, str) else "given",
-            "thresholds": None if cuts is None else dict(zip(self.classes, cuts.sigmoid().tolist(), strict=True)),
-            "chose_thresholds": rule in RULES
-            and (is_own_val if data is None else self._is_validation(plan.manifest[split])),
-        }
+        is_validation = is_own_val if data is None else self._is_validation(plan.manifest[split])
+        scores |= described(outputs, samples, rule, cuts) | {"chose_thresholds": rule in RULES and is_validation}
         if bootstrap:
             scores["bootstrap"] = {"draws": bootstrap, "confidence": confidence, "seed": seed}
             scores["intervals"] = bootstrap_intervals(outputs, samples.groups, cuts, bootstrap, confidence, seed)

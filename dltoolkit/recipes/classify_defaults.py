@@ -78,7 +78,7 @@ def pick_rates(recipe: "Classify", card: ModelCard, fine_tunes: bool) -> dict[st
     """The learning rates and weight decay."""
     is_sgd = family(recipe) == "sgd"
     adaptive, sgd = (1e-4, 2e-3) if fine_tunes else (3e-3, 0.03) if card.name == CONVNET else (1e-3, 0.05)
-    head_lr = (10 * recipe.lr if recipe.lr else 0.05 if is_sgd else 0.01) if fine_tunes else None
+    head_lr = (round(10 * recipe.lr, 15) if recipe.lr else 0.05 if is_sgd else 0.01) if fine_tunes else None
     return {
         "lr": sgd if is_sgd else adaptive,
         "head_lr": head_lr,

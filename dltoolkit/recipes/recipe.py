@@ -122,8 +122,13 @@ def recipe_named(name: str) -> type[Recipe]:
     if name in BUILT_IN:
         importlib.import_module(BUILT_IN[name])
     if name not in _REGISTERED:
-        raise InputError(f"There is no recipe {name!r} in this process. {suggestion(name, [*BUILT_IN, *_REGISTERED])}")
+        raise InputError(f"There is no recipe {name!r} in this process. {suggestion(name, recipe_names())}")
     return _REGISTERED[name]
+
+
+def recipe_names() -> list[str]:
+    """The names that `recipe_named` knows."""
+    return list(dict.fromkeys([*BUILT_IN, *_REGISTERED]))
 
 # %% ../../nbs/api/recipes/01_recipe.ipynb #2a9573da
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from dltoolkit.data.samples import Problem, Samples, Splits, label_array
 from dltoolkit.data.splits import class_counts
 from dltoolkit.errors import InputError, name_some
 from dltoolkit.reports.plots import class_bars, image_grid
-from dltoolkit.reports.text import as_html
+from dltoolkit.reports.text import as_html, image_html
 from dltoolkit.runs.curves import to_png
 from dltoolkit.runs.files import to_json
 
@@ -93,6 +93,9 @@ class DataReport:
         return "\n".join(lines).encode(errors="backslashreplace").decode()
 
     def _repr_html_(self) -> str:
-        pictures = [to_png(self.plot_images()), to_png(self.plot_counts())]
+        pictures: list[Any] = [
+            image_html(to_png(self.plot_images()), "Some of the images", is_chart=False),
+            to_png(self.plot_counts()),
+        ]
         problems = [self.problems.astype(object).fillna("")] if len(self.problems) else []
         return as_html([*pictures, self._totals(), *self._summary(), *problems])

@@ -53,6 +53,17 @@ def _sentences(scores: dict[str, Any]) -> list[str]:
     return found
 
 
+def described(outputs: Outputs, samples: Samples, rule: Any, thresholds: Tensor | None) -> dict[str, Any]:
+    """The scores of `outputs` at `thresholds`, with what a report says of them."""
+    return outputs.scores(thresholds) | {
+        "groups": len(set(samples.groups)) if samples.groups else None,
+        "threshold_rule": rule if rule is None or isinstance(rule, str) else "given",
+        "thresholds": None
+        if thresholds is None
+        else dict(zip(outputs.classes, thresholds.sigmoid().tolist(), strict=True)),
+    }
+
+
 def _table(scores: dict[str, Any], multi_label: bool) -> pd.DataFrame:
     def with_means(part: dict[str, Any]) -> list[dict[str, Any]]:
         return [

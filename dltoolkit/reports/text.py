@@ -34,16 +34,51 @@ def telling_parts(paths: list[str], most: int = 24) -> list[str]:
     shared = set.intersection(*map(set, parts)) if is_long else set()
     return ["/".join(part for part in each if part not in shared) for each in parts]
 
-# %% ../../nbs/api/reports/01_text.ipynb #b76d80a3
-def as_html(parts: Iterable["str | bytes | pd.DataFrame"]) -> str:
-    """Sentences, PNG pictures and tables, as one piece of HTML."""
+# %% ../../nbs/api/reports/01_text.ipynb #b99b0cff
+class Markup(str):
+    """Text that is HTML already."""
+
+
+def as_text(text: str) -> str:
+    """HTML that shows `text` as it is. Dollar signs in separate elements are never typeset."""
+    return html.escape(text.encode(errors="backslashreplace").decode()).replace("$", "<span>$</span>")
+
+
+def image_html(png: bytes, about: str, is_chart: bool = True, style: str = "") -> Markup:
+    """A picture that needs no file. A chart may have its colours turned round, for a dark theme."""
+    source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
+    kind = "dlt-chart" if is_chart else "dlt-photo"
+    return Markup(f'<img class="{kind}" style="max-width:100%;{style}" alt="{html.escape(about)}" src="{source}">')
+
+
+def pre_html(text: str, height: str = "340px", from_end: bool = False, selects_all: bool = False) -> Markup:
+    """Code or a log in a box, which may open at its end, or be selected whole with a click."""
+    box = f"max-height:{height};overflow:auto;background:#8881;border-radius:4px;padding:6px 8px;margin:4px 0"
+    box += ";display:flex;flex-direction:column-reverse" * from_end + ";user-select:all" * selects_all
+    lines = text if isinstance(text, Markup) else as_text(re.sub(r"\x1b\[[0-9;]*\w", "", text))
+    style = "margin:0;line-height:1.35;font-size:12px;white-space:pre-wrap;overflow-wrap:anywhere;background:none"
+    return Markup(f'<div style="{box}"><pre style="{style}">{lines}</pre></div>')
+
+
+def diff_html(diff: str) -> Markup:
+    """A unified diff, with its added and removed lines tinted."""
+    tints = {"+": "#2da44e33", "-": "#cf222e33"}
+    lines = (
+        f'<div style="background:{tints.get(line[:1], "none")}">{as_text(line)}</div>' for line in diff.splitlines()
+    )
+    return pre_html(Markup("".join(lines)))
+
+
+def as_html(parts: Iterable["str | bytes | pd.DataFrame"], most_rows: int | None = 60) -> str:
+    """Sentences, markup, PNG charts and tables, as one piece of HTML."""
     pieces = []
     for part in parts:
         if isinstance(part, str):
-            pieces.append(f"<p>{html.escape(part)}</p>")
+            pieces.append(part if isinstance(part, Markup) else f"<p>{as_text(part)}</p>")
         elif isinstance(part, bytes):
-            pieces.append(f'<img style="max-width:100%" src="data:image/png;base64,{base64.b64encode(part).decode()}">')
+            pieces.append(image_html(part, "A chart"))
         else:
-            pieces.append(part.to_html(max_rows=60, na_rep="–", float_format="{:.3f}".format, border=0))
+            table = part.to_html(max_rows=most_rows, na_rep="–", float_format="{:.3f}".format, border=0)
+            pieces.append(f'<div style="overflow-x:auto">{table}</div>')
     page = f'<div class="mathjax_ignore tex2jax_ignore">{"".join(pieces)}</div>'
     return page.encode(errors="backslashreplace").decode()  # a file's name may not be Unicode

@@ -90,6 +90,7 @@ class Attempt:
     def got(self, devices: list[str]) -> None:
         """The job has its `devices`, and starts."""
         self.status.last_progress = time.time()
+        self.status.phase = "starting" if self.status.nnodes == 1 else self.status.phase
         self.status.state, self.status.reason, self.status.devices_in_use = "running", None, devices
 
     def _beat(self) -> None:

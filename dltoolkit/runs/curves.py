@@ -5,59 +5,149 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/runs/15_curves.ipynb #1c0e47d4
+# %% ../../nbs/api/runs/15_curves.ipynb #945861b6
 import io
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from dltoolkit.errors import InputError, suggestion
+from dltoolkit.runs.history import Columns
 from dltoolkit.runs.status import Status
 
-_STYLES: dict[str, dict[str, Any]] = {
-    "train": {"label": "training", "color": "#3b7dd8", "linewidth": 1.3},
-    "val": {"label": "validation", "color": "#e8710a", "linewidth": 1.8, "marker": "o", "markersize": 4},
-}
+_TRAINING, _VALIDATION = "#3b7dd8", "#e8710a"
+_BUCKETS = 400
 
-# %% ../../nbs/api/runs/15_curves.ipynb #933a3150
+# %% ../../nbs/api/runs/15_curves.ipynb #4820f82a
 class Picture(Figure):
     def _repr_png_(self) -> bytes:  # IPython shows plain figures only once pyplot is in use
         return to_png(self)
 
 
-def draw_curves(rows: list[dict[str, Any]], status: Status) -> Figure:
-    """The curves of a history's `rows`."""
-    names = list(dict.fromkeys(["loss", status.monitor or "loss"]))
-    figure = Picture(figsize=(9, 3), dpi=100, facecolor="white")
-    figure.subplots_adjust(left=0.07, right=0.98, bottom=0.16, top=0.89, wspace=0.18)  # quicker than a layout engine
-    for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
-        _draw_metric(axes, name, rows, status)
-    return figure
-
-
-def _draw_metric(axes: Axes, name: str, rows: list[dict[str, Any]], status: Status) -> None:
-    for split, style in _STYLES.items():
-        key = f"{split}/{name}"
-        if points := [(row["epoch"], row[key]) for row in rows if row.get(key) is not None]:
-            axes.plot(*zip(*points, strict=True), **style)
-    if status.best and name == status.monitor and status.steps_per_epoch:
-        epoch, value = status.best["step"] / status.steps_per_epoch, status.best["value"]
-        axes.plot(epoch, value, "*", color="#b3261e", markersize=11, label=f"best: {value:.4f}")
-    if status.total_steps and status.steps_per_epoch:
-        shown_steps = min(status.total_steps, max(4 * status.step, 100))
-        axes.set_xlim(0, 1.02 * shown_steps / status.steps_per_epoch)
-    axes.set_title(name, loc="left", fontsize=11, parse_math=False)
-    axes.set_xlabel("epoch")
-    axes.xaxis.set_major_locator(MaxNLocator(nbins=8, integer=True, steps=[1, 2, 5, 10]))
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
-    if axes.lines:
-        axes.legend(loc="upper right" if name == "loss" else "lower right", frameon=False, fontsize=9)
-
-# %% ../../nbs/api/runs/15_curves.ipynb #4820f82a
 def to_png(figure: Figure) -> bytes:
     """`figure` as the bytes of a PNG file."""
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi="figure")
     return buffer.getvalue()
+
+# %% ../../nbs/api/runs/15_curves.ipynb #748d14d4
+def thinned(values: np.ndarray) -> np.ndarray:
+    """The indices of the points to draw."""
+    if len(values) <= 2 * _BUCKETS:
+        return np.arange(len(values))
+    width = -(-len(values) // _BUCKETS)
+    stretches = np.pad(values, (0, -len(values) % width), mode="edge").reshape(-1, width)
+    starts = width * np.arange(len(stretches))
+    return np.unique([0, *starts + stretches.argmin(1), *starts + stretches.argmax(1), len(values) - 1])
+
+
+def smoothed(values: np.ndarray, amount: float) -> np.ndarray:
+    """A centred moving mean, so that the curve does not lag. At 1, it spans a fifth of the points."""
+    reach, places = max(1, round(amount**2 * len(values) / 10)), np.arange(len(values))
+    reaches = np.minimum(reach, places)  # narrower at the start, where a loss falls steeply
+    low, high, sums = places - reaches, np.minimum(places + reaches + 1, len(values)), np.append(0, values.cumsum())
+    return (sums[high] - sums[low]) / (high - low)
+
+# %% ../../nbs/api/runs/15_curves.ipynb #e9c6eb13
+def metric_names(columns: Iterable[str]) -> list[str]:
+    """The metrics that a history's `columns` hold."""
+    names = [name.partition("/")[2] if name.startswith(("train/", "val/")) else name for name in columns]
+    return [name for name in dict.fromkeys(names) if name not in ("step", "epoch", "time", "n")]
+
+
+def _line(axes: Axes, columns: Columns, key: str, smoothing: float, **style: Any) -> None:
+    if key not in columns or not (is_known := np.isfinite(columns[key])).any():
+        return
+    epochs, values = columns["epoch"][is_known], columns[key][is_known]
+    if key.startswith("val/"):
+        style |= {"linewidth": 1.8, "marker": "o", "markersize": 4 if len(values) <= 40 else 0}
+    elif smoothing:
+        axes.plot(epochs[shown := thinned(values)], values[shown], color=style["color"], alpha=0.2, linewidth=1)
+        values = smoothed(values, smoothing)
+    style.setdefault("linewidth", 1.3)
+    axes.plot(epochs[shown := thinned(values)], values[shown], **style)
+
+
+def _mark_best(axes: Axes, name: str, status: Status, colour: Any, is_labelled: bool) -> None:
+    if status.best and name == status.monitor and status.steps_per_epoch:
+        epoch, value = status.best["step"] / status.steps_per_epoch, status.best["value"]
+        axes.plot(epoch, value, "*", color=colour, markersize=12, label=f"best: {value:.4f}" if is_labelled else None)
+
+
+def _plots(metric: str | None, known: list[str], monitor: str | None, height: float = 3) -> dict[str, Axes]:
+    chosen = (metric or monitor or "loss").removeprefix("val/").removeprefix("train/")
+    if metric and known and chosen not in known:
+        raise InputError(f"Nothing called {metric!r} has been logged. {suggestion(chosen, known)}")
+    names, figure = list(dict.fromkeys(["loss", chosen])), Picture(figsize=(9, height), dpi=100, facecolor="white")
+    # Quicker than a layout engine.
+    figure.subplots_adjust(left=0.07, right=0.98, bottom=1 - 2.52 / height, top=1 - 0.33 / height, wspace=0.18)
+    plots = dict(zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True))
+    for name, axes in plots.items():
+        axes.set_title(name, loc="left", fontsize=11, parse_math=False)
+        axes.set_xlabel("epoch")
+        axes.xaxis.set_major_locator(MaxNLocator(nbins=6, integer=True, steps=[1, 2, 5, 10]))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+    return plots
+
+
+def _log_scale(axes: Axes) -> None:
+    if axes.lines and axes.dataLim.y1 > 0:
+        axes.set_yscale("log", nonpositive="mask")
+        is_narrow = axes.dataLim.y1 < 300 * axes.dataLim.minposy
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if is_narrow else (1,)))
+        # As plain text: matplotlib's parser of mathematics is not safe in threads.
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+
+# %% ../../nbs/api/runs/15_curves.ipynb #c20d3a97
+def draw_curves(
+    columns: Columns, status: Status, metric: str | None = None, smoothing: float = 0, log: bool = False
+) -> Any:
+    """The curves of one run."""
+    for name, axes in _plots(metric, metric_names(columns), status.monitor).items():
+        _line(axes, columns, name, smoothing, color=_TRAINING)
+        _line(axes, columns, f"train/{name}", smoothing, color=_TRAINING, label="training")
+        _line(axes, columns, f"val/{name}", smoothing, color=_VALIDATION, label="validation")
+        _mark_best(axes, name, status, "#b3261e", is_labelled=True)
+        if log:
+            _log_scale(axes)
+        if status.total_steps and status.steps_per_epoch:
+            shown_steps = min(status.total_steps, max(4 * status.step, 100))
+            axes.set_xlim(0, 1.02 * shown_steps / status.steps_per_epoch)
+        if axes.get_legend_handles_labels()[0]:
+            axes.legend(loc="upper right" if name == "loss" else "lower right", frameon=False, fontsize=9)
+    return axes.figure
+
+# %% ../../nbs/api/runs/15_curves.ipynb #534021f9
+def draw_overlay(
+    runs: Sequence[tuple[str, Columns, Status]], metric: str | None = None, smoothing: float = 0, log: bool = False
+) -> Any:
+    """The curves of several runs, each given as its name, history and status."""
+    known = metric_names(name for _, columns, _ in runs for name in columns)
+    colours, across = (
+        colormaps["tab10" if len(runs) <= 10 else "tab20"],
+        3 if max(len(name) for name, *_ in runs) <= 28 else 2,
+    )
+    for name, axes in _plots(metric, known, runs[0][2].monitor, height=3.1 + 0.22 * -(-len(runs) // across)).items():
+        for number, (_, columns, status) in enumerate(runs):
+            colour, faint = (
+                colours(number % colours.N),
+                {"alpha": 0.45, "linewidth": 0.9} if f"val/{name}" in columns else {},
+            )
+            _line(
+                axes, columns, f"train/{name}" if f"train/{name}" in columns else name, smoothing, color=colour, **faint
+            )
+            _line(axes, columns, f"val/{name}", smoothing, color=colour)
+            _mark_best(axes, name, status, colour, is_labelled=False)
+        if log:
+            _log_scale(axes)
+    lines = [axes.plot([], color=colours(number % colours.N))[0] for number in range(len(runs))]
+    names = [f" {name if len(name) <= 48 else '…' + name[-47:]}".replace("$", r"\$") for name, *_ in runs]
+    axes.figure.legend(lines, names, loc="lower center", ncols=across, frameon=False, fontsize=9)
+    return axes.figure

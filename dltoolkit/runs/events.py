@@ -8,6 +8,8 @@ __all__ = []
 # %% ../../nbs/api/runs/02_events.ipynb #85ef4208
 import json
 import os
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,39 +36,25 @@ class EventReader:
         self._path = folder / EVENTS
         self._offset = self._path.stat().st_size if skip_old and self._path.exists() else 0
 
+    def blocks(self) -> Iterator[bytes]:
+        """The whole lines written since the last call, a megabyte or so at a time."""
+        with suppress(FileNotFoundError), self._path.open("rb") as file:
+            file.seek(self._offset)
+            while block := file.read(2**20) + file.readline():
+                lines = block[: block.rfind(b"\n") + 1]
+                self._offset += len(lines)
+                yield lines
+                if len(lines) < len(block):
+                    return
+
     def read(self) -> list[dict[str, Any]]:
         """The events written since the last call."""
-        try:
-            with self._path.open("rb") as file:
-                file.seek(self._offset)
-                lines, newline, _ = file.read().rpartition(b"\n")
-        except FileNotFoundError:
-            return []
-        self._offset += len(lines) + len(newline)
-        return [event for line in lines.split(b"\n") if (event := _parse(line))]
+        return [event for block in self.blocks() for line in block.split(b"\n") if (event := parse_event(line))]
 
 
-def _parse(line: bytes) -> dict[str, Any] | None:
+def parse_event(line: bytes) -> dict[str, Any] | None:
     try:
         event = json.loads(line)
     except ValueError:
         return None
     return event if isinstance(event, dict) and "kind" in event else None
-
-# %% ../../nbs/api/runs/02_events.ipynb #a6db9851
-class History:
-    """The values logged in a folder, as one row for each step."""
-
-    def __init__(self, folder: Path) -> None:
-        self._reader = EventReader(folder)
-        self._rows: dict[int, dict[str, Any]] = {}
-
-    def rows(self) -> list[dict[str, Any]]:
-        """Every row so far, in order."""
-        for event in self._reader.read():
-            if event["kind"] == "start":
-                self._rows = {step: row for step, row in self._rows.items() if step <= event["step"]}
-            elif event["kind"] == "values":
-                position = {name: event[name] for name in ("step", "epoch", "time")}
-                self._rows[event["step"]] = self._rows.get(event["step"], position) | event["values"]
-        return list(self._rows.values())

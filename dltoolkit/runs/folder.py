@@ -30,6 +30,7 @@ _CONTENTS = [
     STATUS,
     "events.jsonl",
     "curves.png",
+    "report.html",
     "checkpoints",
     "code",
     "evaluations",

@@ -42,7 +42,7 @@ def check_launch() -> None:
 def start_job(folder: Path, lock: Lock, where: Placement) -> None:
     """Start a new attempt at the job that `folder` describes, and hand it `lock`."""
     begin_attempt(folder, where)
-    _start_agent(folder, "holder", where, [lock.descriptor])
+    start_agent(folder, "holder", where, [lock.descriptor])
 
 
 def join_job(folder: Path, where: Placement) -> bool:
@@ -54,17 +54,24 @@ def join_job(folder: Path, where: Placement) -> bool:
         raise InputError(
             f"The job in {folder} is running with nnodes={status.nnodes} and rdzv_endpoint={status.rdzv_endpoint!r}."
         )
-    _start_agent(folder, "guest", where, [])
+    start_agent(folder, "guest", where, [])
     return True
 
 
-def _start_agent(folder: Path, role: str, where: Placement, descriptors: list[int]) -> None:
-    command = [sys.executable, "-m", "dltoolkit.worker.agent", str(folder), role, json.dumps(vars(where))]
-    with log_file(folder, read_status(folder).attempt).open("ab") as log:
-        # This returns at once, because the agent leaves its work to a child that is not ours to wait for.
+def start_agent(folder: Path, role: str, where: Placement, descriptors: list[int]) -> None:
+    """Start the agent of an attempt that has begun."""
+    log = log_file(folder, read_status(folder).attempt)
+    start_detached("agent", [str(folder), role, json.dumps(vars(where))], log, where.nproc, descriptors)
+
+
+def start_detached(worker: str, arguments: list[str], output: Path, nproc: int, descriptors: list[int]) -> None:
+    """Start a module of `dltoolkit.worker`, for `nproc` processes that share the cores."""
+    command = [sys.executable, "-m", f"dltoolkit.worker.{worker}", *arguments]
+    with output.open("ab") as log:
+        # This returns at once, because the worker leaves its work to a child that is not ours to wait for.
         subprocess.run(
             command,
-            env=_environment(where.nproc),
+            env=_environment(nproc),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

@@ -8,27 +8,59 @@ __all__ = ['list_runs']
 # %% ../../nbs/api/runs/18_listing.ipynb #f5601407
 import os
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
 
 from dltoolkit.errors import InputError
-from dltoolkit.runs.folder import CONFIG
+from dltoolkit.runs.events import EVENTS
+from dltoolkit.runs.folder import CONFIG, MANIFEST
 from dltoolkit.runs.run import Run
-from dltoolkit.runs.status import STATUS, read_status
+from dltoolkit.runs.status import STATUS, Status, read_status
 
-# %% ../../nbs/api/runs/18_listing.ipynb #fed12431
+# %% ../../nbs/api/runs/18_listing.ipynb #d3d4e996
+@dataclass(frozen=True)
+class Listed:
+    """What a list shows of one run."""
+
+    run: Run
+    recipe: str
+    created: float
+    status: Status
+
+
+def _listed(folder: str) -> Listed:
+    config, status = (run := Run(folder)).config, read_status(run.path)
+    numbers = [
+        config.get("created", 0),
+        status.step,
+        status.total_steps or 0,
+        status.best.get("value") if isinstance(status.best, dict) else status.best or 0,
+    ]
+    if not (all(isinstance(number, int | float) for number in numbers) and isinstance(status.state, str)):
+        raise InputError(f"{folder} has values of the wrong kind in its {CONFIG} or {STATUS}.")
+    return Listed(run, str(config["recipe"]), config.get("created", 0), status)
+
+
+def survey(root: Path) -> tuple[list[Listed], list[str]]:
+    """The runs under `root`, live ones first and then the newest, and a sentence on each damaged one."""
+    found, damaged = [], []
+    for parent, children, files in os.walk(root):
+        is_run = len({CONFIG, STATUS, MANIFEST, EVENTS}.intersection(files)) > 2 or {CONFIG, STATUS} <= set(files)
+        children[:] = [] if is_run else [child for child in children if not child.startswith(".")]
+        try:
+            found += [_listed(parent)] if is_run else []
+        except (InputError, TypeError) as error:
+            damaged.append(f"Left out a damaged run. {error if isinstance(error, InputError) else parent}")
+    ranks = {"running": 2, "queued": 1}
+    return sorted(found, key=lambda each: (ranks.get(each.status.state, 0), each.created), reverse=True), damaged
+
+# %% ../../nbs/api/runs/18_listing.ipynb #9248068c
 def list_runs(folder: str | os.PathLike[str] = "runs") -> list[Run]:
     """The runs at any depth under `folder`: live ones first, then the newest."""
     root = Path(folder).expanduser()
     if not root.is_dir():
         raise InputError(f"There is no folder {str(root)!r} to list runs from.")
-    order = {}
-    for parent, children, files in os.walk(root):
-        is_run = CONFIG in files and STATUS in files
-        children[:] = [] if is_run else [child for child in children if not child.startswith(".")]
-        if is_run:
-            try:
-                run = Run(parent)
-                order[run] = (read_status(run.path).is_live, run.config.get("created", 0))
-            except InputError as error:
-                warnings.warn(f"Left out a damaged run. {error}", stacklevel=2)
-    return sorted(order, key=order.__getitem__, reverse=True)
+    found, damaged = survey(root)
+    for sentence in damaged:
+        warnings.warn(sentence, stacklevel=2)
+    return [each.run for each in found]

@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/api/runs/10_progress.ipynb #2ff86721
-import itertools
 import math
 import sys
 import time
@@ -16,7 +15,6 @@ from typing import Any
 
 from tqdm import tqdm
 
-from dltoolkit.runs.events import History
 from dltoolkit.runs.status import Status, read_status
 
 # %% ../../nbs/api/runs/10_progress.ipynb #fc01475f
@@ -39,6 +37,16 @@ def describe_progress(status: Status) -> str:
         left = tqdm.format_interval(seconds * (status.total_steps - status.step))
         parts += [f"{speed:,.0f} images/s", f"about {left} left"]
     return " · ".join(parts)
+
+
+def describe_resources(status: Status) -> str:
+    """While the job runs, the share of its time that goes on waiting for data, and the memory of its first process."""
+    wait, memory = (
+        status.latest.get(f"speed/{name}") if status.state == "running" else None for name in ("data_wait", "memory_gb")
+    )
+    kind = "GPU memory" if any(device.startswith("cuda") for device in status.devices_in_use) else "memory"
+    parts = [wait is not None and f"{wait:.0%} waiting for data", memory and f"{memory:.1f} GB {kind}"]
+    return " · ".join(part for part in parts if part)
 
 # %% ../../nbs/api/runs/10_progress.ipynb #fb22fc44
 def say(note: str) -> None:
@@ -69,6 +77,8 @@ class ProgressBar:
 # %% ../../nbs/api/runs/10_progress.ipynb #ce9c7242
 def follow_in_terminal(folder: Path) -> None:
     """Show the progress of the job in `folder` until it ends."""
+    from dltoolkit.runs.history import History  # NumPy is slow to import
+
     status = read_status(folder)
     history, bar, shown, reason = History(folder), None, (status.step, True), ""
     try:
@@ -82,8 +92,7 @@ def follow_in_terminal(folder: Path) -> None:
                 bar = ProgressBar(shown[0], status.total_steps, status.monitor)
             if bar is not None:
                 # A row is shown again when its evaluation arrives.
-                news = list(itertools.takewhile(lambda row: _mark(row) > shown, reversed(history.rows())))  # noqa: B023
-                for row in reversed(news):
+                for row in [row for row in history.rows(shown[0]) if _mark(row) > shown]:
                     bar.show(row)
                     shown = _mark(row)
     finally:

@@ -7,11 +7,9 @@ __all__ = ['Run']
 
 # %% ../../nbs/api/runs/17_run.ipynb #2ec6d539
 import os
-import threading
 from typing import TYPE_CHECKING, Any, Self
 
 from dltoolkit.runs.devices import Devices
-from dltoolkit.runs.events import History
 from dltoolkit.runs.files import write_json
 from dltoolkit.runs.folder import CONFIG, lock_folder, read_config, taking_turns
 from dltoolkit.runs.job import Job
@@ -24,14 +22,15 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
+    from dltoolkit.runs.history import Columns
+
 # %% ../../nbs/api/runs/17_run.ipynb #a7022508
 class Run(Job):
-    """The training run in the folder `path`. As a cell's value it shows live curves and a Stop button."""
+    """The training run in the folder `path`. As a cell's value it shows live curves and its controls."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__(path)
-        self._id, self._history = self.config["id"], History(self.path)
-        self._reading = threading.Lock()  # a panel's thread reads beside the user's cells
+        read_config(self.path)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -42,10 +41,11 @@ class Run(Job):
         """A row for each logged step: `step`, `epoch`, `time`, `lr`, `train/...`, `val/...` and `speed/...`."""
         import pandas as pd
 
-        rows = self._rows()
-        names = dict.fromkeys(["step", "epoch", "time", "lr", *(name for row in rows for name in row)])
-        columns = sorted(names, key=lambda name: name.startswith("speed/"))
-        return pd.DataFrame(rows, columns=columns).astype(float).astype({"step": int})
+        columns = self._columns()
+        names = sorted(
+            dict.fromkeys(["step", "epoch", "time", "lr", *columns]), key=lambda name: name.startswith("speed/")
+        )
+        return pd.DataFrame({name: columns.get(name) for name in names}, dtype=float).astype({"step": int})
 
     def predictions(self, split: str = "val", step: int | None = None) -> "pd.DataFrame":
         """The last evaluation of `split`, or that at `step`: each sample's `id`, `group`, `target` and `score_<class>`.
@@ -56,11 +56,11 @@ class Run(Job):
 
         return read_predictions(self.path, split, step)
 
-    def plot(self) -> "Figure":
-        """The curves so far, as a matplotlib figure."""
+    def plot(self, metric: str | None = None, *, smoothing: float = 0, log: bool = False) -> "Figure":
+        """The curves of the loss and of `metric`, by default the monitored score. `smoothing` is from 0 to 1."""
         from dltoolkit.runs.curves import draw_curves
 
-        return draw_curves(self._rows(), read_status(self.path))
+        return draw_curves(self._columns(), read_status(self.path), metric, smoothing, log)
 
     def resume(
         self,
@@ -93,11 +93,11 @@ class Run(Job):
                     start_job(self.path, lock, where)
         return self
 
-    def _rows(self) -> list[dict[str, Any]]:
-        with self._reading:
-            if (current := self.config["id"]) != self._id:  # the folder was overwritten with a new run
-                self._id, self._history = current, History(self.path)
-            return self._history.rows()
+    def _columns(self) -> "Columns":
+        from dltoolkit.runs.history import shared_history
+
+        self._history = shared_history(self.path, self.config["id"])  # held, so that it lives as long as this does
+        return self._history.columns()
 
     def __repr__(self) -> str:
         status = read_status(self.path)
@@ -122,8 +122,8 @@ def _same_unless_given(status: Status, nproc: int | None, devices: Devices | Non
     return status.nproc if nproc is None else nproc, status.devices
 
 # %% ../../nbs/api/runs/17_run.ipynb #1841c8a2
-def short_path(run: Run) -> str:
-    """The run's folder as a person would type it: relative, if it is under the working directory."""
+def short_path(run: Any) -> str:
+    """The folder of a run or a sweep as a person would type it: relative, if it is under the working directory."""
     try:
         return str(run.path.relative_to(run.path.cwd()))
     except (ValueError, OSError):

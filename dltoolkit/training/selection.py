@@ -55,7 +55,7 @@ class Selection:
             not self.best or (sign * value, loss) < (sign * self.best["value"], self.best["loss"])
         )
         if is_best:
-            self.best = {"step": step, "value": value, "loss": loss}
+            self.best = {"step": step, "value": value, "loss": loss, "higher_is_better": self.higher_is_better}
         self.values.append(value)
         self.waited = 0 if is_best else self.waited + 1
         return is_best

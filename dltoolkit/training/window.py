@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/api/training/13_window.ipynb #be079698
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -53,6 +54,7 @@ class Window:
         norms = self._norms | {"param_norm": torch.nn.utils.get_total_norm(weights)}
         scores = self.board.scores() | {name: float(norm.detach()) for name, norm in norms.items()}
         values = prefixed("train", scores) | prefixed("speed", self.timing.across_ranks().compute())
+        values["speed/memory_gb"] = _memory(weights[0].device) / 2**30
         self._norms.clear()
         self.board.reset()
         self.timing.reset()
@@ -66,6 +68,10 @@ class Window:
         if rank() == 0:  # the state is the sum over all processes, so it must count once
             for name, meter in self.board.meters.items():
                 meter.merge(state[name])
+
+
+def _memory(device: torch.device) -> int:
+    return torch.cuda.memory_reserved(device) if device.type == "cuda" else psutil.Process().memory_info().rss
 
 
 def diverged(symptom: str) -> JobError:
