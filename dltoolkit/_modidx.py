@@ -1454,6 +1454,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                      'dltoolkit/runs/history.py'),
                                         'dltoolkit.runs.history._Decoder.decode': ( 'api/runs/history.html#_decoder.decode',
                                                                                     'dltoolkit/runs/history.py'),
+                                        'dltoolkit.runs.history._as_rows': ('api/runs/history.html#_as_rows', 'dltoolkit/runs/history.py'),
                                         'dltoolkit.runs.history._key': ('api/runs/history.html#_key', 'dltoolkit/runs/history.py'),
                                         'dltoolkit.runs.history.shared_history': ( 'api/runs/history.html#shared_history',
                                                                                    'dltoolkit/runs/history.py')},

@@ -1,83 +1,26 @@
-"""Real JupyterLab, in Chromium, on loopback. Screenshots go to test-results/."""
+"""The panels in real JupyterLab and Notebook 7."""
 
-import json
-import os
-import secrets
-import shutil
+import re
 import subprocess
 import sys
 
 import nbformat
+import pandas as pd
 import pytest
-from helpers import PROJECT, unavailable, wait_until
-from playwright.sync_api import expect, sync_playwright
+from front_ends import serving
+from helpers import PROJECT, make_images, training, unavailable, wait_until
+from playwright.sync_api import expect
 
 import dltoolkit as dl
 
-expect.set_options(timeout=120_000)
 LIVE_CURVES = "img.widget-image"
-
-
-class Lab:
-    def __init__(self, page, url, token):
-        self.page, self.url, self.token = page, url, token
-
-    def open(self, notebook):
-        nbformat.write(notebook, "notebook.ipynb")
-        self.page.goto(f"{self.url}lab/tree/notebook.ipynb?token={self.token}")
-        self.page.locator(".jp-Notebook .jp-Cell").first.wait_for()
-        self.wait_for_kernel()
-
-    def wait_for_kernel(self):
-        self.page.wait_for_function(
-            "jupyterapp.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
-        )
-
-    def command(self, name):
-        self.page.evaluate("name => { jupyterapp.commands.execute(name) }", name)
-
-    def cell(self, text):
-        return self.page.locator(".jp-CodeCell", has=self.page.locator(".cm-content", has_text=text))
-
-    def run_cell(self, text):
-        self.cell(text).locator(".cm-content").click()
-        self.command("notebook:run-cell")
-
-    def screenshot(self, name):
-        self.page.screenshot(path=PROJECT / "test-results" / f"{name}.png")
+ODD = "<b>x</b> $a_$"
 
 
 @pytest.fixture
 def lab(tmp_path):
-    chromium = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
-    if not chromium:
-        unavailable("needs Chromium: put it on the path, or name it in $CHROMIUM")
-    home, token = tmp_path / ".jupyter", secrets.token_hex()
-    places = ["JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"]
-    environment = os.environ | {name: str(home / name) for name in places} | {"JUPYTER_TOKEN": token}
-    settings = {
-        "notebook-extension/tracker": {"windowingMode": "none"},  # keeps every cell in the page
-        "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
-    }
-    for name, values in settings.items():
-        path = home / f"JUPYTER_CONFIG_DIR/lab/user-settings/@jupyterlab/{name}.jupyterlab-settings"
-        path.parent.mkdir(parents=True)
-        path.write_text(json.dumps(values))
-    flags = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"]
-    server = subprocess.Popen(
-        [sys.executable, "-m", "jupyterlab", *flags, "--LabApp.extension_manager=readonly"], env=environment
-    )
-    try:
-        about = wait_until(lambda: [text for path in home.glob("*/jpserver-*.json") if (text := path.read_text())])
-        with sync_playwright() as playwright:
-            browser = playwright.chromium.launch(executable_path=chromium)
-            page = browser.new_page(viewport={"width": 1400, "height": 1000})
-            page.set_default_timeout(120_000)
-            yield Lab(page, json.loads(about[0])["url"], token)
-            browser.close()
-    finally:
-        server.terminate()
-        server.wait(timeout=60)
+    with serving(tmp_path) as lab:
+        yield lab
 
 
 def test_the_quickstart_s_curves_advance_while_another_cell_runs(lab):
@@ -122,16 +65,10 @@ def test_a_job_survives_a_restart_and_stops_by_its_button(lab):
         f"dl.watch({name!r})",
         "dl.Classify(data='digits', epoch=1)",
     ]
-    lab.open(
-        nbformat.v4.new_notebook(
-            cells=list(map(nbformat.v4.new_code_cell, sources)),
-            metadata={"kernelspec": {"name": "python3", "display_name": "Python 3"}},
-        )
-    )
+    lab.open_cells(*sources)
     lab.run_cell("dl.launch")
     expect(lab.cell("dl.launch")).to_contain_text("val accuracy")
-    lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
-    lab.wait_for_kernel()
+    lab.restart_kernel()
 
     lab.run_cell("dl.Run")
     panel = lab.cell("dl.Run").locator(".jp-OutputArea")
@@ -152,3 +89,160 @@ def test_a_job_survives_a_restart_and_stops_by_its_button(lab):
     )
     panel.scroll_into_view_if_needed()
     lab.screenshot("stopped")
+
+
+def see_the_curves_move(view):
+    expect(view.locator(".dlt").last).to_contain_text("val accuracy")
+    for _ in range(2):
+        expect(curves := view.locator(LIVE_CURVES)).not_to_have_attribute("src", curves.get_attribute("src"))
+
+
+def press(view, label):
+    view.get_by_role("button", name=label, exact=True).click()
+
+
+def is_plain_text(view):
+    return not view.locator("mjx-container").count() and not view.locator("b", has_text=re.compile("^x$")).count()
+
+
+def test_from_the_form_through_a_restart_to_a_comparison(lab, tmp_path):
+    make_images(tmp_path, {"a": 40, "b": 20})
+    files = sorted(tmp_path.glob("[ab]/*.png"))
+    pd.DataFrame({"path": files, "label": [ODD] * 40 + ["other"] * 20}).to_csv("labels.csv", index=False)
+    dl.fit(dl.Classify(data="labels.csv", epochs=20, lr=1e-5, split_seed=1), out="runs/earlier")
+    lab.open_cells("import dltoolkit as dl\ndl.LaunchPanel()", "import dltoolkit as dl\ndl.RunBrowser('runs')")
+    lab.command("application:toggle-left-area")
+
+    form = lab.run_cell("LaunchPanel")
+    for name, text in {"data": "labels.csv", "model": "convnet", "epochs": "many"}.items():
+        form.locator(f".dlt-field-{name} input").fill(text)
+    expect(form.locator(".dlt-field-epochs")).to_contain_text("epochs cannot be 'many'")
+    expect(form.locator("datalist option[value=resnet50]")).to_have_count(1)
+    form.get_by_text("Training", exact=True).click()
+    lab.look_at(form, "form-error")
+    form.locator(".dlt-field-epochs input").fill("1e5")
+    form.locator(".dlt-field-eval_every input").fill("50")
+    form.get_by_text("Training (1 set)").click()
+    form.get_by_label("Processes").fill("2")
+    form.locator(".dlt-out input").fill(f"runs/{ODD}")
+    expect(form).to_contain_text(f"--eval-every 50 --nproc 2 --out 'runs/{ODD}'")
+    press(form, "Preview data")
+    expect(form.get_by_alt_text("A training batch")).to_be_visible()
+    lab.look_at(form, "form-preview")
+    press(form, "Launch")
+    see_the_curves_move(form)
+    run = dl.Run(f"runs/{ODD}")
+    assert len(training(run)[1]) == 2 and is_plain_text(form)
+    expect(form.locator(".dlt .dlt")).to_contain_text(
+        re.compile(rf"{re.escape(ODD)}running.*images/s.*left.*for data.*GB")
+    )
+
+    lab.restart_kernel()
+    browser = lab.run_cell("RunBrowser")
+    lines, attached = browser.locator(".dlt-line"), browser.locator(".dlt .dlt")
+    expect(lines.first).to_contain_text(f"{ODD}classifyrunning")
+    lines.first.locator("input").check()
+    see_the_curves_move(browser)
+    lab.look_at(browser, "browser-live")
+    press(attached, "Stop")
+    expect(attached).to_contain_text("stopped")
+    stopped_at = run.history()["step"].max()
+    attached.get_by_text("Report", exact=True).click()
+    expect(attached.locator("tbody th").first).to_have_text(ODD)
+    lab.look_at(browser, "browser-report")
+    assert is_plain_text(browser)
+    press(attached, "Resume")
+    wait_until(lambda: run.history()["step"].max() > stopped_at)
+    expect(lines.first).to_contain_text("running")
+
+    lines.filter(has_text="earlier").locator("input").check()
+    expect(attached).to_contain_text("validated on different sets")
+    expect(attached.locator("table")).to_contain_text("split_seed")
+    expect(attached.locator("table")).not_to_contain_text("optimizer")
+    run.stop()
+    lab.look_at(browser, "browser-compare")
+    assert is_plain_text(browser)
+
+
+FAILING = """import torch, dltoolkit as dl
+class Blobs(dl.Task):
+    def __init__(self):
+        super().__init__()
+        self.model = torch.nn.Linear(2, 2)
+    def forward(self, batch):
+        assert self.progress.step < 30, "<b>x</b> $a_$"
+        return self.model(batch[0]) ** 2
+    def previews(self):
+        return {"<b>x</b> $a_$": torch.randint(256, (8, 3, 16, 16), dtype=torch.uint8)}
+points = torch.randn(64, 2)
+dl.launch(dl.Custom(task=Blobs, data=points, val_data=points, steps=50, eval_every=10))"""
+
+
+@pytest.mark.slow
+def test_a_failure_previews_a_sweep_and_what_a_reopened_notebook_shows(lab):
+    sweep = "dl.sweep(dl.Classify(data='digits', epochs=2), {'lr': [1e-4, 1e-2], 'seed': [0, 1]}, out='runs/rates')"
+    lab.open_cells(FAILING, sweep, "print('done')")
+    lab.command("application:toggle-left-area")
+    failed = lab.run_cell("class Blobs")
+    expect(failed.locator(".dlt")).to_contain_text(f"raised AssertionError: {ODD}")
+    failed.locator(".dlt").get_by_text("Traceback").click()
+    failed.get_by_text("Previews", exact=True).click()
+    expect(failed.locator(".dlt")).to_contain_text(f"step 30{ODD}")
+    lab.look_at(failed, "failed-previews")
+    failed.get_by_text("Log", exact=True).click()
+    expect(failed.locator(".widget-tab")).to_contain_text("AssertionError")
+    lab.look_at(failed, "failed-log")
+    assert is_plain_text(failed)
+
+    board = lab.run_cell("dl.sweep")
+    press(board, "Stop all")
+    expect(board.locator(".dlt")).to_contain_text("4 stopped")
+    press(board, "Resume")
+    expect(board.locator(".dlt")).to_contain_text("4 finished", timeout=300_000)
+    lab.look_at(board, "sweep")
+
+    expect(lab.run_cell("print(")).to_contain_text("done")
+    lab.wait_for_kernel()
+    expect(board.locator(".dlt-still")).to_be_hidden()
+    lab.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+    lab.restart_kernel()
+    lab.page.reload()
+    expect(failed.get_by_alt_text("Training and validation curves")).to_be_visible()
+    expect(board.get_by_text("4 finished")).to_be_visible()
+    expect(lab.page.get_by_text("Error displaying widget").filter(visible=True)).to_have_count(0)
+    lab.screenshot("reopened")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("program", "kernel"), [("notebook", 7), ("jupyterlab", 6)])
+def test_two_live_views_beside_a_busy_cell_in_other_front_ends(tmp_path, program, kernel):
+    older = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--no-deps",
+        "--target",
+        "older",
+        "ipykernel<7",
+        "nest-asyncio",
+    ]
+    if kernel == 6 and subprocess.run(older).returncode:
+        unavailable("needs a package index")
+    launching = "import dltoolkit as dl\ndl.launch(dl.Classify(data='digits', epochs=9999), out='{}')"
+    busy = "import ipykernel, time\nprint(ipykernel.version_info[0])\ntime.sleep(600)"
+    with serving(tmp_path, program, PYTHONPATH=str(tmp_path / "older"), OMP_NUM_THREADS="1") as lab:
+        lab.open_cells(launching.format("first"), launching.format("second"), busy)
+        views = [lab.run_cell(text) for text in ("first", "second", "sleep")]
+        expect(views[2]).to_have_text(str(kernel))
+        for view, name, other in [(views[0], "first", "second"), (views[1], "second", "first")]:
+            see_the_curves_move(view)
+            expect(view).to_contain_text(f"{name}running")
+            expect(view).not_to_contain_text(other)
+        expect(views[2]).to_have_text(str(kernel))
+        lab.command("notebook:interrupt-kernel")
+        press(views[0], "Stop")
+        expect(views[0].locator(".dlt")).to_contain_text("stopped")
+        assert (dl.Run("first").status, dl.Run("second").status) == ("stopped", "running")
+        lab.screenshot(f"{program}-ipykernel-{kernel}")

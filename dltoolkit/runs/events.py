@@ -37,10 +37,10 @@ class EventReader:
         self._offset = self._path.stat().st_size if skip_old and self._path.exists() else 0
 
     def blocks(self) -> Iterator[bytes]:
-        """The whole lines written since the last call, a megabyte or so at a time."""
+        """The whole lines written since the last call, a few hundred at a time."""
         with suppress(FileNotFoundError), self._path.open("rb") as file:
             file.seek(self._offset)
-            while block := file.read(2**20) + file.readline():
+            while block := file.read(2**18) + file.readline():
                 lines = block[: block.rfind(b"\n") + 1]
                 self._offset += len(lines)
                 yield lines

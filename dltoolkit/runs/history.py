@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/api/runs/19_history.ipynb #362adbc6
 import math
-import operator
+import struct
 import threading
 import weakref
 from pathlib import Path
@@ -65,14 +65,25 @@ class _Decoder:
         except ValueError:
             return None
 
+
+def _as_rows(events: list[Any], width: int) -> np.ndarray:
+    as_tuple, pack = msgspec.structs.astuple, struct.Struct(f"{width}d").pack
+    rows = []
+    for event in events:
+        values = (event.step, event.epoch, event.time, *as_tuple(event.values))
+        try:
+            rows.append(pack(*values))  # several times quicker than giving NumPy the numbers
+        except struct.error:
+            rows.append(pack(*(math.nan if value is None else value for value in values)))
+    return np.frombuffer(b"".join(rows)).reshape(-1, width)
+
 # %% ../../nbs/api/runs/19_history.ipynb #9fe6c79e
 class History:
     """The values logged in a folder. Each call reads only the events that are new."""
 
     def __init__(self, folder: Path) -> None:
         self._reader, self._decoder, self._lock = EventReader(folder), _Decoder(), threading.Lock()
-        self._columns: Columns = {name: np.empty(0) for name in _POSITION}
-        self._length = 0
+        self._table, self._length = np.empty((0, len(_POSITION))), 0
 
     def columns(self) -> Columns:
         """`step`, `epoch`, `time` and each logged name, with NaN where a step lacks it. They must not be changed."""
@@ -87,7 +98,7 @@ class History:
                         self._rewind(event.step)
                         pending = []
                 self._append(pending)
-            return {name: column[: self._length] for name, column in self._columns.items()}
+            return dict(zip([*_POSITION, *self._decoder.names], self._table[: self._length].T, strict=False))
 
     def rows(self, first_step: int = 0) -> list[dict[str, Any]]:
         """The rows from `first_step` on, each without what it lacks."""
@@ -104,27 +115,25 @@ class History:
         ]
 
     def _rewind(self, step: int) -> None:
-        kept = int(self._columns["step"][: self._length].searchsorted(step, "right"))
-        if kept < self._length:  # into new arrays, as a plot may be reading the old ones
-            self._columns, self._length = {name: column[:kept].copy() for name, column in self._columns.items()}, kept
+        kept = int(self._table[: self._length, 0].searchsorted(step, "right"))
+        if kept < self._length:  # into a new array, as a plot may be reading the old one
+            self._table, self._length = self._table[:kept].copy(), kept
 
     def _append(self, events: list[Any]) -> None:
         if not events:
             return
-        count, names, records = len(events), self._decoder.names, [event.values for event in events]
-        new = {name: np.fromiter(map(operator.attrgetter(name), events), float, count) for name in _POSITION}
-        values = np.array(list(map(msgspec.structs.astuple, records)), float).reshape(count, len(names))
-        last = self._columns["step"][self._length - 1] if self._length else -math.inf
-        reached = np.maximum.accumulate(np.concatenate([[last], new["step"]]))
-        is_first = new["step"] > reached[:-1]
-        places, length = self._length - 1 + is_first.cumsum(), self._length + int(is_first.sum())
-        for name, added in (new | dict(zip(names, values.T, strict=True))).items():
-            column = self._columns.get(name, np.empty(0))
-            if len(column) < length:
-                column = self._columns[name] = np.concatenate([column, np.full(2 * length - len(column), math.nan)])
-            counts = is_first if name in _POSITION else ~np.isnan(added) & (new["step"] == reached[1:])
-            column[places[counts]] = added[counts]
-        self._length = length
+        rows, old = _as_rows(events, len(_POSITION) + len(self._decoder.names)), self._length
+        reached = np.maximum.accumulate(np.append(self._table[old - 1, 0] if old else -math.inf, rows[:, 0]))
+        is_first = rows[:, 0] > reached[:-1]
+        self._length += int(is_first.sum())
+        if self._length > len(self._table) or rows.shape[1] > self._table.shape[1]:
+            before, self._table = self._table[:old], np.empty((4 * self._length, rows.shape[1]))
+            self._table[:old, : before.shape[1]], self._table[:old, before.shape[1] :] = before, math.nan
+        self._table[old : self._length] = rows[is_first]
+        joins = ~is_first & (rows[:, 0] == reached[1:])
+        places, added = (old - 1 + is_first.cumsum())[joins], rows[joins, len(_POSITION) :]
+        row, column = np.nonzero(~np.isnan(added))
+        self._table[places[row], column + len(_POSITION)] = added[row, column]
 
 # %% ../../nbs/api/runs/19_history.ipynb #d28c0975
 _SHARED: weakref.WeakValueDictionary[tuple[Path, str], History] = weakref.WeakValueDictionary()
