@@ -33,6 +33,8 @@ website:
           - guide/training.qmd
           - guide/own_code.qmd
           - guide/runs.qmd
+          - guide/panels.qmd
+          - guide/sweeps.qmd
           - guide/resume.qmd
           - guide/machines.qmd
           - guide/scores.qmd

@@ -119,6 +119,7 @@ def test_from_the_form_through_a_restart_to_a_comparison(lab, tmp_path):
     expect(form.locator(".dlt-field-epochs")).to_contain_text("epochs cannot be 'many'")
     expect(form.locator("datalist option[value=resnet50]")).to_have_count(1)
     form.get_by_text("Training", exact=True).click()
+    expect(form.locator(".dlt-field-precision option:checked")).to_have_text("fp32 (default)")
     lab.look_at(form, "form-error")
     form.locator(".dlt-field-epochs input").fill("1e5")
     form.locator(".dlt-field-eval_every input").fill("50")
@@ -185,7 +186,7 @@ def test_a_failure_previews_a_sweep_and_what_a_reopened_notebook_shows(lab):
     lab.command("application:toggle-left-area")
     failed = lab.run_cell("class Blobs")
     expect(failed.locator(".dlt")).to_contain_text(f"raised AssertionError: {ODD}")
-    failed.locator(".dlt").get_by_text("Traceback").click()
+    failed.locator(".dlt").get_by_text("Traceback", exact=True).click()
     failed.get_by_text("Previews", exact=True).click()
     expect(failed.locator(".dlt")).to_contain_text(f"step 30{ODD}")
     lab.look_at(failed, "failed-previews")
@@ -233,10 +234,10 @@ def test_two_live_views_beside_a_busy_cell_in_other_front_ends(tmp_path, program
     launching = "import dltoolkit as dl\ndl.launch(dl.Classify(data='digits', epochs=9999), out='{}')"
     busy = "import ipykernel, time\nprint(ipykernel.version_info[0])\ntime.sleep(600)"
     with serving(tmp_path, program, PYTHONPATH=str(tmp_path / "older"), OMP_NUM_THREADS="1") as lab:
-        lab.open_cells(launching.format("first"), launching.format("second"), busy)
-        views = [lab.run_cell(text) for text in ("first", "second", "sleep")]
+        lab.open_cells(launching.format("alpha"), launching.format("omega"), busy)
+        views = [lab.run_cell(text) for text in ("alpha", "omega", "sleep")]
         expect(views[2]).to_have_text(str(kernel))
-        for view, name, other in [(views[0], "first", "second"), (views[1], "second", "first")]:
+        for view, name, other in [(views[0], "alpha", "omega"), (views[1], "omega", "alpha")]:
             see_the_curves_move(view)
             expect(view).to_contain_text(f"{name}running")
             expect(view).not_to_contain_text(other)
@@ -244,5 +245,5 @@ def test_two_live_views_beside_a_busy_cell_in_other_front_ends(tmp_path, program
         lab.command("notebook:interrupt-kernel")
         press(views[0], "Stop")
         expect(views[0].locator(".dlt")).to_contain_text("stopped")
-        assert (dl.Run("first").status, dl.Run("second").status) == ("stopped", "running")
+        assert (dl.Run("alpha").status, dl.Run("omega").status) == ("stopped", "running")
         lab.screenshot(f"{program}-ipykernel-{kernel}")

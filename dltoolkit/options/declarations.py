@@ -49,6 +49,7 @@ class Options(BaseModel):
 
 def _in_words(problem: Mapping[str, Any], options: type[Options]) -> str:
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should").rstrip(".")
+    reason = reason.partition(", unable to")[0]
     if not problem["loc"]:
         return f"{reason}."
     name = str(problem["loc"][0])

@@ -25,7 +25,7 @@ from dltoolkit.runs.listing import Listed, survey
 from dltoolkit.runs.run import Run
 
 _PAGE = 10
-_HEADER = ["Run", "Recipe", "State", "Step", "Best on validation", "Started"]
+_HEADER = ["Run", "Recipe", "State", "Step", "Best score", "Started"]
 
 # %% ../../nbs/api/panels/11_browser.ipynb #36106949
 def _cells(entry: Listed, root: Path) -> list[str]:
@@ -35,8 +35,10 @@ def _cells(entry: Listed, root: Path) -> list[str]:
         entry.recipe,
         status.label,
         f"{status.step:,} / {status.total_steps:,}" if status.total_steps else "",
-        f"{status.monitor} {status.best['value']:.4f}" if status.best else "",
-        time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.created)),
+        f"{status.best['value']:.4f} {status.monitor}" if status.best else "",
+        time.strftime(
+            "%d %b %H:%M" if time.time() - entry.created < 180 * 86400 else "%d %b %Y", time.localtime(entry.created)
+        ),
     ]
 
 
@@ -97,7 +99,9 @@ class RunBrowser(Panel):
         """Tick just these runs: one is attached to, and several are compared."""
         chosen = list(dict.fromkeys(Run(run) for run in runs))
         try:
-            view = None if not chosen else RunPanel(chosen[0]) if len(chosen) == 1 else OverlayPanel(chosen)
+            view = (
+                None if not chosen else RunPanel(chosen[0], self.refresh) if len(chosen) == 1 else OverlayPanel(chosen)
+            )
             old, self._view, self._selected = self._view, view, chosen
             self._below.children = [view.widget] if view else []
             if old:

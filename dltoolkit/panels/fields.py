@@ -21,6 +21,8 @@ from dltoolkit.recipes.recipe import Recipe
 from dltoolkit.reports.text import as_text
 from dltoolkit.usercode.packing import is_placeholder, is_plain, placeholder
 
+USUAL = ("model", "image_size", "epochs", "batch_size", "lr")  # what most jobs set, and recipes otherwise pick
+
 # %% ../../nbs/api/panels/12_fields.ipynb #d492768e
 def _choices(annotation: Any) -> list[Any] | None:
     if annotation in (bool, type(None)):
@@ -55,19 +57,21 @@ class OptionField:
         )
         if choices := _choices(declared.annotation):
             options = [
-                (f"{hint} (default)" if is_fixed else "automatic", None),
+                (f"{hint} (default)" if is_fixed else "automatic", ""),
                 *((_word(each), each) for each in choices if each != self._default),
             ]
             self.input = widgets.Dropdown(options=options, layout=layout)
         else:
-            self.input = (widgets.Combobox if name == "model" else widgets.Text)(placeholder=hint or " ", layout=layout)
+            self.input = (widgets.Combobox if name == "model" else widgets.Text)(
+                placeholder=hint or ("automatic" if name in USUAL else " "), layout=layout
+            )
         label, self._help, self._error = text_box(), text_box("dlt-hint"), text_box()
         label.value, self._help.value = (
             f'<div style="line-height:28px;overflow-wrap:anywhere">{as_text(name)}</div>',
             as_text(declared.description or ""),
         )
         columns = {
-            "grid_template_columns": "150px minmax(140px, 2fr) minmax(0, 3fr)",
+            "grid_template_columns": "170px minmax(140px, 2fr) minmax(0, 3fr)",
             "grid_gap": "0 12px",
             "align_items": "center",
             "margin": "2px 0",
@@ -79,7 +83,7 @@ class OptionField:
 
     @property
     def is_given(self) -> bool:
-        return self.input.value is not None and self.input.value != ""
+        return self.input.value != ""
 
     @property
     def variable(self) -> str | None:
@@ -107,7 +111,7 @@ class OptionField:
 
     def set(self, value: Any) -> None:
         if value is None or (is_plain(value) and value == self._default):
-            self.input.value = None if isinstance(self.input, widgets.Dropdown) else ""
+            self.input.value = ""
         elif isinstance(self.input, widgets.Dropdown):
             if value not in (known := [each for _, each in self.input.options[1:]]):
                 raise InputError(f"{self.name} cannot be {value!r}. {suggestion(str(value), map(str, known))}")

@@ -24,7 +24,7 @@ from dltoolkit.errors import InputError, suggestion
 from dltoolkit.options.config_files import read_options
 from dltoolkit.options.flags import declared
 from dltoolkit.options.spelling import command_line
-from dltoolkit.panels.fields import OptionField
+from dltoolkit.panels.fields import USUAL, OptionField
 from dltoolkit.panels.live import RunPanel
 from dltoolkit.panels.panel import Panel
 from dltoolkit.panels.picker import DevicePicker
@@ -33,7 +33,6 @@ from dltoolkit.recipes.recipe import BUILT_IN, Recipe, recipe_named, recipe_name
 from dltoolkit.reports.text import as_html, as_text, pre_html
 from dltoolkit.runs.run import Run
 
-_USUAL = ("model", "image_size", "epochs", "batch_size", "lr")
 _TITLES = {
     "DataOptions": "Data",
     "TrainingOptions": "Training",
@@ -47,8 +46,8 @@ def _sections(kind: type[Recipe]) -> dict[str, list[str]]:
     owners = {name: base for base in kind.__mro__ for name in vars(base).get("__annotations__", {})}
     own = [name for name in options if owners[name] is kind]
     first = [name for name in options if options[name].is_required()] + own * (len(own) <= 8)
-    sections = {"": list(dict.fromkeys(first + [name for name in _USUAL if name in options]))}
-    for name in [name for name in options if name not in sections[""]]:
+    sections = {"": list(dict.fromkeys(first + [name for name in USUAL if name in options]))}
+    for name in sorted((name for name in options if name not in sections[""]), key=lambda name: owners[name] is Recipe):
         sections.setdefault(_TITLES.get(owners[name].__name__, owners[name].__name__), []).append(name)
     return sections
 
@@ -58,7 +57,7 @@ def _labelled(label: str, widget: widgets.Widget) -> widgets.GridBox:
     name.value = f'<b style="line-height:28px">{label}</b>'
     return widgets.GridBox(
         [name, widget],
-        layout={"grid_template_columns": "150px minmax(0, 1fr)", "grid_gap": "0 12px", "margin": "4px 0"},
+        layout={"grid_template_columns": "170px minmax(0, 1fr)", "grid_gap": "0 12px", "margin": "4px 0"},
     )
 
 # %% ../../nbs/api/panels/14_form.ipynb #eac5396c
@@ -115,6 +114,8 @@ class LaunchPanel(Panel):
             button("Launch", "Start the job", self._pressed(self.launch), is_main=True),
             button("Preview data", "Check the data, and show a training batch", self._pressed(self.preview)),
         ]
+        tip = text_box("dlt-hint")
+        tip.value = "Type @Net in a field for this notebook’s variable Net. Click the code to select it."
         self._out.observe(lambda _: self._check(), "value")
         self._chooser.observe(self._chosen, "value")
         super().__init__(
@@ -123,7 +124,7 @@ class LaunchPanel(Panel):
             _labelled("Run on", self._devices.widget),
             _labelled("Folder", self._out),
             self._code,
-            row(*self._buttons),
+            row(*self._buttons, tip),
         )
         self.widget.children += (self._said, self._below)
         self._build(kind)

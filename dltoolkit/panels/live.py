@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/panels/06_live.ipynb #edfa2cd9
+from collections.abc import Callable
 from typing import Any
 
 import ipywidgets as widgets
@@ -22,9 +23,10 @@ from dltoolkit.runs.status import Status, read_status, stop_file
 
 # %% ../../nbs/api/panels/06_live.ipynb #fd5427b8
 class RunPanel(Panel):
-    """The view of one run."""
+    """The view of one run. Its Resume button also calls `resumed`."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, resumed: Callable[[], None] = lambda: None) -> None:
+        self._resumed = resumed
         self.run, self._reported = run, ("", 0)
         self._snapshot: Snapshot | None = None
         self._heading, self._trouble = text_box(flex="1"), text_box()
@@ -90,6 +92,7 @@ class RunPanel(Panel):
     def _go_on(self) -> None:
         self.run.resume()
         self.refresh()
+        self._resumed()
 
     def _save_page(self) -> None:
         self._notice.value = as_text(f"Saved as {short_path(self.run)}/{save_html(self.run).name}.")

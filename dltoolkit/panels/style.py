@@ -25,12 +25,16 @@ STYLE = """<style>
 body[data-jp-theme-light=false] .dlt-error { color: #ff8a80; }
 body[data-jp-theme-light=false] .dlt-chart { filter: invert(0.933) hue-rotate(180deg); }
 .dlt .widget-tab > .widget-tab-contents, .dlt .jupyter-widget-Collapse-contents { padding: 8px; overflow: auto; }
+.dlt .widget-tab > .widget-tab-contents, .dlt .widget-tab > .lm-TabBar .lm-mod-current {
+  background: var(--jp-layout-color0) !important; }
+.dlt .jupyter-widget-Collapse-header { padding: 4px 10px; font-weight: normal; color: var(--jp-ui-font-color1); }
+.dlt select { appearance: auto !important; background-image: none !important; }
 .dlt .widget-tab > .lm-TabBar .lm-TabBar-tab { flex: 0 1 100px; }
 .dlt table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin: 4px 0; }
-.dlt th, .dlt td { padding: 3px 10px; text-align: right; border-bottom: 1px solid var(--jp-border-color2); }
+.dlt th, .dlt td { padding: 3px 7px; text-align: right; border-bottom: 1px solid var(--jp-border-color2); }
 .dlt tbody th { text-align: left; }
 .dlt h4, .dlt p { margin: 8px 0 4px; }
-.dlt-cells { display: grid; grid-template-columns: minmax(0, 3fr) 72px 84px 110px minmax(0, 1.6fr) 112px; gap: 8px; }
+.dlt-cells { display: grid; grid-template-columns: minmax(0, 3fr) 70px 80px 126px minmax(112px, 1.5fr) 92px; gap: 8px; }
 .dlt-cells > span { overflow: hidden; text-overflow: ellipsis; white-space: nowrap; line-height: 24px; }
 .dlt-line { border-bottom: 1px solid var(--jp-border-color2); align-items: center; }
 .dlt-line:hover { background: var(--jp-layout-color2); }
@@ -107,7 +111,8 @@ class CurveControls:
         """Offer `metrics`, and return the arguments for `plot`. Until the user picks one, it is the monitored score."""
         wanted = self.metric.value if self._is_chosen else monitor
         self._is_offering = True
-        self.metric.options = tuple(metrics)
-        self.metric.value = wanted if wanted in metrics else "loss" if "loss" in metrics else None
+        with self.metric.hold_sync():
+            self.metric.options = tuple(sorted(metrics, key=lambda name: ("/" in name, name)))
+            self.metric.value = wanted if wanted in metrics else "loss" if "loss" in metrics else None
         self._is_offering = False
         return {"metric": self.metric.value, "smoothing": self.smoothing.value, "log": self.log.value}

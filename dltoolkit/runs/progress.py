@@ -29,7 +29,7 @@ def describe_progress(status: Status) -> str:
     if not status.total_steps or not status.steps_per_epoch:
         return status.phase if status.is_live else ""
     epoch, epochs = (math.ceil(step / status.steps_per_epoch) for step in (status.step, status.total_steps))
-    parts = [f"epoch {max(epoch, 1)} of {epochs}", f"step {status.step:,} of {status.total_steps:,}"]
+    parts = [f"epoch {max(epoch, 1):,} of {epochs:,}", f"step {status.step:,} of {status.total_steps:,}"]
     seconds, speed = status.latest.get("speed/step_seconds"), status.latest.get("speed/images_per_second")
     if status.is_live and (status.stalled or status.phase != "training"):
         parts.append(status.phase)
