@@ -983,8 +983,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'dltoolkit/panels/previews.py'),
                                            'dltoolkit.panels.previews.Previews.__init__': ( 'api/panels/previews.html#previews.__init__',
                                                                                             'dltoolkit/panels/previews.py'),
-                                           'dltoolkit.panels.previews.Previews._moved': ( 'api/panels/previews.html#previews._moved',
-                                                                                          'dltoolkit/panels/previews.py'),
                                            'dltoolkit.panels.previews.Previews._show': ( 'api/panels/previews.html#previews._show',
                                                                                          'dltoolkit/panels/previews.py'),
                                            'dltoolkit.panels.previews.Previews.update': ( 'api/panels/previews.html#previews.update',

@@ -188,7 +188,7 @@ def test_a_failure_previews_a_sweep_and_what_a_reopened_notebook_shows(lab):
     expect(failed.locator(".dlt")).to_contain_text(f"raised AssertionError: {ODD}")
     failed.locator(".dlt").get_by_text("Traceback", exact=True).click()
     failed.get_by_text("Previews", exact=True).click()
-    expect(failed.locator(".dlt")).to_contain_text(f"step 30{ODD}")
+    expect(failed.locator(".dlt")).to_contain_text(f"step 20{ODD}")
     lab.look_at(failed, "failed-previews")
     failed.get_by_text("Log", exact=True).click()
     expect(failed.locator(".widget-tab")).to_contain_text("AssertionError")

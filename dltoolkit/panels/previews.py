@@ -34,32 +34,27 @@ def previews_html(files: list[Path]) -> str:
         for name, file in zip(names, files, strict=True)
     )
 
-# %% ../../nbs/api/panels/04_previews.ipynb #be879a72
+# %% ../../nbs/api/panels/04_previews.ipynb #23447fee
 class Previews:
     """The previews of the run in `folder`."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._found = folder, dict[int, list[Path]]()
-        self._held: int | None = None
-        self._shown: list[Path] = []
-        self.slider = widgets.IntSlider(1000, min=0, max=1000, readout=False, layout={"width": "360px"})
+        self.slider = widgets.IntSlider(0, min=0, max=0, readout=False, layout={"width": "360px"})
         self._label, self._images = text_box(), text_box()
         self.widget = widgets.VBox([row(self.slider, self._label), self._images])
-        self.slider.observe(self._moved, "value")
+        self.slider.observe(lambda _: self._show(), "value")
 
     def update(self) -> bool:
         """Look for new previews, and say whether there are any at all."""
-        self._found = previews_by_step(self._folder)
-        set_shown(self.slider, len(self._found) > 1)
-        self._show()
-        return bool(self._found)
-
-    def _moved(self, _change: object) -> None:
-        steps, share = list(self._found), self.slider.value / self.slider.max
-        self._held = steps[round(share * (len(steps) - 1))] if steps and share < 1 else None
-        self._show()
+        if (found := previews_by_step(self._folder)) != self._found:
+            follows, self._found = self.slider.value == self.slider.max, found
+            self.slider.max = max(0, len(found) - 1)
+            self.slider.value = self.slider.max if follows else self.slider.value
+            set_shown(self.slider, len(found) > 1)
+            self._show()
+        return bool(found)
 
     def _show(self) -> None:
-        step = self._held if self._held is not None and self._held in self._found else max(self._found, default=0)
-        if (files := self._found.get(step, [])) != self._shown:
-            self._label.value, self._images.value, self._shown = f"step {step:,}", previews_html(files), files
+        for step, files in list(self._found.items())[self.slider.value :][:1]:
+            self._label.value, self._images.value = f"step {step:,}", previews_html(files)

@@ -32,6 +32,7 @@ body[data-jp-theme-light=false] .dlt-chart { filter: invert(0.933) hue-rotate(18
 .dlt .widget-tab > .lm-TabBar .lm-TabBar-tab { flex: 0 1 100px; }
 .dlt table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin: 4px 0; }
 .dlt th, .dlt td { padding: 3px 7px; text-align: right; border-bottom: 1px solid var(--jp-border-color2); }
+.dlt td { white-space: nowrap; }
 .dlt tbody th { text-align: left; }
 .dlt h4, .dlt p { margin: 8px 0 4px; }
 .dlt-cells { display: grid; grid-template-columns: minmax(0, 3fr) 70px 80px 126px minmax(112px, 1.5fr) 92px; gap: 8px; }
