@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pytest
@@ -24,6 +25,7 @@ import dltoolkit as dl
 from dltoolkit.cli.main import make_parser
 from dltoolkit.panels import picker
 from dltoolkit.panels.live import RunPanel
+from dltoolkit.runs.curves import smoothed
 from dltoolkit.runs.events import append_event
 from dltoolkit.runs.history import History
 from dltoolkit.runs.lock import LOCK, Lock
@@ -126,6 +128,7 @@ def test_the_curves_follow_their_controls(digits_run):
     assert len(pictures) == 4 and not panel._notice.value
     raw, smooth = digits_run.plot(smoothing=1).axes[0].lines[:2]
     assert np.abs(np.diff(smooth.get_ydata())).sum() < np.abs(np.diff(raw.get_ydata())).sum()
+    assert smoothed(np.array([1e20] + [1.0] * 999), 0.3)[500] == pytest.approx(1)
     with pytest.raises(dl.InputError, match="Did you mean 'accuracy'"):
         digits_run.plot("acuracy")
 
@@ -134,7 +137,7 @@ def test_the_browser_pages_filters_and_passes_over_damage(digits_run):
     for number in range(14):
         shutil.copytree(digits_run, f"runs/{number:02d}", ignore=shutil.ignore_patterns("*.pt"))
     Path("runs/00/config.json").write_text("[")
-    Path("runs/01/status.json").write_text('{"state": "finished", "step": "x", "best": 3}')
+    Path("runs/01/status.json").write_text('{"state": "finished", "best": 3}')
     with Lock.take(Path("runs/07", LOCK)):
         Status(state="running").save(Path("runs/07"))
         browser = dl.RunBrowser("runs")
@@ -211,7 +214,7 @@ def test_the_form_puts_each_error_beside_its_field(tmp_path):
     assert list(complaints()) == ["data"]
     form.set(data="digits", lr="fast", mixup="-1", loss="@nothing")
     assert sorted(complaints()) == ["loss", "lr", "mixup"] and form._folds.selected_index is not None
-    form.set(lr=None, mixup=None, loss=None, model="resnet81")
+    form.set(lr="", mixup="", loss="", model="resnet81")
     form._buttons[0].click()
     assert "resnet18" in complaints()["model"] and form.run is None and not list(tmp_path.iterdir())
     form._fields["model"].input.value = "resn"
@@ -264,3 +267,16 @@ def test_a_saved_page_needs_nothing_and_opening_the_browser_needs_no_torch(tmp_p
         "import sys, dltoolkit as dl; dl.RunBrowser().select('runs/a'); dl.LaunchPanel(); print('torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
+
+
+def test_a_form_never_changes_the_recipe_that_it_starts_from():
+    class Unnamed(dl.Classify):
+        clip: float | None = 1.0
+        mode: Literal["a", "b"] | None = "a"
+
+    form = dl.LaunchPanel(recipe := Unnamed(data="digits", clip=None, mode=None, model=lambda: None))
+    form._catch_up()
+    assert type(form.recipe) is Unnamed and dict(form.recipe) == dict(recipe) and "model=..." in form._python
+    Path("job.yaml").write_text("data: digits\nlearning_rate: 0.5\n")
+    with pytest.raises(dl.InputError, match="Did you mean 'lr'"):
+        dl.LaunchPanel("job.yaml")

@@ -49,7 +49,11 @@ def test_a_queue_outlives_its_kernel_and_its_failures_and_keeps_to_its_slots(tmp
     )
     with pytest.raises(dl.InputError, match="its steps is 8, not 9"):
         dl.sweep(recipe.replace(steps=9), {"lr": [0.05], "seed": [0]}, out="sweep")
+    with pytest.raises(dl.InputError, match="whose steps is 8"):
+        dl.sweep(recipe.replace(steps=9), {"lr": [0.05], "seed": [2]}, out="sweep")
     assert contents("sweep") == before
+    (sweep.runs[3].path / "status.json").write_text("{")
+    assert sweep.leaderboard()["runs"][0] == "1 finished, 1 failed"
 
 
 def test_a_sweep_stops_whole_shows_a_lost_supervisor_and_resumes(tmp_path):
@@ -59,9 +63,9 @@ def test_a_sweep_stops_whole_shows_a_lost_supervisor_and_resumes(tmp_path):
             return super().forward(batch)
 
     recipe = dl.Custom(task=Waiting, data=points(9), val_data=points(5), steps=3)
-    sweep = dl.sweep(recipe, {"lr": torch.tensor([0.5, 0.25])}, out="sweep", devices="cpu", max_jobs=1)
+    sweep = dl.sweep(recipe, {"lr": list(torch.tensor([0.5, 0.25]))}, out="sweep", devices="cpu", max_jobs=1)
     wait_until(lambda: sweep.status == "running")
-    assert [run.status for run in sweep.runs] == ["running", "queued"]
+    assert {run.path.name: run.status for run in sweep.runs} == {"lr=0.5": "running", "lr=0.25": "queued"}
     next(process for process in job_processes(tmp_path) if "dltoolkit.worker.supervisor" in process.cmdline()).kill()
     wait_until(lambda: [run.status for run in sweep.runs] == ["running", "failed"])
 
@@ -86,6 +90,8 @@ def test_gpus_set_the_number_of_slots(monkeypatch):
         ({"lr": 0.1}, "should be a list"),
         ({"model": "convnet"}, "should be a list"),
         ({"learning_rate": [0.1]}, "Did you mean 'lr'"),
+        ({"lr": [0.001, "1e-3"]}, "twice"),
+        ({"monitor": ["loss", "accuracy"]}, "one score ranks all"),
         ({"lr": [0.1, -1]}, "lr cannot be -1"),
         ({"model": ["convnet", "nonet"]}, "no model 'nonet'"),
         ({"seed": range(10**12)}, "up to 200 runs"),

@@ -12,6 +12,7 @@ import math
 import os
 import re
 import time
+import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -19,7 +20,7 @@ from typing import Any
 
 from dltoolkit.api.preparing import Prepared, prepare
 from dltoolkit.errors import InputError
-from dltoolkit.recipes.recipe import Recipe
+from dltoolkit.recipes.recipe import Plan, Recipe
 from dltoolkit.runs.devices import Devices
 from dltoolkit.runs.files import write_json
 from dltoolkit.runs.folder import CONFIG, FORMAT, differences, lock_folder, make_folder, new_folder, taking_turns
@@ -38,6 +39,8 @@ def _points(grid: Any) -> list[dict[str, Any]]:
         raise InputError("grid should map options to their values, as in grid={'lr': [0.01, 0.001], 'seed': [0, 1]}.")
     axes = {}
     for name, values in grid.items():
+        if name in ("nproc", "devices", "out", "monitor", "monitor_mode") or not isinstance(name, str):
+            raise InputError(f"grid cannot vary {name!r}: it takes the recipe's options, and one score ranks all runs.")
         is_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
         axes[name] = (
             list(itertools.islice(values.tolist() if hasattr(values, "tolist") else values, MOST_RUNS + 1))
@@ -46,6 +49,7 @@ def _points(grid: Any) -> list[dict[str, Any]]:
         )
         if not axes[name]:
             raise InputError(f"grid has {values!r:.60} for {name}, which should be a list of one value or more.")
+        axes[name] = [value.item() if getattr(value, "ndim", None) == 0 else value for value in axes[name]]
     if math.prod(map(len, axes.values())) > MOST_RUNS:
         raise InputError(f"A sweep may have up to {MOST_RUNS} runs, and this grid has more. Split it into several.")
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
@@ -80,7 +84,7 @@ def _folder_names(shown: list[dict[str, Any]]) -> list[str]:
 
     return _distinct([",".join(f"{name}={word(value)}" for name, value in point.items())[:150] for point in shown])
 
-# %% ../../nbs/api/api/10_sweeping.ipynb #a966f09e
+# %% ../../nbs/api/api/10_sweeping.ipynb #f9163960
 def _claimed(out: Any, prepared: dict[str, Prepared]) -> Path:
     folder = Path(f"runs/sweep-{time.strftime('%Y%m%d-%H%M%S')}" if out is None else out).expanduser().resolve()
     if out is None:
@@ -95,6 +99,29 @@ def _claimed(out: Any, prepared: dict[str, Prepared]) -> Path:
         if (folder / name / CONFIG).exists() and (found := differences(folder / name, job.config(), job.plan.manifest)):
             raise InputError(f"{folder / name} holds a different run: {'; '.join(found)}. Choose another `out`.")
     return folder
+
+
+def _record(folder: Path, entries: list[dict[str, Any]], settings: dict[str, Any]) -> None:
+    earlier = Sweep(folder)._record() if (folder / SWEEP).exists() else {"runs": entries} | settings
+    if set(earlier["runs"][0]["values"]) != set(entries[0]["values"]):
+        raise InputError(
+            f"{folder} holds a sweep over {', '.join(earlier['runs'][0]['values'])}. Choose another `out`."
+        )
+    for name in [name for name, value in settings["options"].items() if earlier["options"].get(name, value) != value]:
+        raise InputError(f"{folder} holds a sweep whose {name} is {earlier['options'][name]!r}. Choose another `out`.")
+    others = [entry for entry in earlier["runs"] if entry["name"] not in {entry["name"] for entry in entries}]
+    write_json(folder / SWEEP, {"format": FORMAT, "runs": entries + others} | settings)
+
+
+def _warn_of_other_sets(shown: list[dict[str, Any]], prepared: list[Prepared]) -> None:
+    first: dict[str, Any] = {}
+    for point, job in zip(shown, prepared, strict=True):
+        val = [job.plan.manifest.get("val", {}).get(name) for name in ("ids", "labels")]
+        if first.setdefault(repr([point.get(name) for name in ("fold", "split_seed")]), val) != val:
+            warnings.warn(
+                "This grid changes the validation set, so the leaderboard's rows do not compare.", stacklevel=3
+            )
+            return
 
 # %% ../../nbs/api/api/10_sweeping.ipynb #430136d8
 def sweep(
@@ -116,19 +143,19 @@ def sweep(
         raise InputError(f"Expected a recipe, such as dl.Classify(data='digits'), not {recipe!r:.80}.")
     (where, most), points = sweep_placement(nproc, devices, max_jobs), _points(grid)
     length = dict.fromkeys(["epochs", "steps"]) if {"epochs", "steps"} & set(grid) else {}
-    recipes, shown = [recipe.replace(**length | point) for point in points], _shown(grid, points)
+    recipes = [recipe.replace(**length | point) for point in points]
+    shown = _shown(grid, [{name: getattr(each, name) for name in grid} for each in recipes])
+    if repeated := [point for at, point in enumerate(shown) if point in shown[:at]]:
+        raise InputError(f"grid gives {repeated[0]} twice. For repeats of a setting, add seeds.")
     prepared = {name: prepare(each, must_travel=True) for name, each in zip(_folder_names(shown), recipes, strict=True)}
+    _warn_of_other_sets(shown, list(prepared.values()))
     folder = _claimed(out, prepared)
     with taking_turns(folder), ExitStack() as held:
         entries = [{"name": name, "values": values} for name, values in zip(prepared, shown, strict=True)]
-        earlier = Sweep(folder)._record()["runs"] if (folder / SWEEP).exists() else entries
-        if list(earlier[0]["values"]) != list(grid):
-            raise InputError(f"{folder} holds a sweep over {', '.join(earlier[0]['values'])}. Choose another `out`.")
-        entries += [entry for entry in earlier if entry["name"] not in prepared]
-        write_json(
-            folder / SWEEP,
-            {"format": FORMAT, "runs": entries, "nproc": nproc, "devices": where.devices, "max_jobs": max_jobs},
-        )
+        fixed = {
+            name: value for name, value in Plan(recipe).config()["options"].items() if name not in {*grid, *length}
+        }
+        _record(folder, entries, {"options": fixed, "nproc": nproc, "devices": where.devices, "max_jobs": max_jobs})
         jobs = []
         for name in [name for name in prepared if not (folder / name / STATUS).exists()]:
             make_folder(folder / name)

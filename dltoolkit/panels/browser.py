@@ -20,6 +20,7 @@ from dltoolkit.panels.overlay import OverlayPanel
 from dltoolkit.panels.panel import Panel
 from dltoolkit.panels.snapshot import badge
 from dltoolkit.panels.style import button, error_html, row, set_shown, text_box
+from dltoolkit.reports.comparison import each_run
 from dltoolkit.reports.text import as_text
 from dltoolkit.runs.listing import Listed, survey
 from dltoolkit.runs.run import Run
@@ -95,9 +96,9 @@ class RunBrowser(Panel):
     def selected(self) -> list[Run]:
         return list(self._selected)
 
-    def select(self, *runs: Run | str | os.PathLike[str]) -> None:
-        """Tick just these runs: one is attached to, and several are compared."""
-        chosen = list(dict.fromkeys(Run(run) for run in runs))
+    def select(self, *runs: Any) -> None:
+        """Tick just these runs, given as for `dl.compare`: one is attached to, and several are compared."""
+        chosen = list(dict.fromkeys(each_run(runs)))
         try:
             view = (
                 None if not chosen else RunPanel(chosen[0], self.refresh) if len(chosen) == 1 else OverlayPanel(chosen)

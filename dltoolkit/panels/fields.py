@@ -60,6 +60,7 @@ class OptionField:
                 (f"{hint} (default)" if is_fixed else "automatic", ""),
                 *((_word(each), each) for each in choices if each != self._default),
             ]
+            options += [("none", "None")] * (is_fixed and type(None) in typing.get_args(declared.annotation))
             self.input = widgets.Dropdown(options=options, layout=layout)
         else:
             self.input = (widgets.Combobox if name == "model" else widgets.Text)(
@@ -95,6 +96,8 @@ class OptionField:
 
     def get(self) -> Any:
         text = self.input.value
+        if text == "None" and self._default is not None:
+            return None
         if text in self._held:
             return self._held[text]
         if self.variable and self.variable not in _variables():
@@ -110,10 +113,14 @@ class OptionField:
         )
 
     def set(self, value: Any) -> None:
-        if value is None or (is_plain(value) and value == self._default):
+        if is_plain(value) and value in ("", self._default):
             self.input.value = ""
+        elif value is None and not isinstance(self.input, widgets.Dropdown):
+            self.input.value = "None"
         elif isinstance(self.input, widgets.Dropdown):
-            if value not in (known := [each for _, each in self.input.options[1:]]):
+            if (value := "None" if value is None else value) not in (
+                known := [each for _, each in self.input.options[1:]]
+            ):
                 raise InputError(f"{self.name} cannot be {value!r}. {suggestion(str(value), map(str, known))}")
             self.input.value = value
         elif is_placeholder(value):  # from a run: its pickle is not opened, so the notebook has to have it
@@ -128,6 +135,11 @@ class OptionField:
             text = "@" + (name or (own if own.isidentifier() else self.name))
             self._held = {} if name else {text: value}  # a variable is looked up at launch, as its cell may be edited
             self.input.value = text
+
+    def in_python(self, value: Any) -> str:
+        """Code for this field's `value`. An object that no variable holds is left for the user to fill in."""
+        is_named = self.variable and self.input.value not in self._held
+        return str(self.variable) if is_named else repr(value) if is_plain(value) else "..."
 
     def complain(self, message: str) -> None:
         self._error.value = error_html(message)

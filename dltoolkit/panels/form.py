@@ -63,7 +63,7 @@ def _labelled(label: str, widget: widgets.Widget) -> widgets.GridBox:
 # %% ../../nbs/api/panels/14_form.ipynb #eac5396c
 def _equivalents(recipe: Recipe, fields: list[OptionField], arguments: dict[str, Any]) -> tuple[str, str | None]:
     kind, is_built_in = type(recipe), type(recipe).__module__ == BUILT_IN.get(recipe.name)
-    parts = [f"{field.name}={field.variable or repr(getattr(recipe, field.name))}" for field in fields]
+    parts = [f"{field.name}={field.in_python(getattr(recipe, field.name))}" for field in fields]
     inside = ", ".join(parts) if len(", ".join(parts)) < 70 else "".join(f"\n    {part}," for part in parts) + "\n"
     launching = "".join(f", {name}={value!r}" for name, value in arguments.items())
     python = f"recipe = {'dl.' * is_built_in}{kind.__name__}({inside})\nrun = dl.launch(recipe{launching})"
@@ -82,8 +82,12 @@ def _starting_point(start: Any) -> tuple[type[Recipe], dict[str, Any]]:
         return recipe_named(start or "classify"), {}
     if not isinstance(start, str | os.PathLike):
         raise InputError(f"A form starts from a recipe, a run or a config file, not {start!r:.60}.")
-    name, options = read_options(Path(start).expanduser())
-    return recipe_named(name or "classify"), options
+    if isinstance(start, str) and start.replace("-", "_").isidentifier() and not Path(start).exists():
+        raise InputError(f"There is no recipe, run or file called {start!r}. {suggestion(start, recipe_names())}")
+    name, options = read_options(path := Path(start).expanduser())
+    kind = recipe_named(name or "classify")
+    # A later release's run may have options that this one lacks. In a file that was typed, they are slips.
+    return kind, {name: value for name, value in options.items() if name in kind.model_fields or not path.is_dir()}
 
 # %% ../../nbs/api/panels/14_form.ipynb #b8eb5b6e
 class LaunchPanel(Panel):
@@ -128,17 +132,19 @@ class LaunchPanel(Panel):
         )
         self.widget.children += (self._said, self._below)
         self._build(kind)
-        self.set(**{name: value for name, value in options.items() if name in self._fields})
+        self.set(**options)
 
     @property
     def recipe(self) -> Recipe:
         return self._kind(**{field.name: field.get() for field in self._given()})
 
     def set(self, **options: Any) -> None:
-        """Fill in fields, and `nproc` or `out`. None empties one."""
+        """Fill in fields, and `nproc` or `out`. Empty text leaves one to the recipe."""
         self._is_filling = True
         try:
-            self._devices.nproc.value = options.pop("nproc", self._devices.nproc.value) or 1
+            if (nproc := options.pop("nproc", self._devices.nproc.value)) not in range(1, self._devices.nproc.max + 1):
+                raise InputError(f"nproc cannot be {nproc!r}: this machine takes 1 to {self._devices.nproc.max}.")
+            self._devices.nproc.value = nproc
             self._out.value = os.fspath(options.pop("out", self._out.value) or "")
             for name, value in options.items():
                 if name not in self._fields:
@@ -178,7 +184,10 @@ class LaunchPanel(Panel):
 
     def _build(self, kind: type[Recipe]) -> None:
         """Lay out the fields of `kind`, keeping what was typed for options of the same name."""
-        old, typed = list(self._form.children), {field.name: field.input.value for field in self._given()}
+        old, typed = (
+            list(self._form.children),
+            {field.name: field._held.get(field.input.value, field.input.value) for field in self._given()},
+        )
         self._kind, self._sections = kind, _sections(kind)
         self._fields = {
             name: OptionField(kind, name, self._check) for names in self._sections.values() for name in names
@@ -274,8 +283,10 @@ class LaunchPanel(Panel):
         self._chooser.options, self._chooser.value = recipe_names(), chosen
         self._is_filling = False
         threading.Thread(target=self._devices.update_memory, daemon=True).start()  # nvidia-smi can take a second
-        if (kind := recipe_named(chosen)) is not self._kind:  # its cell was run again
+        if (kind := recipe_named(chosen)) is not self._kind and "name" in vars(self._kind):  # its cell was run again
             self._build(kind)
+        elif any(field.variable for field in self._given()):
+            self._check()
         if self._view:
             self._view._catch_up()
 

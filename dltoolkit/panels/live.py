@@ -26,7 +26,7 @@ class RunPanel(Panel):
     """The view of one run. Its Resume button also calls `resumed`."""
 
     def __init__(self, run: Run, resumed: Callable[[], None] = lambda: None) -> None:
-        self._resumed = resumed
+        self._resumed, self._run_id = resumed, run.config["id"]
         self.run, self._reported = run, ("", 0)
         self._snapshot: Snapshot | None = None
         self._heading, self._trouble = text_box(flex="1"), text_box()
@@ -56,6 +56,9 @@ class RunPanel(Panel):
             open_tab = self._open_tab()
             self._tabs.children, self._tabs.titles = [self._pages[title] for title in titles], titles
             self._tabs.selected_index = titles.index(open_tab) if open_tab in titles else 0
+        if self._open_tab() in ("Report", "Options") and self._run_id != self.run.config["id"]:
+            self._tabs.selected_index = 0  # the folder was overwritten, and these tabs show the run before
+        self._run_id = self.run.config["id"]
         if self._open_tab() == "Log":
             self._pages["Log"].value = pre_html(self.run.log(30) or "Nothing has been printed.", from_end=True)
         return snapshot.status.is_live

@@ -19,10 +19,9 @@ class OverlayPanel(Panel):
     """The comparison of `runs`."""
 
     def __init__(self, runs: list[Run]) -> None:
-        self._runs, self._comparison, self._drawn_for = runs, compare(runs), object()
-        self._curves, self._details, notices = CurveControls(self.refresh), text_box(), text_box()
-        notices.value = as_html(self._comparison._notices())
-        super().__init__(notices, self._curves.widget, self._details)
+        self._runs, self._drawn_for = list(compare(runs)._runs.values()), object()
+        self._curves, self._details, self._warnings = CurveControls(self.refresh), text_box(), text_box()
+        super().__init__(self._warnings, self._curves.widget, self._details)
         self.refresh()
 
     def _refresh(self) -> bool:
@@ -31,6 +30,7 @@ class OverlayPanel(Panel):
             metric_names(name for run in self._runs for name in run._columns()), statuses[0].monitor
         )
         if self._drawn_for != (state := (view, [(status.state, status.step, status.latest) for status in statuses])):
-            self._curves.picture.value = to_png(self._comparison.plot(**view))
-            self._details.value, self._drawn_for = as_html(self._comparison._details()), state
+            self._curves.picture.value = to_png((comparison := compare(self._runs)).plot(**view))
+            self._warnings.value, self._details.value = as_html(comparison._notices()), as_html(comparison._details())
+            self._drawn_for = state
         return any(status.is_live for status in statuses)

@@ -9,10 +9,11 @@ __all__ = ['save_html']
 import os
 from html import escape
 from pathlib import Path
+from zipfile import BadZipFile
 
 import pandas as pd
 
-from dltoolkit.errors import InputError
+from dltoolkit.errors import InputError, headline
 from dltoolkit.panels.previews import previews_by_step, previews_html
 from dltoolkit.panels.snapshot import Snapshot
 from dltoolkit.reports.comparison import option_value
@@ -45,6 +46,8 @@ def classifier_html(run: Run) -> str:
         return report_html(run)
     except InputError as error:
         return as_html([str(error)])
+    except (BadZipFile, EOFError, KeyError, ValueError) as error:
+        return as_html([f"The kept scores cannot be read ({headline(error)}). dl.load(run).report() makes them again."])
 
 
 def is_classifier(run: Run) -> bool:

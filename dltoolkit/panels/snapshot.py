@@ -52,7 +52,11 @@ def trouble(status: Status) -> str:
     colour = _COLOURS.get(status.label, "#9a6700")
     style = f"border-left:3px solid {colour};padding:2px 8px;margin:4px 0;line-height:1.5;white-space:pre-wrap"
     reason = f'<div style="{style}">{as_text(status.reason)}</div>' if status.reason else ""
-    return reason + (f"<details><summary>Traceback</summary>{pre_html(status.error)}</details>" if status.error else "")
+    return reason + (
+        f"<details><summary>Traceback</summary>{pre_html(status.error, from_end=True)}</details>"
+        if status.error
+        else ""
+    )
 
 # %% ../../nbs/api/panels/01_snapshot.ipynb #bfe7b044
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ def pre_html(text: str, height: str = "340px", from_end: bool = False, selects_a
     box += ";display:flex;flex-direction:column-reverse" * from_end + ";user-select:all" * selects_all
     lines = text if isinstance(text, Markup) else as_text(re.sub(r"\x1b\[[0-9;]*\w", "", text))
     style = "margin:0;line-height:1.35;font-size:12px;white-space:pre-wrap;overflow-wrap:anywhere"
-    style += ";word-break:normal;background:none"
+    style += ";flex:none;word-break:normal;background:none"
     return Markup(f'<div style="{box}"><pre style="{style}">{lines}</pre></div>')
 
 

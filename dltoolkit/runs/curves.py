@@ -49,6 +49,7 @@ def thinned(values: np.ndarray) -> np.ndarray:
 def smoothed(values: np.ndarray, amount: float) -> np.ndarray:
     """A centred moving mean, so that the curve does not lag. At 1, it spans a fifth of the points."""
     reach, places = max(1, round(amount**2 * len(values) / 10)), np.arange(len(values))
+    most = 1e9 * (np.median(np.abs(values)) or 1)  # a larger spike would swallow all later terms of the running sum
     reaches = np.minimum(reach, places)  # narrower at the start, where a loss falls steeply
     low, high, sums = places - reaches, np.minimum(places + reaches + 1, len(values)), np.append(0, values.cumsum())
     return (sums[high] - sums[low]) / (high - low)

@@ -7,6 +7,7 @@ __all__ = ['list_runs']
 
 # %% ../../nbs/api/runs/18_listing.ipynb #f5601407
 import os
+import time
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,14 +31,12 @@ class Listed:
 
 def _listed(folder: str) -> Listed:
     config, status = (run := Run(folder)).config, read_status(run.path)
-    numbers = [
-        config.get("created", 0),
-        status.step,
-        status.total_steps or 0,
-        status.best.get("value") if isinstance(status.best, dict) else status.best or 0,
-    ]
-    if not (all(isinstance(number, int | float) for number in numbers) and isinstance(status.state, str)):
-        raise InputError(f"{folder} has values of the wrong kind in its {CONFIG} or {STATUS}.")
+    try:
+        time.localtime(config.get("created", 0))
+        format(status.step / (status.total_steps or 1) + (status.best["value"] if status.best else 0), "f")
+        status.state.strip()
+    except (TypeError, KeyError, AttributeError, OverflowError, ValueError, OSError):
+        raise InputError(f"{folder} has values of the wrong kind in its {CONFIG} or {STATUS}.") from None
     return Listed(run, str(config["recipe"]), config.get("created", 0), status)
 
 

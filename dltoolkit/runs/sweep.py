@@ -101,7 +101,7 @@ class Sweep:
 
     def stop(self, *, wait: bool = True, force: bool = False, timeout: float | None = None) -> Self:
         """Stop the runs that are queued, and save and stop those that are running."""
-        jobs = [Job(self.path / name) for name in self._statuses()]
+        jobs = [Job(self.path / name) for name, status in self._statuses().items() if status.is_live]
         for job in reversed(jobs):  # or a free slot could start one that is about to be stopped
             job.stop(wait=False, force=force)
         for job in jobs if wait else ():
@@ -119,7 +119,7 @@ class Sweep:
             runs = [
                 Run(self.path / name)
                 for name, status in self._statuses().items()
-                if status.state in ("stopped", "failed")
+                if status.state in ("stopped", "failed") and status.phase != "damaged"
             ]
             for run in runs:
                 check_resumable(run.path, run.config)
@@ -133,8 +133,11 @@ class Sweep:
     def _statuses(self) -> dict[str, Status]:
         statuses = {}
         for entry in self._record()["runs"]:
-            with suppress(InputError):
+            try:
                 statuses[entry["name"]] = read_status(self.path / entry["name"])
+            except InputError as error:
+                if (self.path / entry["name"]).exists():  # else it was deleted on purpose
+                    statuses[entry["name"]] = Status("failed", phase="damaged", reason=str(error))
         return statuses
 
     def __repr__(self) -> str:
