@@ -50,7 +50,8 @@ def main() -> None:
         print(f"Opening a panel on 1,000,000 events ({size / 1e6:.0f} MB): {took:.2f} s")
         with (runs[0].path / "events.jsonl").open("ab") as file:
             file.write(further)
-        print(f"Reading one further event: {1000 * seconds(runs[0]._columns):.1f} ms")
+        print(f"Reading one further event: {1000 * seconds(runs[0]._history.columns):.1f} ms")
+        print(f"Reading all its columns, for history(): {seconds(runs[1].history):.2f} s")
 
         for number in range(500):
             shutil.copytree(small, scratch / f"many/{number}", ignore=shutil.ignore_patterns("*.pt"))

@@ -105,6 +105,7 @@ def is_plain_text(view):
     return not view.locator("mjx-container").count() and not view.locator("b", has_text=re.compile("^x$")).count()
 
 
+@pytest.mark.slow
 def test_from_the_form_through_a_restart_to_a_comparison(lab, tmp_path):
     make_images(tmp_path, {"a": 40, "b": 20})
     files = sorted(tmp_path.glob("[ab]/*.png"))

@@ -25,7 +25,7 @@ import dltoolkit as dl
 from dltoolkit.cli.main import make_parser
 from dltoolkit.panels import picker
 from dltoolkit.panels.live import RunPanel
-from dltoolkit.runs.curves import smoothed
+from dltoolkit.runs.curves import smoothed, to_png
 from dltoolkit.runs.events import append_event
 from dltoolkit.runs.history import History
 from dltoolkit.runs.lock import LOCK, Lock
@@ -73,6 +73,15 @@ def test_a_long_run_keeps_its_spikes_and_is_read_once_by_all_its_views(digits_ru
     log.write_bytes(b"\n" * log.stat().st_size)  # reading any of it again would lose it
     append_event(run.path, "values", step=30_001, epoch=1, time=0, values={"train/loss": 2})
     assert dl.Run("long").history()["train/loss"].tolist() == [*losses.values(), 2]
+
+
+def test_reading_only_a_plot_s_columns_draws_the_same_picture(digits_run, monkeypatch):
+    whole = [to_png(digits_run.plot(metric)) for metric in (None, "lr", "val/auroc")]
+    monkeypatch.setattr("dltoolkit.runs.history._LONG_LOG", 0)
+    run = dl.Run(shutil.copytree(digits_run, "long"))
+    assert to_png(run.plot()) == whole[0] and len(run._history.columns()) == 7
+    assert [to_png(run.plot(metric)) for metric in ("lr", "val/auroc")] == whole[1:]
+    assert run.history().equals(digits_run.history())
 
 
 def test_a_closed_hidden_or_broken_panel_leaves_no_thread(digits_run):

@@ -21,6 +21,10 @@ os.killpg(0, 9)
 """
 
 
+def supervisor(folder):
+    return next(each for each in job_processes(folder) if "dltoolkit.worker.supervisor" in each.cmdline())
+
+
 def test_a_queue_outlives_its_kernel_and_its_failures_and_keeps_to_its_slots(tmp_path):
     assert subprocess.run([sys.executable, "-c", LAUNCH_AND_DIE], start_new_session=True).returncode == -signal.SIGKILL
     sweep, busy = dl.Sweep("sweep"), set()
@@ -66,14 +70,23 @@ def test_a_sweep_stops_whole_shows_a_lost_supervisor_and_resumes(tmp_path):
     sweep = dl.sweep(recipe, {"lr": list(torch.tensor([0.5, 0.25]))}, out="sweep", devices="cpu", max_jobs=1)
     wait_until(lambda: sweep.status == "running")
     assert {run.path.name: run.status for run in sweep.runs} == {"lr=0.5": "running", "lr=0.25": "queued"}
-    next(process for process in job_processes(tmp_path) if "dltoolkit.worker.supervisor" in process.cmdline()).kill()
+    supervisor(tmp_path).kill()
     wait_until(lambda: [run.status for run in sweep.runs] == ["running", "failed"])
 
     sweep.runs[0].stop(force=True)
     assert cli("stop", sweep.resume().path, "--force").stdout.endswith("stopped\n")
     assert [run.status for run in sweep.runs] == ["stopped"] * 2 and sweep.runs[1].history().empty
+
+    # A supervisor that sleeps through a stop and a resume must not take the new attempt for its own.
+    wait_until(lambda: not job_processes(tmp_path))
+    sweep.resume()
+    wait_until(lambda: sweep.status == "running")
+    (sleeper := supervisor(tmp_path)).suspend()
+    sweep.runs[0].stop(force=True)
+    sweep.resume(max_jobs=2)
     (tmp_path / "go").touch()
-    assert [run.status for run in sweep.resume(max_jobs=2).wait(timeout=300).runs] == ["finished"] * 2
+    sleeper.resume()
+    assert [run.status for run in sweep.wait(timeout=120).runs] == ["finished"] * 2
 
 
 def test_gpus_set_the_number_of_slots(monkeypatch):

@@ -42,7 +42,8 @@ def test_a_chexpert_shaped_set_reaches_a_mean_auroc_of_95_percent(fashion_root, 
 
 
 def test_a_fixup_resnet_18_passes_95_percent_on_digits():
-    done = cli("train", "classify", "--data", "digits", "--model", "fixup_resnet18", "--image-size", 32, "--out", "run")
+    options = ["--model", "fixup_resnet18", "--image-size", 32, "--augment", "shift"]
+    done = cli("train", "classify", "--data", "digits", *options, "--out", "run")
     assert done.returncode == 0, done.stderr
     assert json.loads(cli("evaluate", "run", "--split", "test", "--json").stdout)["accuracy"] > 0.95
 

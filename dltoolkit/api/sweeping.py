@@ -102,7 +102,7 @@ def _claimed(out: Any, prepared: dict[str, Prepared]) -> Path:
 
 
 def _record(folder: Path, entries: list[dict[str, Any]], settings: dict[str, Any]) -> None:
-    earlier = Sweep(folder)._record() if (folder / SWEEP).exists() else {"runs": entries} | settings
+    earlier: dict[str, Any] = Sweep(folder)._record() if (folder / SWEEP).exists() else {"runs": entries} | settings
     if set(earlier["runs"][0]["values"]) != set(entries[0]["values"]):
         raise InputError(
             f"{folder} holds a sweep over {', '.join(earlier['runs'][0]['values'])}. Choose another `out`."

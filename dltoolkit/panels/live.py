@@ -43,7 +43,7 @@ class RunPanel(Panel):
         self.refresh()
 
     def _refresh(self) -> bool:
-        view = self._curves.view(metric_names(self.run._columns()), read_status(self.run.path).monitor)
+        view = self._curves.view(metric_names((status := read_status(self.run.path)).latest), status.monitor)
         self._snapshot = snapshot = Snapshot.take(self.run, self._snapshot, **view)
         self._heading.value, self._trouble.value = snapshot.html, trouble(snapshot.status)
         self._curves.picture.value = snapshot.png

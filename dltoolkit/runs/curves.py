@@ -51,7 +51,11 @@ def smoothed(values: np.ndarray, amount: float) -> np.ndarray:
     reach, places = max(1, round(amount**2 * len(values) / 10)), np.arange(len(values))
     most = 1e9 * (np.median(np.abs(values)) or 1)  # a larger spike would swallow all later terms of the running sum
     reaches = np.minimum(reach, places)  # narrower at the start, where a loss falls steeply
-    low, high, sums = places - reaches, np.minimum(places + reaches + 1, len(values)), np.append(0, values.cumsum())
+    low, high, sums = (
+        places - reaches,
+        np.minimum(places + reaches + 1, len(values)),
+        np.append(0, values.clip(-most, most).cumsum()),
+    )
     return (sums[high] - sums[low]) / (high - low)
 
 # %% ../../nbs/api/runs/15_curves.ipynb #e9c6eb13
@@ -82,7 +86,7 @@ def _mark_best(axes: Axes, name: str, status: Status, colour: Any, is_labelled: 
 
 def _plots(metric: str | None, known: list[str], monitor: str | None, height: float = 3) -> dict[str, Axes]:
     chosen = (metric or monitor or "loss").removeprefix("val/").removeprefix("train/")
-    if metric and known and chosen not in known:
+    if metric and known and chosen not in (*known, "loss"):
         raise InputError(f"Nothing called {metric!r} has been logged. {suggestion(chosen, known)}")
     names, figure = list(dict.fromkeys(["loss", chosen])), Picture(figsize=(9, height), dpi=100, facecolor="white")
     # Quicker than a layout engine.
@@ -111,7 +115,7 @@ def draw_curves(
     columns: Columns, status: Status, metric: str | None = None, smoothing: float = 0, log: bool = False
 ) -> Any:
     """The curves of one run."""
-    for name, axes in _plots(metric, metric_names(columns), status.monitor).items():
+    for name, axes in _plots(metric, metric_names([*columns, *status.latest]), status.monitor).items():
         _line(axes, columns, name, smoothing, color=_TRAINING)
         _line(axes, columns, f"train/{name}", smoothing, color=_TRAINING, label="training")
         _line(axes, columns, f"val/{name}", smoothing, color=_VALIDATION, label="validation")

@@ -47,6 +47,10 @@ class EventReader:
                 if len(lines) < len(block):
                     return
 
+    def unread(self) -> int:
+        """How many bytes are still to be read."""
+        return max(0, self._path.stat().st_size - self._offset)
+
     def read(self) -> list[dict[str, Any]]:
         """The events written since the last call."""
         return [event for block in self.blocks() for line in block.split(b"\n") if (event := parse_event(line))]

@@ -6,17 +6,20 @@
 __all__ = []
 
 # %% ../../nbs/api/runs/19_history.ipynb #362adbc6
+import itertools
 import math
+import operator
 import struct
 import threading
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from dltoolkit.runs.events import EventReader, parse_event
+from dltoolkit.runs.events import EVENTS, EventReader, parse_event
 
 Columns = dict[str, np.ndarray]
 _POSITION = ("step", "epoch", "time")
@@ -27,14 +30,14 @@ def _key(name: str) -> str:
 
 
 class _Decoder:
-    def __init__(self) -> None:
-        self.names: list[str] = []
+    def __init__(self, only: tuple[str, ...]) -> None:
+        self.names, self._takes_all = list(only), not only
         self._make()
 
     def _make(self) -> None:
         fields = {f"value{number}": _key(name) for number, name in enumerate(self.names)}
         numbers: Any = [(field, float | None, math.nan) for field in fields]
-        values = msgspec.defstruct("Values", numbers, rename=fields, forbid_unknown_fields=True, gc=False)
+        values = msgspec.defstruct("Values", numbers, rename=fields, forbid_unknown_fields=self._takes_all, gc=False)
         event: Any = [
             ("kind", str),
             ("step", int, 0),
@@ -55,7 +58,7 @@ class _Decoder:
                     _key(name): float(value) if isinstance(value, int | float) else None
                     for name, value in values.items()
                 }
-                self.names += [name for name in values if name not in self.names]
+                self.names += [name for name in values if self._takes_all and name not in self.names]
         self._make()
         return [record for record in map(self._record, events) if record]
 
@@ -66,23 +69,25 @@ class _Decoder:
             return None
 
 
-def _as_rows(events: list[Any], width: int) -> np.ndarray:
-    as_tuple, pack = msgspec.structs.astuple, struct.Struct(f"{width}d").pack
-    rows = []
-    for event in events:
-        values = (event.step, event.epoch, event.time, *as_tuple(event.values))
-        try:
-            rows.append(pack(*values))  # several times quicker than giving NumPy the numbers
-        except struct.error:
-            rows.append(pack(*(math.nan if value is None else value for value in values)))
-    return np.frombuffer(b"".join(rows)).reshape(-1, width)
+def _as_array(records: list[Any], numbers: Callable[[Any], tuple[Any, ...]]) -> np.ndarray:
+    width = len(numbers(records[0]))
+    try:  # several times quicker than giving NumPy the numbers, and it leaves the garbage collector idle
+        packed = b"".join(itertools.starmap(struct.Struct(f"{width}d").pack, map(numbers, records)))
+    except struct.error:  # one is None
+        return np.array(list(map(numbers, records)), float)
+    return np.frombuffer(packed).reshape(len(records), width)
+
+
+def _as_rows(events: list[Any]) -> np.ndarray:
+    values = _as_array([event.values for event in events], msgspec.structs.astuple)
+    return np.hstack([_as_array(events, operator.attrgetter(*_POSITION)), values])
 
 # %% ../../nbs/api/runs/19_history.ipynb #9fe6c79e
 class History:
-    """The values logged in a folder. Each call reads only the events that are new."""
+    """The values logged in a folder, or `only` some of them. Each call reads just the events that are new."""
 
-    def __init__(self, folder: Path) -> None:
-        self._reader, self._decoder, self._lock = EventReader(folder), _Decoder(), threading.Lock()
+    def __init__(self, folder: Path, only: tuple[str, ...] = ()) -> None:
+        self._reader, self._decoder, self._lock = EventReader(folder), _Decoder(only), threading.Lock()
         self._table, self._length = np.empty((0, len(_POSITION))), 0
 
     def columns(self) -> Columns:
@@ -122,12 +127,13 @@ class History:
     def _append(self, events: list[Any]) -> None:
         if not events:
             return
-        rows, old = _as_rows(events, len(_POSITION) + len(self._decoder.names)), self._length
+        rows, old = _as_rows(events), self._length
         reached = np.maximum.accumulate(np.append(self._table[old - 1, 0] if old else -math.inf, rows[:, 0]))
         is_first = rows[:, 0] > reached[:-1]
         self._length += int(is_first.sum())
         if self._length > len(self._table) or rows.shape[1] > self._table.shape[1]:
-            before, self._table = self._table[:old], np.empty((4 * self._length, rows.shape[1]))
+            room = 2 * self._length + self._reader.unread() // 200  # so that a long log is not copied as it is read
+            before, self._table = self._table[:old], np.empty((room, rows.shape[1]))
             self._table[:old, : before.shape[1]], self._table[:old, before.shape[1] :] = before, math.nan
         self._table[old : self._length] = rows[is_first]
         joins = ~is_first & (rows[:, 0] == reached[1:])
@@ -136,9 +142,12 @@ class History:
         self._table[places[row], column + len(_POSITION)] = added[row, column]
 
 # %% ../../nbs/api/runs/19_history.ipynb #d28c0975
-_SHARED: weakref.WeakValueDictionary[tuple[Path, str], History] = weakref.WeakValueDictionary()
+_SHARED: weakref.WeakValueDictionary[tuple[Any, ...], History] = weakref.WeakValueDictionary()
+_LONG_LOG = 50 * 2**20  # bytes
 
 
-def shared_history(folder: Path, run_id: str) -> History:
+def shared_history(folder: Path, run_id: str, needed: tuple[str, ...] = ()) -> History:
     """The history of the run `run_id`. A folder that is overwritten gets another id."""
-    return _SHARED.setdefault((folder, run_id), History(folder))
+    is_long = (folder / EVENTS).exists() and (folder / EVENTS).stat().st_size > _LONG_LOG
+    only = needed if is_long and (folder, run_id, ()) not in _SHARED else ()
+    return _SHARED.setdefault((folder, run_id, only), History(folder, only))

@@ -35,23 +35,23 @@ def enqueue(folder: Path, jobs: list[tuple[Path, Lock]], where: Placement, max_j
 # %% ../../nbs/api/runs/20_queueing.ipynb #3eb4f7bc
 def supervise(folder: Path, jobs: dict[Path, Lock], where: Placement, max_jobs: int) -> None:
     """Start each of `jobs` in turn, and return when all have ended."""
-    waiting, running, turn = deque(jobs), list[Path](), None
+    waiting, running, turn = deque(jobs), dict[Path, int](), None
     while waiting or running:
         for path in [path for path in waiting if _is_withdrawn(path)]:
             waiting.remove(path)
             jobs[path].close()
-        running = [path for path in running if _is_running(path)]
+        running = {path: attempt for path, attempt in running.items() if _is_running(path, attempt)}
         turn = turn or Lock.take(folder / LOCK, patience=0)
         while turn and waiting and len(running) < max_jobs:
-            running.append(path := waiting.popleft())
-            with jobs[path], suppress(OSError, InputError):  # without its lock, it shows as failed
+            with jobs[path := waiting.popleft()], suppress(OSError, InputError):  # without its lock, it shows as failed
+                running[path] = read_status(path).attempt
                 start_agent(path, "holder", where, [jobs[path].descriptor])
         time.sleep(0.3)
 
 
-def _is_running(path: Path) -> bool:
-    with suppress(InputError):
-        return bool(is_locked(path / LOCK)) or read_status(path).is_live
+def _is_running(path: Path, attempt: int) -> bool:
+    with suppress(InputError):  # a later attempt is another supervisor's, which is waiting for this one
+        return (status := read_status(path)).attempt == attempt and (status.is_live or bool(is_locked(path / LOCK)))
     return False
 
 

@@ -58,9 +58,12 @@ class Run(Job):
 
     def plot(self, metric: str | None = None, *, smoothing: float = 0, log: bool = False) -> "Figure":
         """The curves of the loss and of `metric`, by default the monitored score. `smoothing` is from 0 to 1."""
-        from dltoolkit.runs.curves import draw_curves
+        from dltoolkit.runs.curves import draw_curves, metric_names
 
-        return draw_curves(self._columns(), read_status(self.path), metric, smoothing, log)
+        status = read_status(self.path)
+        names = [name for name in status.latest if metric_names([name]) in (["loss"], [metric or status.monitor])]
+        columns = self._columns(tuple(names) if metric is None or metric in metric_names(names) else ())
+        return draw_curves(columns, status, metric, smoothing, log)
 
     def resume(
         self,
@@ -93,10 +96,12 @@ class Run(Job):
                     start_job(self.path, lock, where)
         return self
 
-    def _columns(self) -> "Columns":
+    def _columns(self, needed: tuple[str, ...] = ()) -> "Columns":
         from dltoolkit.runs.history import shared_history
 
-        self._history = shared_history(self.path, self.config["id"])  # held, so that it lives as long as this does
+        self._history = shared_history(
+            self.path, self.config["id"], needed
+        )  # held, so that it lives as long as this does
         return self._history.columns()
 
     def __repr__(self) -> str:
