@@ -52,6 +52,8 @@ website:
           - { section: data, contents: api/data/*.ipynb }
           - { section: models, contents: api/models/*.ipynb }
           - { section: training, contents: api/training/*.ipynb }
+          - { section: fidelity, contents: api/fidelity/*.ipynb }
+          - { section: diffusion, contents: api/diffusion/*.ipynb }
           - { section: reports, contents: api/reports/*.ipynb }
           - { section: recipes, contents: api/recipes/*.ipynb }
           - { section: api, contents: api/api/*.ipynb }

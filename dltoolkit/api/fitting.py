@@ -24,6 +24,7 @@ from dltoolkit.recipes.recipe import Plan, Recipe
 from dltoolkit.runs.attempt import Attempt, begin_attempt
 from dltoolkit.runs.devices import Devices, place
 from dltoolkit.runs.failures import failure_from
+from dltoolkit.runs.inputs import kept_inputs
 from dltoolkit.runs.placement import Placement, outside_rank, placement
 from dltoolkit.runs.run import Run
 from dltoolkit.runs.slots import holding_devices
@@ -72,7 +73,8 @@ def fit(
         if attempt and (held := stack.enter_context(holding_devices(where, attempt.keep_waiting))):
             attempt.got(held)
             with torch.cuda.device(held[0] if where.uses_gpus else -1), deferred_interrupts() as interrupted:
-                train_run(run.path, prepared.plan, torch.device(held[0]), interrupted, [BarObserver()])
+                plan = dataclasses.replace(prepared.plan, inputs=kept_inputs(run.path))
+                train_run(run.path, plan, torch.device(held[0]), interrupted, [BarObserver()])
                 stack.close()  # the outcome is written before a deferred signal takes effect
     return run
 

@@ -7,7 +7,7 @@ __all__ = ['inspect_data', 'parameter_table']
 
 # %% ../../nbs/api/api/08_inspecting.ipynb #68ee0dbe
 import functools
-from typing import Any, cast
+from typing import Any
 
 import pandas as pd
 
@@ -15,11 +15,14 @@ from dltoolkit.api.preparing import prepare
 from dltoolkit.data.checking import check_splits
 from dltoolkit.data.randomness import own_randomness
 from dltoolkit.data.splits import find_splits, located
+from dltoolkit.data.unlabelled import open_pixels
 from dltoolkit.errors import InputError
 from dltoolkit.options.data import DataOptions
 from dltoolkit.recipes.classify import Classify
 from dltoolkit.recipes.classify_batches import read_inputs
 from dltoolkit.recipes.classify_build import head_layers
+from dltoolkit.recipes.diffusion import Diffusion
+from dltoolkit.recipes.diffusion_data import splits_of, with_places
 from dltoolkit.recipes.recipe import Plan, Recipe
 from dltoolkit.reports.data_report import DataReport
 from dltoolkit.runs.run import Run
@@ -27,16 +30,19 @@ from dltoolkit.training.optimizers import make_optimizer, rates_by_parameter
 from dltoolkit.training.tuning import TunedTask
 
 # %% ../../nbs/api/api/08_inspecting.ipynb #82616795
-def inspect_data(data: Any, **options: Any) -> DataReport:
-    """Count and check `data`, which takes the data options of `Classify`, or is such a recipe."""
-    given = data.replace(**options) if isinstance(data, DataOptions) else Classify(data=data, **options)
-    splits = find_splits(given := located(given))
+def inspect_data(data: Any, *, unlabelled: bool = False, **options: Any) -> DataReport:
+    """Count and check `data`, which is a recipe, or takes the data options of one. `unlabelled` data has no classes."""
+    kind = Diffusion if unlabelled else Classify
+    given: Any = data.replace(**options) if isinstance(data, DataOptions) else kind(data=data, **options)
+    is_diffusion = isinstance(given, Diffusion)
+    splits = splits_of(given := with_places(given)) if is_diffusion else find_splits(given := located(given))
     check_splits(splits, splits.samples, given.bit_depth)
     if "val" not in splits.samples:
         splits.warnings.append("There is too little data to cut a validation split from.")
     if splits.bit_depth:
         splits.notes.append(f"16-bit images are read with bit_depth={splits.bit_depth}.")
-    return DataReport(splits, functools.partial(read_inputs, cast(Classify, given.replace(bit_depth=splits.bit_depth))))
+    read = open_pixels if is_diffusion else read_inputs
+    return DataReport(splits, functools.partial(read, given.replace(bit_depth=splits.bit_depth)))
 
 # %% ../../nbs/api/api/08_inspecting.ipynb #fcad55b6
 def parameter_table(recipe: Recipe | Run) -> pd.DataFrame:

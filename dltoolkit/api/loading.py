@@ -31,7 +31,7 @@ def load(
     ema: bool = True,
     wait: bool = True,
 ) -> Any:
-    """The trained model of `run`, with `.model`, `.evaluate` and, for a classifier, `.predict`.
+    """The trained model of `run`, with `.model`, `.evaluate`, and `.predict` or `.sample`.
 
     It waits for the run to end, unless `wait` is False. `device` is by default a GPU, if there is one.
     `checkpoint` may be the step of one that was kept. If the run has a moving average, that is loaded, unless `ema` is

@@ -19,6 +19,7 @@ from dltoolkit.errors import InputError
 from dltoolkit.options.declarations import imported
 from dltoolkit.recipes.recipe import Plan, Recipe
 from dltoolkit.runs.folder import write_code, write_run
+from dltoolkit.runs.inputs import keep_inputs
 from dltoolkit.runs.status import STATUS, read_status
 from dltoolkit.usercode.fingerprint import fingerprint
 from dltoolkit.usercode.packing import Parcel, pack
@@ -37,8 +38,8 @@ def _with_checked_optimizer(recipe: Recipe) -> Recipe:
     from dltoolkit.training.schedules import Schedule
     from dltoolkit.training.task import Progress
 
-    for name in ("optimizer", "scheduler"):
-        if isinstance(path := getattr(recipe, name), str) and ("." in path or ":" in path):
+    for name in ("optimizer", "scheduler", "sampler"):
+        if isinstance(path := getattr(recipe, name, None), str) and ("." in path or ":" in path):
             found = imported(path)
             recipe = recipe.replace(**{name: found}) if local_file(found.__module__) else recipe
     if recipe.model_fields_set & {"optimizer", "optimizer_args", "scheduler", "scheduler_args", "scheduler_interval"}:
@@ -85,6 +86,7 @@ class Prepared:
                 versions[package] = importlib.metadata.version(package)
         if self.parcel:
             write_code(folder, self.parcel.files, self.parcel.index)
+        keep_inputs(folder, self.plan.inputs)
         write_run(folder, self.config() | {"versions": versions}, self.plan.manifest)
 
 

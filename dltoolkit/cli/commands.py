@@ -73,6 +73,7 @@ def _report(run: Run) -> None:
             ["best step", status.best["step"]],
             *([name, value] for name, value in best.items() if name.startswith("val/")),
         ]
+    rows += [[name, value] for name, value in status.latest.items() if name.startswith("final/")]
     with suppress(OSError):  # the folder may be read-only
         with replacing(run.path / "curves.png") as file:
             file.write(to_png(run.plot()))
@@ -147,9 +148,34 @@ def predict(run: str, paths: list[str], checkpoint: Any, device: str | None, thr
     print_predictions(list(predictions), predictions.itertuples(index=False, name=None))
 
 
-def _method(trained: Any, name: str) -> Any:
+def sample(run: str, checkpoint: Any, device: str | None, out: str, **what: Any) -> None:
+    """Draw images from a diffusion run, as PNG files."""
+    trained = _load(run, checkpoint, device)
+    try:
+        files = _method(trained, "save_samples", "`sample` is for diffusion runs")(out=out, **what)
+    except KeyboardInterrupt:
+        say("Stopped. The same command will draw the rest.")
+        raise
+    print(table([["images", len(files)], ["folder", out]]))
+
+
+def fid(a: str, b: str | None, save: str | None, json: bool, **options: Any) -> None:
+    """Give the Fréchet distance between two sets of images, or save the statistics of one."""
+    if (b is None) == (save is None):
+        raise InputError("Give two sets of images to compare, or one and --save FILE.npz to keep its statistics.")
+    from dltoolkit.api import fid as scoring
+
+    if save:
+        print(scoring.save_statistics(a, save, **options))
+    else:
+        scores = scoring.fid(a, b, **options)
+        print(to_json(scores, indent=2) if json else scores_text(scores))
+
+
+def _method(trained: Any, name: str, purpose: str = "") -> Any:
     if not hasattr(trained, name):
-        raise InputError(f"`{name}` is for classifiers, and this is a {trained.run.config['recipe']} run.")
+        purpose = purpose or f"`{name}` is for classifiers"
+        raise InputError(f"{purpose}, and this is a {trained.run.config['recipe']} run.")
     return getattr(trained, name)
 
 

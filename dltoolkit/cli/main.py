@@ -20,6 +20,8 @@ from dltoolkit.api.claiming import IfExists
 from dltoolkit.cli import commands
 from dltoolkit.errors import InputError, JobError, suggestion
 from dltoolkit.options.data import DataOptions
+from dltoolkit.options.diffusion import SamplingOptions
+from dltoolkit.options.fid import FidOptions
 from dltoolkit.options.flags import add_flags
 from dltoolkit.options.text import pairs
 from dltoolkit.recipes.recipe import BUILT_IN, recipe_named
@@ -73,6 +75,30 @@ def _evaluation_flags(parser: argparse.ArgumentParser) -> None:
     _checkpoint_flags(parser)
 
 
+def _sampling_flags(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Sampling options that are left out are the run's own."
+    add = functools.partial(parser.add_argument, default=argparse.SUPPRESS)
+    add("--n", required=True, help="How many images.")
+    add("--out", required=True, metavar="DIR", help="Their folder. Any that are there already are kept.")
+    add("--seed", help="Image i depends on this and on i alone. Default: 0.")
+    add("--label", help="A class, by name or number; by default they take turns.")
+    add_flags(parser, SamplingOptions)
+    add("--trajectories", metavar="DIR", help="Also write each image's way from noise there, as a strip.")
+    add("--frames", action="store_true", help="Write each of those as a folder of frames instead.")
+    add("--batch-size", help="Images that a process draws at once.")
+    add("--nproc", type=int, help="Processes to share the work. Default: 1.")
+    _checkpoint_flags(parser)
+
+
+def _fid_flags(parser: argparse.ArgumentParser) -> None:
+    kinds = "A folder, a named set (cifar10, cifar10/test), a diffusion run, its data (RUN/train), or a .npz file."
+    parser.add_argument("a", metavar="A", help=kinds)
+    parser.add_argument("b", metavar="B", nargs="?", help="The same.")
+    parser.add_argument("--save", metavar="FILE.npz", help="Save the statistics of A there, in place of a comparison.")
+    parser.add_argument("--json", action="store_true", help="Print JSON.")
+    add_flags(parser, FidOptions)
+
+
 def _thresholds(text: str) -> Any:
     with suppress(ValueError):
         return {name: float(value) for name, value in pairs(text)} if "=" in text else float(text)
@@ -121,6 +147,7 @@ def make_parser() -> argparse.ArgumentParser:
     data = command(commands.data, takes_run=False)
     data.add_argument("data", metavar="DATA", help="Class folders, a label table, or a set's name.")
     add_flags(data, DataOptions, without=["data"])
+    data.add_argument("--unlabelled", action="store_true", help="Take the images as they are, with no classes.")
     data.add_argument("--json", action="store_true", help="Print JSON.")
 
     _evaluation_flags(command(commands.evaluate))
@@ -139,6 +166,9 @@ def make_parser() -> argparse.ArgumentParser:
     predict.add_argument("paths", metavar="PATH", nargs="+", help="Image files, or folders of them.")
     predict.add_argument("--thresholds", type=_thresholds, help=f"{choices} Default: 0.5.")
     _checkpoint_flags(predict)
+
+    _sampling_flags(command(commands.sample))
+    _fid_flags(command(commands.fid, takes_run=False))
 
     command(commands.ls, takes_run=False).add_argument("folder", metavar="DIR", nargs="?", help="Default: runs.")
     command(commands.stop).add_argument("--force", action="store_true", help="Kill it now; the last checkpoint stands.")

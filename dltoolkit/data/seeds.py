@@ -7,6 +7,8 @@ __all__ = []
 
 # %% ../../nbs/api/data/02_seeds.ipynb #e072abe2
 import hashlib
+import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -36,3 +38,12 @@ def uniform(seeds: Tensor, count: int, purpose: str) -> Tensor:
     """`count` numbers in [0, 1) for each seed, as float32 [count, N] on the seeds' device."""
     counters = torch.arange(count, device=seeds.device)[:, None]
     return _shift(split_mix(seeds ^ derive_seed(purpose), counters), 40).float() / 2**24
+
+# %% ../../nbs/api/data/02_seeds.ipynb #8f8f0237
+def normal(seeds: Tensor, shape: Sequence[int], purpose: str) -> Tensor:
+    """Standard normal noise for each seed, as float32 [N, *shape] on the seeds' device."""
+    count = math.prod(shape)
+    bits = split_mix((seeds ^ derive_seed(purpose))[:, None], torch.arange(-(-count // 2), device=seeds.device))
+    radius = (-2 * ((_shift(bits, 32).float() + 0.5) / 2**32).log()).sqrt()
+    angle = (bits & (2**24 - 1)).float() * (2 * math.pi / 2**24)
+    return torch.cat([radius * angle.cos(), radius * angle.sin()], dim=1)[:, :count].reshape(len(seeds), *shape)

@@ -126,14 +126,14 @@ def _add_class_folders(splits: Splits, split: str, root: Path) -> set[str]:
         splits.warnings.append(
             "Splits inside class folders are pooled. To keep them, sort the images as train/CLASS/IMAGE."
         )
-    _ignore(splits, split, root, scan.ignored, "not a supported image in a class folder")
-    _ignore(
+    note_ignored(splits, split, root, scan.ignored, "not a supported image in a class folder")
+    note_ignored(
         splits, None, root, outside_splits(root, parts) if parts and is_first else [], "not a split with class folders"
     )
     return set(parts)
 
 
-def _ignore(splits: Splits, split: str | None, root: Path, names: list[str], reason: str) -> None:
+def note_ignored(splits: Splits, split: str | None, root: Path, names: list[str], reason: str) -> None:
     if names:
         cure = f" {HEIC_CURE}." if any(name.lower().endswith(HEIC) and name.count("/") for name in names) else ""
         splits.notes.append(

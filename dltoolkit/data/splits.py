@@ -94,7 +94,7 @@ def _cut(splits: Splits, options: DataOptions) -> None:
         what = f"fold {options.fold} of the {options.folds} folds of training{joined}"
     else:
         train, val = stratified_cut(samples, options.val_fraction, seed)
-        what = f"{options.val_fraction * 100:g}% of {'training' if splits.multi_label else 'each training class'}"
+        what = f"{options.val_fraction * 100:g}% of {'training' if splits.multi_label or len(splits.classes) == 1 else 'each training class'}"
     if train and val:
         splits.samples |= {"train": train, "val": val}
         splits.notes.append(
@@ -172,6 +172,11 @@ def find_splits(options: DataOptions) -> Splits:
             if not (split == "test" and given is None and splits.rows and not is_table(options.data)):
                 raise
             splits.warnings.append(f"The test table is left out. {error}")
+    return settle_splits(splits, options)
+
+
+def settle_splits(splits: Splits, options: DataOptions) -> Splits:
+    """Check the `splits` that the data came with, and cut any that it lacks."""
     _check_options(splits, options)
     with_groups(splits, options)
     _check_apart(splits)

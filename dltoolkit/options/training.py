@@ -35,7 +35,10 @@ class TrainingOptions(Options):
     warmup: float | None = Field(None, ge=0, description="Warm-up, as a share of the run or, from 1 up, in steps.")
     max_grad_norm: float | None = Field(None, gt=0, description="Clip the gradient to this norm.")
     ema: float | None = Field(
-        None, gt=0, lt=1, description="Decay of a moving average of the weights, which is what is evaluated."
+        None,
+        ge=0,
+        lt=1,
+        description="Decay of a moving average of the weights, which is what is evaluated; 0 for none.",
     )
 
     micro_batch_size: Count | None = Field(

@@ -21,8 +21,6 @@ from dltoolkit.recipes.recipe import Recipe
 from dltoolkit.reports.text import as_text
 from dltoolkit.usercode.packing import is_placeholder, is_plain, placeholder
 
-USUAL = ("model", "image_size", "epochs", "batch_size", "lr")  # what most jobs set, and recipes otherwise pick
-
 # %% ../../nbs/api/panels/12_fields.ipynb #d492768e
 def _choices(annotation: Any) -> list[Any] | None:
     if annotation in (bool, type(None)):
@@ -63,8 +61,8 @@ class OptionField:
             options += [("none", "None")] * (is_fixed and type(None) in typing.get_args(declared.annotation))
             self.input = widgets.Dropdown(options=options, layout=layout)
         else:
-            self.input = (widgets.Combobox if name == "model" else widgets.Text)(
-                placeholder=hint or ("automatic" if name in USUAL else " "), layout=layout
+            self.input = (widgets.Combobox if name == "model" and name in kind._usual else widgets.Text)(
+                placeholder=hint or ("automatic" if name in kind._usual else " "), layout=layout
             )
         label, self._help, self._error = text_box(), text_box("dlt-hint"), text_box()
         label.value, self._help.value = (

@@ -24,7 +24,7 @@ from dltoolkit.errors import InputError, suggestion
 from dltoolkit.options.config_files import read_options
 from dltoolkit.options.flags import declared
 from dltoolkit.options.spelling import command_line
-from dltoolkit.panels.fields import USUAL, OptionField
+from dltoolkit.panels.fields import OptionField
 from dltoolkit.panels.live import RunPanel
 from dltoolkit.panels.panel import Panel
 from dltoolkit.panels.picker import DevicePicker
@@ -38,6 +38,11 @@ _TITLES = {
     "TrainingOptions": "Training",
     "Recipe": "Job",
     "Classify": "Model, augmentation and loss",
+    "Diffusion": "Images and model",
+    "UNetOptions": "U-Net",
+    "DenoisingOptions": "Noise and loss",
+    "SamplingOptions": "Sampling",
+    **dict.fromkeys(["ScoringOptions", "ExtractorOptions"], "Fréchet score"),
 }
 
 # %% ../../nbs/api/panels/14_form.ipynb #daa99309
@@ -46,7 +51,7 @@ def _sections(kind: type[Recipe]) -> dict[str, list[str]]:
     owners = {name: base for base in kind.__mro__ for name in vars(base).get("__annotations__", {})}
     own = [name for name in options if owners[name] is kind]
     first = [name for name in options if options[name].is_required()] + own * (len(own) <= 8)
-    sections = {"": list(dict.fromkeys(first + [name for name in USUAL if name in options]))}
+    sections = {"": list(dict.fromkeys(first + [name for name in kind._usual if name in options]))}
     for name in sorted((name for name in options if name not in sections[""]), key=lambda name: owners[name] is Recipe):
         sections.setdefault(_TITLES.get(owners[name].__name__, owners[name].__name__), []).append(name)
     return sections

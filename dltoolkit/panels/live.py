@@ -14,6 +14,7 @@ import ipywidgets as widgets
 from dltoolkit.panels.page import classifier_html, is_classifier, options_html, save_html
 from dltoolkit.panels.panel import Panel
 from dltoolkit.panels.previews import Previews
+from dltoolkit.panels.sampling import SamplingForm
 from dltoolkit.panels.snapshot import Snapshot, trouble
 from dltoolkit.panels.style import CurveControls, button, set_shown, text_box
 from dltoolkit.reports.text import as_text, pre_html
@@ -32,7 +33,8 @@ class RunPanel(Panel):
         self._heading, self._trouble = text_box(flex="1"), text_box()
         self._curves, self._previews = CurveControls(self.refresh), Previews(run.path)
         self._pages = {"Curves": self._curves.widget, "Previews": self._previews.widget}
-        self._pages |= {title: text_box() for title in ("Report", "Log", "Options")}
+        self._pages |= {"Sample": widgets.VBox()} | {title: text_box() for title in ("Report", "Log", "Options")}
+        self._sampling: tuple[str, SamplingForm] | None = None
         self._tabs = widgets.Tab(layout={"margin": "4px 0 0"})
         self._tabs.observe(self._pressed_tab, "selected_index")
         self._stop = button("Stop", "Save a checkpoint and stop", self._pressed(self._ask_to_stop))
@@ -50,13 +52,14 @@ class RunPanel(Panel):
         self._show_buttons(snapshot.status)
         absent = {
             "Previews": not self._previews.update(),
+            "Sample": snapshot.status.is_live or not (self.run.config.get("generates") and snapshot.status.step),
             "Report": snapshot.status.is_live or not is_classifier(self.run),
         }
         if (titles := tuple(title for title in self._pages if not absent.get(title))) != self._tabs.titles:
             open_tab = self._open_tab()
             self._tabs.children, self._tabs.titles = [self._pages[title] for title in titles], titles
             self._tabs.selected_index = titles.index(open_tab) if open_tab in titles else 0
-        if self._open_tab() in ("Report", "Options") and self._run_id != self.run.config["id"]:
+        if self._open_tab() in ("Sample", "Report", "Options") and self._run_id != self.run.config["id"]:
             self._tabs.selected_index = 0  # the folder was overwritten, and these tabs show the run before
         self._run_id = self.run.config["id"]
         if self._open_tab() == "Log":
@@ -80,6 +83,9 @@ class RunPanel(Panel):
 
     def _fill_tab(self) -> None:
         self.refresh()
+        if self._open_tab() == "Sample" and (not self._sampling or self._sampling[0] != self._run_id):
+            self._sampling = self._run_id, SamplingForm(self.run, self._pressed)
+            self._pages["Sample"].children = [self._sampling[1].widget]
         if self._open_tab() == "Options":
             self._pages["Options"].value = options_html(self.run)
         if self._open_tab() == "Report" and self._reported != (

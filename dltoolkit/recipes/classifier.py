@@ -27,6 +27,7 @@ from dltoolkit.data.randomness import own_randomness
 from dltoolkit.data.samples import Samples
 from dltoolkit.data.tables import is_table
 from dltoolkit.errors import InputError, name_some
+from dltoolkit.models.catalogue import classifier_parameters
 from dltoolkit.recipes.classify_batches import read_inputs
 from dltoolkit.recipes.classify_data import same_files
 from dltoolkit.recipes.trained import Trained
@@ -44,7 +45,7 @@ from dltoolkit.runs.progress import say
 from dltoolkit.training.scoring import evaluating
 
 # %% ../../nbs/api/recipes/09_classifier.ipynb #6ee7406c
-def _each_image(given: Any, prepared_shape: tuple[int, ...] | None) -> Iterator[str | Image.Image | Tensor]:
+def each_image(given: Any, prepared_shape: tuple[int, ...] | None) -> Iterator[str | Image.Image | Tensor]:
     if isinstance(given, pd.DataFrame) or (isinstance(given, str | os.PathLike) and is_table(os.fspath(given))):
         raise InputError(
             "predict takes images, not a table. Give its column of paths, or score it with evaluate(data=...)."
@@ -61,7 +62,7 @@ def _each_image(given: Any, prepared_shape: tuple[int, ...] | None) -> Iterator[
             yield from map(channels_first, array if array.ndim == 4 else [array])
     elif isinstance(given, Iterable) and not isinstance(given, bytes):
         for item in given:
-            yield from _each_image(item, prepared_shape)
+            yield from each_image(item, prepared_shape)
     else:
         raise InputError(f"Cannot predict on a {type(given).__name__}. Give paths, PIL images or uint8 arrays.")
 
@@ -144,6 +145,20 @@ class Classifier(Trained):
             scores["intervals"] = bootstrap_intervals(outputs, samples.groups, cuts, bootstrap, confidence, seed)
         return Report(scores, outputs, cuts, samples, functools.partial(read_inputs, plan.recipe))  # type: ignore[arg-type]
 
+    def features(self, images: Any) -> Tensor:
+        """What the model's last layer reads of each image, as [N, D]. `images` are as for `predict`."""
+        weights, read = classifier_parameters(self.model), list[Tensor]()
+        layers = [layer for layer in self.model.modules() if weights and getattr(layer, "weight", None) is weights[0]]
+        if not layers:
+            raise InputError(f"{type(self.model).__name__} has no Linear or Conv2d last layer to take features from.")
+
+        def keep(_layer: Any, inputs: tuple[Tensor, ...]) -> None:
+            read.append((inputs[0].mean((2, 3)) if inputs[0].ndim == 4 else inputs[0].flatten(1)).cpu())
+
+        with layers[0].register_forward_pre_hook(keep):
+            self._logits(images)
+        return torch.cat(read)
+
     def _thresholds(
         self, given: Any, validation: Outputs | None = None, data_root: Any = None, nproc: int = 1
     ) -> Tensor | None:
@@ -162,7 +177,7 @@ class Classifier(Trained):
         reading = Reading(options.get("bit_depth"), options.get("center_crop"))
         has_transform = bool(options["transform"] or options["val_transform"])
         transform = has_transform and (self._plan.recipe.val_transform or self._plan.recipe.transform)  # type: ignore[attr-defined]
-        items = list(_each_image(images, None if settings else tuple(self._facts["input_shape"])))
+        items = list(each_image(images, None if settings else tuple(self._facts["input_shape"])))
         if not items:
             raise InputError("There are no images to predict on.")
         preprocessing = settings and Preprocessing(**settings)

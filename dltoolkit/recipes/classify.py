@@ -6,7 +6,6 @@
 __all__ = ['Classify']
 
 # %% ../../nbs/api/recipes/03_classify.ipynb #6ea82bb6
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
@@ -16,7 +15,7 @@ from pydantic import Field, NonNegativeFloat, WrapValidator, model_validator
 from dltoolkit.options.data import DataOptions
 from dltoolkit.options.declarations import Arguments, Code, Count, NameOrCode, listed
 from dltoolkit.options.text import Patterns, Rules, pairs
-from dltoolkit.recipes.recipe import Plan, Recipe
+from dltoolkit.recipes.recipe import Plan, Recipe, without_frames
 
 if TYPE_CHECKING:
     from dltoolkit.data.batches import Batches
@@ -119,9 +118,7 @@ class Classify(DataOptions, Recipe):
         return self
 
     def objects(self) -> dict[str, Any]:
-        # The manifest keeps what a DataFrame holds, so the run needs no pickle of it.
-        frame = getattr(sys.modules.get("pandas"), "DataFrame", ())
-        return {name: value for name, value in super().objects().items() if not isinstance(value, frame)}
+        return without_frames(super().objects())
 
     def plan(self) -> Plan:
         from dltoolkit.recipes.classify_plan import make_plan

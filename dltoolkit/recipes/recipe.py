@@ -9,6 +9,7 @@ __all__ = ['Recipe', 'Plan']
 import importlib
 import json
 import os
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
@@ -20,6 +21,7 @@ from dltoolkit.options.declarations import Count, Location, Names, listed
 from dltoolkit.options.training import TrainingOptions
 from dltoolkit.runs.files import read_json
 from dltoolkit.runs.folder import MANIFEST, read_config
+from dltoolkit.runs.inputs import kept_inputs
 from dltoolkit.usercode.packing import is_placeholder, is_plain, placeholder
 from dltoolkit.usercode.unpacking import unpack
 
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
     from dltoolkit.training.task import Task
     from dltoolkit.training.warm_start import Loaded
 
-BUILT_IN = {"classify": "dltoolkit.recipes.classify", "custom": "dltoolkit.recipes.custom"}
+BUILT_IN = {name: f"dltoolkit.recipes.{name}" for name in ("classify", "diffusion", "custom")}
 _OWN_CLASS = "$recipe"
 _REGISTERED: dict[str, type["Recipe"]] = {}
 
@@ -39,6 +41,7 @@ class Recipe(TrainingOptions):
 
     name: ClassVar[str]
     on_command_line: ClassVar[bool] = True
+    _usual: ClassVar[tuple[str, ...]] = ("model", "image_size", "epochs", "batch_size", "lr")  # first in the form
 
     batch_size: Count | None = Field(None, description="Samples in each step, over all processes together.")
     workers: int | None = Field(
@@ -133,12 +136,16 @@ def recipe_names() -> list[str]:
 # %% ../../nbs/api/recipes/01_recipe.ipynb #2a9573da
 @dataclass(frozen=True)
 class Plan:
-    """A resolved `recipe`, the `facts` learnt from its data, a `manifest` of that data, and `notes` for the user."""
+    """A resolved `recipe`, the `facts` learnt from its data, a `manifest` of that data, and `notes` for the user.
+
+    `inputs` are runs or files that it builds on, by option. The run keeps copies, and its own plan names those.
+    """
 
     recipe: Recipe
     facts: dict[str, Any] = field(default_factory=dict)
     manifest: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    inputs: dict[str, Path] = field(default_factory=dict)
 
     def config(self) -> dict[str, Any]:
         """This plan's part of `config.json`."""
@@ -160,9 +167,15 @@ class Plan:
         options |= {name: objects[name] for name in missing}
         recipe = kind(**{name: value for name, value in options.items() if name in kind.model_fields})
         notes = config.pop("notes", [])
-        return cls(recipe, config, read_json(folder / MANIFEST), notes)
+        return cls(recipe, config, read_json(folder / MANIFEST), notes, kept_inputs(folder))
 
 # %% ../../nbs/api/recipes/01_recipe.ipynb #a9ca3b5b
+def without_frames(objects: dict[str, Any]) -> dict[str, Any]:
+    """The manifest keeps what a DataFrame holds, so the run needs no pickle of it."""
+    frame = getattr(sys.modules.get("pandas"), "DataFrame", ())
+    return {name: value for name, value in objects.items() if not isinstance(value, frame)}
+
+
 def picked_note(picked: dict[str, Any]) -> list[str]:
     """A plan's note on the options that it `picked`, if there are any."""
     return [f"Picked {', '.join(f'{name}={value!r}' for name, value in picked.items())}."] if picked else []

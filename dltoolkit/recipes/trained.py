@@ -19,25 +19,21 @@ from torch import nn
 from dltoolkit.data.randomness import own_randomness
 from dltoolkit.data.seeds import derive_seed
 from dltoolkit.errors import InputError, suggestion
+from dltoolkit.metrics.meter import gather
 from dltoolkit.models.own import instantiate
 from dltoolkit.options.declarations import path_as_text
 from dltoolkit.recipes.recipe import Plan
+from dltoolkit.recipes.side_jobs import REQUEST, RESULT, WEIGHTS, side_job
 from dltoolkit.runs.events import append_event
-from dltoolkit.runs.files import read_json, write_json
-from dltoolkit.runs.folder import lock_folder, write_code, write_run
-from dltoolkit.runs.job import Job
-from dltoolkit.runs.launcher import check_launch, start_job
-from dltoolkit.runs.placement import placement
+from dltoolkit.runs.files import read_json
 from dltoolkit.runs.run import Run
 from dltoolkit.runs.status import read_status
-from dltoolkit.training.checkpoints import load_task_weights, read_checkpoint, save_checkpoint, task_weights
+from dltoolkit.training.checkpoints import load_task_weights, read_checkpoint, save_checkpoint
 from dltoolkit.training.recorder import keep_outputs
 from dltoolkit.training.scoring import Evaluation, evaluate
 from dltoolkit.training.task import Progress, Task
 from dltoolkit.training.world import rank
-from dltoolkit.usercode.packing import pack
 
-EVALUATION_REQUEST = "evaluate.json"
 _SPLITS = ("val", "test", "train")
 
 # %% ../../nbs/api/recipes/02_trained.ipynb #0a588de1
@@ -63,7 +59,9 @@ def _given_model(model: Any, config: dict[str, Any], checkpoint: dict[str, Any],
         is_task = isinstance(model, type) and issubclass(model, Task)
         arguments = options.get("task_args" if is_task else "model_args", {})
         with own_randomness(0):
-            model = instantiate(model, arguments, offer={"num_classes": len(classes)} if classes else {})
+            model = instantiate(
+                model, arguments, config.get("model_offer", {"num_classes": len(classes)} if classes else {})
+            )
     try:
         if isinstance(model, Task):
             load_task_weights(model, checkpoint, ema)
@@ -142,7 +140,9 @@ class Trained:
         if nproc == 1:
             evaluation = _evaluate_here(plan, self._task, split, self.device)
         else:
-            evaluation = _evaluate_in_job(plan, self._task, split, nproc, self.device.type)  # any free GPUs
+            with side_job(plan, self._task, {"kind": "evaluate", "split": split}, nproc, self.device.type) as job:
+                result = read_checkpoint(job.wait().path / RESULT)
+            evaluation = Evaluation(result["scores"], result["outputs"], indices=result["indices"])
         samples = plan.manifest.get(split, {})
         scores = {"split": split, "n": evaluation.scores["n"], "step": self.step} | evaluation.scores
         scores |= {"skipped": len(samples["skipped"])} if "skipped" in samples else {}
@@ -156,36 +156,21 @@ class Trained:
         """Whether other data has samples of the run's validation split."""
         return False
 
+    @classmethod
+    def _serve(cls, plan: Plan, task: Task, request: dict[str, Any], device: torch.device) -> dict[str, Any]:
+        """One process's part in a side job, and the job's result."""
+        return vars(_evaluate_here(plan, task, request["split"], device))
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {type(self.model).__name__} at step {self.step:,}, on {self.device}>"
 
 # %% ../../nbs/api/recipes/02_trained.ipynb #698d05fa
-def _evaluate_in_job(plan: Plan, task: Task, split: str, nproc: int, devices: str) -> Evaluation:
-    check_launch()
-    where, objects = placement(nproc, devices), plan.recipe.objects()
-    parcel = pack(objects) if objects else None
-    with tempfile.TemporaryDirectory(prefix="dltoolkit-evaluate-") as name:
-        job = Job(name)
-        if parcel:
-            write_code(job.path, parcel.files, parcel.index)
-        write_run(job.path, plan.config() | {"code": parcel.fingerprints if parcel else {}}, plan.manifest)
-        write_json(job.path / EVALUATION_REQUEST, {"split": split})
-        save_checkpoint(job.path / "weights.pt", vars(task.progress) | task_weights(task))
-        with lock_folder(job.path) as lock:
-            start_job(job.path, lock, where)
-        try:
-            job.wait()
-        finally:
-            job.stop(force=True)  # if the wait was interrupted, nobody is left to read the result
-        result = read_checkpoint(job.path / "result.pt")
-    return Evaluation(result["scores"], result["outputs"], indices=result["indices"])
-
-
-def serve_evaluation(folder: Path, device: torch.device) -> None:
-    """One process's part in the evaluation job in `folder`."""
+def serve_request(folder: Path, device: torch.device) -> None:
+    """One process's part in the side job in `folder`."""
     plan = Plan.read(folder)
-    task = _restore_task(plan, read_checkpoint(folder / "weights.pt"), device)
-    evaluation = _evaluate_here(plan, task, read_json(folder / EVALUATION_REQUEST)["split"], device)
+    task = _restore_task(plan, read_checkpoint(folder / WEIGHTS), device)
+    result = plan.recipe.trained_class()._serve(plan, task, read_json(folder / REQUEST), device)
+    gather(None)  # the job is not finished until every process is
     if rank() == 0:
-        save_checkpoint(folder / "result.pt", vars(evaluation))
+        save_checkpoint(folder / RESULT, result)
         append_event(folder, "end", state="finished")

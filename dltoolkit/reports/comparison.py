@@ -29,6 +29,7 @@ from dltoolkit.runs.sweep import SWEEP, Sweep
 from dltoolkit.usercode.packing import is_placeholder
 
 MOST_COMPARED = 20
+_SHAPE_THE_LOSS = ("objective", "loss", "loss_weighting", "schedule", "image_size")  # of a diffusion run
 
 # %% ../../nbs/api/reports/06_comparison.ipynb #444bb309
 @functools.lru_cache(maxsize=64)  # a manifest can be large, and never changes
@@ -50,7 +51,16 @@ def _warnings(runs: dict[str, Run]) -> list[str]:
     for name, run in runs.items():
         sets.setdefault(_validation_set(run.path, run.config["id"]), []).append(name)
     told = "; ".join(f"{count:,} samples for {name_some(names, 3)}" for (_, count), names in sets.items())
-    return [f"These runs were validated on different sets, so their scores do not compare: {told}."] * (len(sets) > 1)
+    found = [f"These runs were validated on different sets, so their scores do not compare: {told}."] * (len(sets) > 1)
+    configs = [config | config["options"] for run in runs.values() if (config := run.config).get("generates")]
+    scored = [run.config for run in runs.values() if run.config["options"].get("score_samples")]
+    if len({json.dumps([config["extractor"], config["options"]["score_samples"]]) for config in scored}) > 1:
+        found.append(
+            "These runs differ in their extractor or score_samples, so their Fréchet distances do not compare."
+        )
+    if differing := [name for name in _SHAPE_THE_LOSS if len({json.dumps(config.get(name)) for config in configs}) > 1]:
+        found.append(f"These runs differ in {' and '.join(differing)}, so their losses do not compare.")
+    return found
 
 # %% ../../nbs/api/reports/06_comparison.ipynb #cefaf5e1
 def _source(run: Run) -> list[str]:

@@ -118,6 +118,8 @@ class Attempt:
     def _apply(self, event: dict[str, Any]) -> None:
         for name in event.keys() & {"phase", "step", "total_steps", "steps_per_epoch", "monitor", "best"}:
             setattr(self.status, name, event[name])
-        self.status.latest.update(event.get("values", {}))
+        if event["kind"] == "start":  # a run that goes on has no closing score yet
+            self.status.latest = {name: value for name, value in self.status.latest.items() if "final/" not in name}
+        self.status.latest.update(event.get("values", {}) | event.get("final", {}))
         if event["kind"] == "end":
             self._outcome, self._reason = event["state"], event.get("reason")

@@ -62,7 +62,8 @@ def smoothed(values: np.ndarray, amount: float) -> np.ndarray:
 def metric_names(columns: Iterable[str]) -> list[str]:
     """The metrics that a history's `columns` hold."""
     names = [name.partition("/")[2] if name.startswith(("train/", "val/")) else name for name in columns]
-    return [name for name in dict.fromkeys(names) if name not in ("step", "epoch", "time", "n")]
+    names = [name for name in names if name not in ("step", "epoch", "time", "n") and not name.startswith("final/")]
+    return list(dict.fromkeys(names))
 
 
 def _line(axes: Axes, columns: Columns, key: str, smoothing: float, **style: Any) -> None:
@@ -126,7 +127,9 @@ def draw_curves(
             shown_steps = min(status.total_steps, max(4 * status.step, 100))
             axes.set_xlim(0, 1.02 * shown_steps / status.steps_per_epoch)
         if axes.get_legend_handles_labels()[0]:
-            axes.legend(loc="upper right" if name == "loss" else "lower right", frameon=False, fontsize=9)
+            axes.legend(
+                loc="upper right" if name in ("loss", "frechet_distance") else "lower right", frameon=False, fontsize=9
+            )
     return axes.figure
 
 # %% ../../nbs/api/runs/15_curves.ipynb #534021f9

@@ -22,6 +22,7 @@ from dltoolkit.runs.status import STATUS, read_status
 
 FORMAT = 1
 CONFIG, MANIFEST = "config.json", "manifest.json"
+FINAL = "evaluations/final.json"
 CLAIM = ".claim"
 ADJUSTABLE = ("micro_batch_size", "workers", "worker_start_method")  # these only change how the work is cut up
 _CONTENTS = [
@@ -33,6 +34,7 @@ _CONTENTS = [
     "report.html",
     "checkpoints",
     "code",
+    "inputs",
     "evaluations",
     "samples",
     "logs",
@@ -152,6 +154,9 @@ def differences(folder: Path, config: dict[str, Any], manifest: dict[str, Any]) 
     ]
     if not found and held.get("init_digest") != config.get("init_digest"):
         found.append("the weights in its init_from have changed since")
+    digests = held.get("input_digests", {})
+    for name in (name for name, digest in config.get("input_digests", {}).items() if digests.get(name) != digest):
+        found = found or [f"the weights in its {name} have changed since"]
     if not found and read_json(folder / MANIFEST) != manifest:
         found.append("its data has changed since (images or labels added, removed or edited)")
     return found

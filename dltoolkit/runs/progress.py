@@ -18,9 +18,15 @@ from tqdm import tqdm
 from dltoolkit.runs.status import Status, read_status
 
 # %% ../../nbs/api/runs/10_progress.ipynb #fc01475f
+def final_values(scores: Mapping[str, Any]) -> dict[str, float]:
+    """The closing scores, without their counts and settings."""
+    return {f"final/{name}": value for name, value in scores.items() if isinstance(value, float)}
+
+
 def describe_scores(values: Mapping[str, Any], monitor: str | None) -> str:
-    """The loss and the monitored score, for training and for validation."""
-    keys = dict.fromkeys(f"{split}/{name}" for split in ("train", "val") for name in ("loss", monitor))
+    """The loss and the monitored score, for training and for validation, and any closing score."""
+    keys = [f"{split}/{name}" for split in ("train", "val") for name in dict.fromkeys(["loss", monitor])]
+    keys += [key for key in values if key.startswith("final/")]
     return ", ".join(f"{key.replace('/', ' ')} {values[key]:.4f}" for key in keys if values.get(key) is not None)
 
 
@@ -87,7 +93,7 @@ def follow_in_terminal(folder: Path) -> None:
             status = read_status(folder)
             if status.is_live and status.reason not in (None, reason):
                 say(reason := status.reason)
-            if bar is None and status.total_steps and status.phase in ("training", "evaluating", "ended"):
+            if bar is None and status.total_steps and status.phase in ("training", "evaluating", "scoring", "ended"):
                 shown = min(shown, (status.step, True))  # a resume may have gone back
                 bar = ProgressBar(shown[0], status.total_steps, status.monitor)
             if bar is not None:

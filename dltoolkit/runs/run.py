@@ -10,8 +10,8 @@ import os
 from typing import TYPE_CHECKING, Any, Self
 
 from dltoolkit.runs.devices import Devices
-from dltoolkit.runs.files import write_json
-from dltoolkit.runs.folder import CONFIG, lock_folder, read_config, taking_turns
+from dltoolkit.runs.files import read_json, write_json
+from dltoolkit.runs.folder import CONFIG, FINAL, lock_folder, read_config, taking_turns
 from dltoolkit.runs.job import Job
 from dltoolkit.runs.launcher import check_launch, join_job, start_job
 from dltoolkit.runs.placement import placement
@@ -36,6 +36,11 @@ class Run(Job):
     def config(self) -> dict[str, Any]:
         """The recipe, every resolved option, the classes, the preprocessing and the library versions."""
         return read_config(self.path)
+
+    @property
+    def final_scores(self) -> dict[str, Any] | None:
+        """The scores that closed the run, such as a Fréchet distance, with how they were made; None if it has none."""
+        return read_json(self.path / FINAL) if (self.path / FINAL).exists() else None
 
     def history(self) -> "pd.DataFrame":
         """A row for each logged step: `step`, `epoch`, `time`, `lr`, `train/...`, `val/...` and `speed/...`."""

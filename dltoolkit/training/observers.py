@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dltoolkit.metrics.meter import gather
-from dltoolkit.runs.progress import ProgressBar
+from dltoolkit.runs.progress import ProgressBar, describe_scores, final_values, say
 from dltoolkit.training.scoring import Evaluation
 from dltoolkit.training.task import Progress
 
@@ -23,13 +23,16 @@ class Observer:
         """Training begins, or goes on from a checkpoint."""
 
     def entered(self, phase: str) -> None:
-        """The trainer is now "training" or "evaluating"."""
+        """The trainer is now "training", "evaluating", or "scoring" at its close."""
 
     def logged(self, row: dict[str, Any]) -> None:
         """A window of training has ended. `row` has `step`, `epoch`, `time`, `lr`, `train/...` and `speed/...`."""
 
     def evaluated(self, row: dict[str, Any], evaluation: Evaluation, best: dict[str, Any] | None) -> None:
         """An evaluation has ended. `row` is the row just logged, with `val/...` added."""
+
+    def concluded(self, step: int, scores: dict[str, Any]) -> None:
+        """The task has closed the run with `scores`, of the weights of `step`."""
 
     def advanced(self) -> None:
         """A batch is done, in training or evaluation. Called in every process, so it must be quick."""
@@ -53,6 +56,9 @@ class BarObserver(Observer):
 
     def evaluated(self, row: dict[str, Any], evaluation: Evaluation, best: dict[str, Any] | None) -> None:
         self._bar.show(row)
+
+    def concluded(self, step: int, scores: dict[str, Any]) -> None:
+        say(describe_scores(final_values(scores), None))
 
     def ended(self) -> None:
         self._bar.close()

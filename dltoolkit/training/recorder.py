@@ -15,8 +15,10 @@ from torch import Tensor
 
 from dltoolkit.data.labelled import to_pil
 from dltoolkit.runs.events import append_event
-from dltoolkit.runs.files import replacing
+from dltoolkit.runs.files import replacing, write_json
+from dltoolkit.runs.folder import FINAL
 from dltoolkit.runs.predictions import drop_large_predictions, save_predictions
+from dltoolkit.runs.progress import final_values
 from dltoolkit.runs.status import read_status, stop_file
 from dltoolkit.training.observers import Observer
 from dltoolkit.training.scoring import Evaluation
@@ -31,6 +33,7 @@ class Recorder(Observer):
         self._stop_file = stop_file(folder, read_status(folder).attempt)
 
     def started(self, progress: Progress, monitor: str, best: dict[str, Any] | None) -> None:
+        (self._folder / FINAL).unlink(missing_ok=True)
         append_event(self._folder, "start", **vars(progress), monitor=monitor, best=best)
 
     def entered(self, phase: str) -> None:
@@ -45,6 +48,11 @@ class Recorder(Observer):
         for name, images in evaluation.previews.items():
             _save_grid(self._folder / "samples" / f"{quote(name, safe='')}-{row['step']:08d}.png", images)
         self._append_values(row, {name: value for name, value in row.items() if name.startswith("val/")}, best=best)
+
+    def concluded(self, step: int, scores: dict[str, Any]) -> None:
+        (self._folder / FINAL).parent.mkdir(exist_ok=True)
+        write_json(self._folder / FINAL, scores | {"step": step})
+        append_event(self._folder, "final", final=final_values(scores))
 
     def wants_stop(self) -> bool:
         return self._interrupted.is_set() or self._stop_file.exists()

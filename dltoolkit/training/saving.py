@@ -7,6 +7,8 @@ __all__ = []
 
 # %% ../../nbs/api/training/14_saving.ipynb #96bb6a19
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +20,7 @@ from dltoolkit.training.selection import Selection
 from dltoolkit.training.task import Task
 from dltoolkit.training.updater import Updater
 from dltoolkit.training.window import Window, diverged
-from dltoolkit.training.world import rank, world_size
+from dltoolkit.training.world import copy_from_first, rank, world_size
 
 # %% ../../nbs/api/training/14_saving.ipynb #c2000668
 @dataclass
@@ -64,6 +66,19 @@ class Saver:
                 state = state | {"ema": averaged["model"], "ema_task": averaged["task"]}
             for name in names:
                 save_checkpoint(self.folder / name, vars(self.task.progress) | task_weights(self.task) | state)
+
+    @contextmanager
+    def best_applied(self) -> Iterator[int]:
+        """Give the task the weights that `dl.load` would, for the block. Yields their step."""
+        with self.average.applied() if self.average else nullcontext():
+            held, best = copy.deepcopy(task_weights(self.task)), self.folder and self.selection.best
+            try:
+                if self.folder and best and rank() == 0:
+                    load_task_weights(self.task, read_checkpoint(self.folder / "best.pt"))
+                copy_from_first([*self.task.parameters(), *self.task.buffers()])
+                yield best["step"] if best else self.task.progress.step
+            finally:
+                load_task_weights(self.task, held)
 
     def restore(self) -> float:
         """Load `last.pt`, if there is one. Returns the seconds trained so far."""

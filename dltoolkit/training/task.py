@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from dltoolkit.data.batches import Batch
 from dltoolkit.metrics.meter import Meter
 
+Conclusion = Callable[[Callable[[], None], Callable[[], None]], dict[str, Any]]
+
 # %% ../../nbs/api/training/01_task.ipynb #f85ab43d
 @dataclass
 class Result:
@@ -77,6 +79,20 @@ class Task(nn.Module):
 
     def calibrate(self, batches: Iterable[Batch]) -> None:
         """Before each evaluation, update buffers that follow from the weights, from this process's training batches."""
+
+    def measure(self, advanced: Callable[[], None]) -> dict[str, Any]:
+        """At each evaluation, in every process: scores that need no batches. One that is not due yet is None.
+
+        Slow work should call `advanced` now and then, or the job will look stalled.
+        """
+        return {}
+
+    def conclusion(self) -> Conclusion | None:
+        """A function of `(advanced, may_stop)` that gives closing scores. Every process runs it, on the best weights.
+
+        `may_stop` leaves the function if a stop was asked for. All processes must call it equally often.
+        """
+        return None
 
     def previews(self) -> dict[str, Tensor]:
         """Named uint8 images [N, C, H, W] to save with each evaluation."""

@@ -18,6 +18,7 @@ from torch import Tensor
 from dltoolkit.errors import InputError, headline
 from dltoolkit.runs.files import to_json
 from dltoolkit.runs.folder import read_config
+from dltoolkit.runs.progress import final_values
 from dltoolkit.training.observers import Observer
 from dltoolkit.training.recorder import as_grid
 from dltoolkit.training.scoring import Evaluation
@@ -89,6 +90,7 @@ class Mirror(Observer):
         self._tracker: _Tracker | None = None
 
     def started(self, progress: Progress, monitor: str, best: dict[str, Any] | None) -> None:
+        self._progress = progress
         with self._harmlessly():
             self._tracker = _TRACKERS[self._name](self._folder, progress.step)
 
@@ -98,6 +100,9 @@ class Mirror(Observer):
     def evaluated(self, row: dict[str, Any], evaluation: Evaluation, best: dict[str, Any] | None) -> None:
         previews = {name: images for name, images in evaluation.previews.items() if name not in self._private}
         self._send(row["step"], {name: value for name, value in row.items() if name.startswith("val/")}, previews)
+
+    def concluded(self, step: int, scores: dict[str, Any]) -> None:
+        self._send(self._progress.step, final_values(scores), {})
 
     def ended(self) -> None:
         if self._tracker:

@@ -9,7 +9,7 @@ __all__ = ['Trainer']
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from dltoolkit.data.batches import Batch, Batches
 from dltoolkit.data.randomness import own_randomness, seed_globals
 from dltoolkit.data.seeds import derive_seed
 from dltoolkit.errors import InputError
+from dltoolkit.metrics.meter import gather
 from dltoolkit.options.training import TrainingOptions
 from dltoolkit.training.averaging import MovingAverage
 from dltoolkit.training.observers import BarObserver, Observer, Pacer
@@ -55,6 +56,10 @@ def _updaters(task: Task, options: TrainingOptions, selection: Selection, has_va
             raise InputError("patience, and a scheduler that follows a metric, need validation data.")
         updaters[objective.name] = Updater(objective, optimizer, schedule, options, is_alone=len(objectives) == 1)
     return updaters
+
+
+class _StoppedError(Exception):
+    pass
 
 
 def _refuse_thawing(frozen: dict[str, nn.Parameter]) -> None:
@@ -107,9 +112,9 @@ class Trainer:
                 self.task.train()
                 self._tell("entered", "training")
                 self._loop()
+                return self._is_done() and self._conclude()
         finally:
             self._tell("ended")
-        return self._is_done()
 
     def _loop(self) -> None:
         options, progress = self.options, self.progress
@@ -182,12 +187,29 @@ class Trainer:
                 if self._val
                 else Evaluation({})
             )
+            evaluation.scores |= self.task.measure(self._advance)
             evaluation.previews = self.task.previews() if rank() == 0 else {}
-        is_best = bool(self._val) and self._selection.consider(evaluation.scores, self.progress.step)
-        for updater in self._updaters.values() if self._val else []:
+        is_judged = bool(self._val) and evaluation.scores.get(self._selection.monitor, 0) is not None
+        is_best = is_judged and self._selection.consider(evaluation.scores, self.progress.step)
+        for updater in self._updaters.values() if is_judged else []:
             updater.schedule.scored(self._selection.values[-1])
         self._saver.save_evaluated(evaluation.scores, is_best, self.options.keep_checkpoints)
         return evaluation
+
+    def _conclude(self) -> bool:
+        if (conclusion := self.task.conclusion()) is None:
+            return True
+
+        def may_stop() -> None:
+            self._advance()
+            if any(gather(self._wants_stop())):
+                raise _StoppedError
+
+        self._tell("entered", "scoring")
+        with suppress(_StoppedError), self._saver.best_applied() as step, evaluating(self.task):
+            self._tell("concluded", step, conclusion(self._advance, may_stop))
+            return True
+        return False
 
     def _advance(self) -> None:
         for observer in self._observers:

@@ -38,7 +38,8 @@ def _work(folder: Path, meeting: str, rank: int, device_name: str, interrupted: 
 
     from dltoolkit.api.process import train_run
     from dltoolkit.recipes.recipe import Plan
-    from dltoolkit.recipes.trained import EVALUATION_REQUEST, serve_evaluation
+    from dltoolkit.recipes.side_jobs import REQUEST
+    from dltoolkit.recipes.trained import serve_request
     from dltoolkit.training.world import joined
     from dltoolkit.usercode.unpacking import adopt
 
@@ -47,8 +48,8 @@ def _work(folder: Path, meeting: str, rank: int, device_name: str, interrupted: 
     with joined(store, rank, size, device):
         if (folder / "code").exists():
             adopt(folder / "code")
-        if (folder / EVALUATION_REQUEST).exists():
-            serve_evaluation(folder, device)
+        if (folder / REQUEST).exists():
+            serve_request(folder, device)
         else:
             train_run(folder, Plan.read(folder), device, interrupted)
 
