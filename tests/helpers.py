@@ -15,6 +15,7 @@ from dltoolkit.options.data import DataOptions
 from dltoolkit.runs.status import read_status
 
 PROJECT = Path(__file__).resolve().parents[1]
+TINY_UNET = {"width": 8, "batch_size": 16, "sampling_steps": 3, "preview_samples": 0}
 
 
 def unavailable(reason):

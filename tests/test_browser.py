@@ -248,3 +248,27 @@ def test_two_live_views_beside_a_busy_cell_in_other_front_ends(tmp_path, program
         expect(views[0].locator(".dlt")).to_contain_text("stopped")
         assert (dl.Run("alpha").status, dl.Run("omega").status) == ("stopped", "running")
         lab.screenshot(f"{program}-ipykernel-{kernel}")
+
+
+@pytest.mark.slow
+def test_a_diffusion_run_shows_previews_as_it_trains_and_then_samples_from_its_form(lab):
+    recipe = "dl.Diffusion(data='digits', conditional=True, width=16, steps=99999, eval_every=40, warmup=10)"
+    lab.open_cells(f"import dltoolkit as dl\ndl.launch({recipe}, out='run')", "dl.load('run').sample(20)")
+    view = lab.run_cell("dl.launch")
+    view.get_by_role("tab", name="Previews").click()
+    expect(view).to_contain_text(re.compile(r"step [1-9]\d\d\b"))
+    lab.look_at(view, "diffusion-previews")
+    press(view, "Stop")
+
+    view.get_by_role("tab", name="Sample").click()
+    view.locator(".dlt-label select").select_option("7")
+    view.locator(".dlt-sampler select").select_option("heun")
+    view.locator(".dlt-steps input").fill("many")
+    press(view, "Sample")
+    expect(view).to_contain_text("sampling_steps cannot be 'many'")
+    view.locator(".dlt-steps input").fill("8")
+    press(view, "Sample")
+    expect(view.get_by_alt_text("Samples")).to_be_visible()
+    expect(view).to_contain_text(".sample(20, seed=0, label='7', sampling_steps=8, sampler='heun')")
+    lab.look_at(view, "diffusion-sampling")
+    expect(lab.run_cell("dl.load('run')").locator("img")).to_be_visible()

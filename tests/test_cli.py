@@ -97,3 +97,11 @@ def test_looking_at_runs_imports_no_torch(digits_run, code):
         [sys.executable, "-c", script, digits_run], capture_output=True, text=True, check=True
     ).stderr.split()
     assert "dltoolkit.runs.run" in loaded and not {"torch", "ipywidgets", "matplotlib"} & set(loaded)
+
+
+def test_importing_ipykernel_does_not_move_progress_to_standard_output(capsys):
+    import ipykernel  # noqa: F401
+
+    dl.fit(dl.Classify(data="digits", steps=1))
+    printed = capsys.readouterr()
+    assert printed.out == "" and "val loss" in printed.err

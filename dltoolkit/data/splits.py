@@ -94,7 +94,8 @@ def _cut(splits: Splits, options: DataOptions) -> None:
         what = f"fold {options.fold} of the {options.folds} folds of training{joined}"
     else:
         train, val = stratified_cut(samples, options.val_fraction, seed)
-        what = f"{options.val_fraction * 100:g}% of {'training' if splits.multi_label or len(splits.classes) == 1 else 'each training class'}"
+        whole = "training" if splits.multi_label or len(splits.classes) == 1 else "each training class"
+        what = f"{options.val_fraction * 100:g}% of {whole}"
     if train and val:
         splits.samples |= {"train": train, "val": val}
         splits.notes.append(

@@ -80,13 +80,11 @@ def unlabelled_samples(data: Any, split: str, option: str, options: DataOptions,
         return {split: _without_labels(labelled.samples[split])}
     if isinstance(data, str) or is_folders(data):
         found = folder_samples([data] if isinstance(data, str) else data, splits)
-        return found if split in found else {split: found["train"]} if len(found) == 1 else _lacks(data, split)
+        if split not in found and len(found) > 1:
+            raise InputError(f"{data} has splits, but no {split} folder. Name one of its folders itself.")
+        return found if split in found else {split: found["train"]}
     count = len(as_dataset(data, option))
     return {split: Samples({"option": option, "length": count}, list(map(str, range(count))), [0] * count)}
-
-
-def _lacks(data: Any, split: str) -> Any:
-    raise InputError(f"{data} has splits, but no {split} folder. Name one of its folders itself.")
 
 # %% ../../nbs/api/data/27_unlabelled.ipynb #cf95ab17
 def unlabelled_splits(options: DataOptions) -> Splits:

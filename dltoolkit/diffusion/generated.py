@@ -54,7 +54,7 @@ def write_frames(folder: Path, frames: Tensor) -> None:
 class Generated(Tensor):
     """uint8 [N, C, H, W], with each image's class in `labels` and, if it was asked for, a `trajectory`."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     labels: list[str] | None
     trajectory: Tensor | None
     _columns: int

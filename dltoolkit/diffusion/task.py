@@ -130,7 +130,7 @@ class Denoising(Task):
         return {"samples": torch.cat(parts)[:, -1]}
 
     def typical_labels(self, numbers: Tensor) -> Tensor | None:
-        """Classes as common as in training, in any run of `numbers`: multiples of the golden ratio fill a range evenly."""
+        """Classes as common as in training, for any run of `numbers`, since golden-ratio steps fill a range evenly."""
         if not self.class_counts:
             return None
         edges = torch.tensor(self.class_counts).double().cumsum(0)

@@ -26,7 +26,7 @@ _FORMAT = 1
 # %% ../../nbs/api/fidelity/02_statistics.ipynb #88073e52
 @dataclass
 class Statistics:
-    """Of `n` images: the moments of their features, `some` of those for KID, the extractor's `identity`, and `about`."""
+    """The moments of `n` images' features, `some` of those for KID, and what is known of the extractor and the set."""
 
     n: int
     mean: Tensor

@@ -111,8 +111,8 @@ class SamplingOptions(Options):
         for name in changes.keys() - SamplingOptions.model_fields.keys():
             raise InputError(f"Sampling has no option {name!r}. {suggestion(name, SamplingOptions.model_fields)}")
         own = {name: getattr(self, name) for name in SamplingOptions.model_fields}
-        is_other = "sampler" in changes and SamplingOptions(sampler=changes["sampler"]).sampler != self.sampler
-        return SamplingOptions(**own | ({"eta": 0} if is_other else {}) | changes)
+        changed = SamplingOptions(**own | changes)
+        return changed if changed.sampler == self.sampler or "eta" in changes else changed.replace(eta=0)
 
 # %% ../../nbs/api/options/08_diffusion.ipynb #b65da156
 class ExtractorOptions(Options):

@@ -7,9 +7,9 @@ __all__ = ['watch']
 
 # %% ../../nbs/api/panels/09_watching.ipynb #866cbe1d
 import os
-import sys
 import time
 
+from dltoolkit.runs.placement import in_kernel
 from dltoolkit.runs.progress import follow_in_terminal
 from dltoolkit.runs.run import Run
 
@@ -20,7 +20,7 @@ def watch(run: Run | str | os.PathLike[str]) -> None:
     Interrupting this leaves the job running.
     """
     run = Run(run)
-    if "ipykernel" in sys.modules:
+    if in_kernel():
         _follow_in_notebook(run)
     else:
         follow_in_terminal(run.path)

@@ -107,8 +107,9 @@ def build_batches(recipe: "Diffusion", plan: Plan, split: str, training: bool) -
     else:
         pixels = Pixels(read, len(samples), view, threads=1 if "set" in samples.source else torch.get_num_threads())
         batches = Batches(pixels.in_memory_if_small(), torch.tensor(samples.labels), **order)
-    is_weighted = training and samples.weights
-    return batches.drawn_by(WeightedBatchSampler(samples.weights, batch_size, seed=seed)) if is_weighted else batches
+    if training and samples.weights:
+        return batches.drawn_by(WeightedBatchSampler(samples.weights, batch_size, seed=seed))
+    return batches
 
 # %% ../../nbs/api/recipes/13_diffusion_data.ipynb #8da2e35d
 def real_images(recipe: "Diffusion", samples: Samples, framing: dict[str, Any] | None, name: str) -> ImageSet:

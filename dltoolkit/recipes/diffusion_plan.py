@@ -11,7 +11,6 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
-import torch
 
 from dltoolkit.data.datasets import planned_dataset
 from dltoolkit.data.images import Reading
@@ -121,11 +120,10 @@ def _data_note(recipe: "Diffusion", samples: dict[str, Samples], classes: list[s
 def _model_notes(plan: Plan, recipe: "Diffusion") -> list[str]:
     if callable(recipe.model):
         check_arguments(recipe.model, "model", recipe.model_args, plan.facts["model_offer"])
-        if not recipe.init_from:
-            return []
-    with own_randomness(recipe.seed), torch.device("cpu"):
-        loaded = recipe._start(build_task(recipe, plan)) if recipe.init_from else None
-    return [str(loaded)] * bool(loaded)
+    if not recipe.init_from:
+        return []
+    with own_randomness(recipe.seed):
+        return [str(recipe._start(build_task(recipe, plan)))]
 
 # %% ../../nbs/api/recipes/17_diffusion_plan.ipynb #806b0643
 def make_plan(recipe: "Diffusion") -> Plan:

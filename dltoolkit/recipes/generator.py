@@ -10,7 +10,7 @@ import dataclasses
 import math
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -78,10 +78,12 @@ def _bar(total: int, done: int = 0) -> "tqdm[Any]":
     return tqdm(desc="Sampling", total=total, initial=done, unit=" images", delay=1, leave=False, dynamic_ncols=True)
 
 
-def _drawer(
-    task: Denoising, seed: int, labels: Tensor | None, sampling: SamplingOptions, frames: int
-) -> Callable[[Tensor], Tensor]:
-    return lambda numbers: task.generate(seed, numbers, None if labels is None else labels[numbers], sampling, frames)
+def _write(task: Denoising, options: SamplingOptions, files: SampleFiles, numbers: list[int], batch_size: int) -> None:
+    def drawn(some: Tensor) -> Tensor:
+        labels = torch.tensor([files.labels[number] for number in some.tolist()]) if files.labels else None
+        return task.generate(files.made_by["seed"], some, labels, options, _FRAMES if files.trajectories else 0)
+
+    files.write(numbers, drawn, batch_size)
 
 # %% ../../nbs/api/recipes/19_generator.ipynb #05304f65
 class Generator(Trained):
@@ -118,7 +120,8 @@ class Generator(Trained):
         labels, parts = _labels(label, asked.n, self.classes), []
         with evaluating(task), _bar(asked.n) as bar:
             for numbers in torch.arange(asked.n).split(asked.batch_size or sampling_batch_size(task.shape)):
-                parts.append(_drawer(task, asked.seed, labels, options, frames)(numbers))
+                wanted = None if labels is None else labels[numbers]
+                parts.append(task.generate(asked.seed, numbers, wanted, options, frames))
                 bar.update(len(numbers))
         names = None if labels is None else [self._facts["classes"][number] for number in labels.tolist()]
         in_columns = label is None and 3 < len(self.classes) <= 16
@@ -142,7 +145,7 @@ class Generator(Trained):
         The folder `trajectories` gets a strip for each image, from noise on; or with `frames`, a folder of files.
         """
         asked, options = _Request(n=n, seed=seed, batch_size=batch_size), self._sampling(sampling)
-        folder, strips = (each and Path(each).expanduser().resolve() for each in (out, trajectories))
+        folder, strips = (Path(each).expanduser().resolve() if each else None for each in (out, trajectories))
         if not folder or (strips and strips.is_relative_to(folder)) or (frames and not strips):
             raise InputError("out is for the images alone. For trajectories and frames, name a folder outside it.")
         labels, task = _labels(label, asked.n, self.classes), self._denoising
@@ -150,7 +153,7 @@ class Generator(Trained):
         made_by |= {"sampler": fingerprint(options.sampler)} if callable(options.sampler) else {}
         listed = None if labels is None else labels.tolist()
         files = SampleFiles(str(folder), asked.n, listed, self.classes, made_by, str(strips or "") or None, frames)
-        if 0 < (done := asked.n - len(missing := files.missing())):
+        if done := asked.n - len(missing := files.missing()):
             say(f"{done:,} of the {asked.n:,} images are there already.")
         size = asked.batch_size or sampling_batch_size(task.shape)
         with evaluating(task), _bar(asked.n, done) as bar:
@@ -165,7 +168,7 @@ class Generator(Trained):
 
     def denoiser(self, label: Any = None, guidance: float = 1) -> Denoiser:
         """The model as a denoiser of images from -1 to 1, for a sampler that you call yourself."""
-        check_guidance(self._denoising.options, SamplingOptions(guidance=guidance), bool(self.classes))
+        guidance = self._sampling({"guidance": guidance}).guidance
 
         def for_batch(x: Tensor, sigma: float) -> Tensor:
             labels = None if label is None else _labels(label, len(x), self.classes)
@@ -245,11 +248,3 @@ class Generator(Trained):
         numbers, task = request["numbers"][rank() :: world_size()], cast(Denoising, task)
         _write(task, task.sampling, SampleFiles(**request["files"]), numbers, request["batch_size"])
         return {}
-
-
-def _write(task: Denoising, options: SamplingOptions, files: SampleFiles, numbers: list[int], batch_size: int) -> None:
-    def draw(some: Tensor) -> Tensor:
-        labels = torch.tensor([files.labels[number] for number in some.tolist()]) if files.labels else None
-        return task.generate(files.made_by["seed"], some, labels, options, _FRAMES if files.trajectories else 0)
-
-    files.write(numbers, draw, batch_size)

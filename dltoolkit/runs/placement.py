@@ -100,6 +100,11 @@ class OutsideRank:
     local_rank: int
 
 
+def in_kernel() -> bool:
+    """Whether this process is a notebook's kernel. A script that has only imported ipykernel is not."""
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+
+
 def outside_rank() -> OutsideRank | None:
     """Where torchrun or Slurm has put this process, if one of them has."""
     names = None
@@ -107,4 +112,4 @@ def outside_rank() -> OutsideRank | None:
         names = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
     elif int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         names = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
-    return OutsideRank(*(int(os.environ[name]) for name in names)) if names and "ipykernel" not in sys.modules else None
+    return OutsideRank(*(int(os.environ[name]) for name in names)) if names and not in_kernel() else None

@@ -15,6 +15,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from dltoolkit.runs.placement import in_kernel
 from dltoolkit.runs.status import Status, read_status
 
 # %% ../../nbs/api/runs/10_progress.ipynb #fc01475f
@@ -57,7 +58,7 @@ def describe_resources(status: Status) -> str:
 # %% ../../nbs/api/runs/10_progress.ipynb #fb22fc44
 def say(note: str) -> None:
     """Tell the user what is going on."""
-    tqdm.write(note, file=sys.stdout if "ipykernel" in sys.modules else sys.stderr)
+    tqdm.write(note, file=sys.stdout if in_kernel() else sys.stderr)
 
 # %% ../../nbs/api/runs/10_progress.ipynb #717056a7
 class ProgressBar:
