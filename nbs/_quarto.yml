@@ -23,12 +23,15 @@ website:
       - tutorials/own_code.ipynb
       - tutorials/transfer.ipynb
       - tutorials/imbalance.ipynb
+      - tutorials/diffusion.ipynb
       - section: Guide
         contents:
           - guide/data.qmd
           - guide/tables.qmd
           - guide/imbalance.qmd
           - guide/fine_tuning.qmd
+          - guide/diffusion.qmd
+          - guide/fid.qmd
           - guide/options.ipynb
           - guide/training.qmd
           - guide/own_code.qmd
