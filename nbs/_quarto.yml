@@ -24,6 +24,7 @@ website:
       - tutorials/transfer.ipynb
       - tutorials/imbalance.ipynb
       - tutorials/diffusion.ipynb
+      - tutorials/synthetic.ipynb
       - section: Guide
         contents:
           - guide/data.qmd
@@ -31,6 +32,7 @@ website:
           - guide/imbalance.qmd
           - guide/fine_tuning.qmd
           - guide/diffusion.qmd
+          - guide/latent.qmd
           - guide/fid.qmd
           - guide/options.ipynb
           - guide/training.qmd

@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -10,9 +11,11 @@ import pytest
 import torch
 from PIL import Image
 
+import dltoolkit as dl
 from dltoolkit.data import splits
 from dltoolkit.options.data import DataOptions
 from dltoolkit.runs.status import read_status
+from dltoolkit.training.observers import BarObserver
 
 PROJECT = Path(__file__).resolve().parents[1]
 TINY_UNET = {"width": 8, "batch_size": 16, "sampling_steps": 3, "preview_samples": 0}
@@ -62,6 +65,27 @@ def weights(run, name="last"):
 
 def same_weights(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
+
+
+def everything(run):
+    """The last checkpoint's weights: the model's, the rest of the task's, and their averages."""
+    checkpoint = torch.load(run.path / "checkpoints/last.pt", weights_only=True)
+    return {
+        (part, name): value for part in ("model", "task", "ema") for name, value in checkpoint.get(part, {}).items()
+    }
+
+
+def stopped_at(step, recipe, out, monkeypatch):
+    """Fit `recipe`, and interrupt it as Ctrl-C would."""
+
+    def logged(observer, row):
+        if row["step"] == step:
+            signal.raise_signal(signal.SIGINT)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(BarObserver, "logged", logged)
+        dl.fit(recipe, out=out, devices="cpu")
+    return dl.Run(out)
 
 
 def make_images(folder, counts, size=(16, 16), seed=0, suffix=".png"):

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import TINY_UNET, cli, make_images, same_weights, wait_until, weights
+from helpers import TINY_UNET, cli, everything, make_images, same_weights, stopped_at, wait_until, weights
 from PIL import Image
 from sklearn.datasets import load_digits
 from sklearn.svm import SVC
@@ -15,30 +15,10 @@ from torch import nn
 import dltoolkit as dl
 from dltoolkit.errors import InputError
 from dltoolkit.runs.status import read_status
-from dltoolkit.training.observers import BarObserver
 
 
 def tiny(**options):
     return dl.Diffusion(**{"data": "digits", "steps": 6} | TINY_UNET | options)
-
-
-def everything(run):
-    checkpoint = torch.load(run.path / "checkpoints/last.pt", weights_only=True)
-    return checkpoint["model"] | {f"ema {name}": value for name, value in checkpoint["ema"].items()}
-
-
-def stopped_at(step, recipe, out, monkeypatch):
-    """Fit `recipe`, and interrupt it as Ctrl-C would."""
-    import signal
-
-    def logged(observer, row):
-        if row["step"] == step:
-            signal.raise_signal(signal.SIGINT)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(BarObserver, "logged", logged)
-        dl.fit(recipe, out=out, devices="cpu")
-    return dl.Run(out)
 
 
 @pytest.mark.slow

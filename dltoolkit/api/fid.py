@@ -28,10 +28,10 @@ from dltoolkit.fidelity.measuring import ImageSet, statistics_of
 from dltoolkit.fidelity.statistics import Statistics, check_same_extractor, distances
 from dltoolkit.options.fid import FidOptions
 from dltoolkit.recipes.diffusion import Diffusion
-from dltoolkit.recipes.diffusion_data import real_images, training_images, with_places
 from dltoolkit.recipes.extractor_choice import extractor_inputs, make_extractor
 from dltoolkit.recipes.generator import Generator
 from dltoolkit.recipes.recipe import Plan
+from dltoolkit.recipes.square_data import real_images, training_images, with_places
 from dltoolkit.runs.devices import place
 from dltoolkit.runs.folder import CONFIG, MANIFEST
 from dltoolkit.runs.run import Run, short_path

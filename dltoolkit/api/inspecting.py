@@ -22,8 +22,8 @@ from dltoolkit.recipes.classify import Classify
 from dltoolkit.recipes.classify_batches import read_inputs
 from dltoolkit.recipes.classify_build import head_layers
 from dltoolkit.recipes.diffusion import Diffusion
-from dltoolkit.recipes.diffusion_data import splits_of, with_places
 from dltoolkit.recipes.recipe import Plan, Recipe
+from dltoolkit.recipes.square_data import splits_of, with_places
 from dltoolkit.reports.data_report import DataReport
 from dltoolkit.runs.run import Run
 from dltoolkit.training.optimizers import make_optimizer, rates_by_parameter

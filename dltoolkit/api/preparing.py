@@ -129,7 +129,8 @@ def first_batch(recipe: Recipe) -> tuple[Plan, "Batch"]:
                 if name.startswith("resampler")
             },
         )
-        small = Plan(plain, plan.facts, plan.manifest | {"train": few})
+        # Images are shown, not an autoencoder's latents.
+        small = Plan(plain, plan.facts | {"latent_shape": None}, {"train": few})
     with own_randomness(plan.recipe.seed):
         batches = small.recipe.build_batches(small, "train", training=True)
         if batches is None:

@@ -159,6 +159,14 @@ def sample(run: str, checkpoint: Any, device: str | None, out: str, **what: Any)
     print(table([["images", len(files)], ["folder", out]]))
 
 
+def select(samples: str, **what: Any) -> None:
+    """Keep the samples that are nearest to real images of their class, as class folders."""
+    from dltoolkit.api import selecting
+
+    counts = selecting.select(samples, **what).groupby("label")["kept"].agg(["size", "sum"])
+    print(table([["class", "samples", "kept"], *map(list, counts.itertuples(name=None))]))
+
+
 def fid(a: str, b: str | None, save: str | None, json: bool, **options: Any) -> None:
     """Give the Fréchet distance between two sets of images, or save the statistics of one."""
     if (b is None) == (save is None):

@@ -20,7 +20,7 @@ from dltoolkit.api.claiming import IfExists
 from dltoolkit.cli import commands
 from dltoolkit.errors import InputError, JobError, suggestion
 from dltoolkit.options.data import DataOptions
-from dltoolkit.options.diffusion import SamplingOptions
+from dltoolkit.options.diffusion import GuidingOptions, SamplingOptions
 from dltoolkit.options.fid import FidOptions
 from dltoolkit.options.flags import add_flags
 from dltoolkit.options.text import pairs
@@ -83,11 +83,21 @@ def _sampling_flags(parser: argparse.ArgumentParser) -> None:
     add("--seed", help="Image i depends on this and on i alone. Default: 0.")
     add("--label", help="A class, by name or number; by default they take turns.")
     add_flags(parser, SamplingOptions)
+    add_flags(parser, GuidingOptions)
+    add("--class-folders", action="store_true", help="Write each image into a folder of its class.")
     add("--trajectories", metavar="DIR", help="Also write each image's way from noise there, as a strip.")
     add("--frames", action="store_true", help="Write each of those as a folder of frames instead.")
     add("--batch-size", help="Images that a process draws at once.")
     add("--nproc", type=int, help="Processes to share the work. Default: 1.")
     _checkpoint_flags(parser)
+
+
+def _selection_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("samples", metavar="SAMPLES", help="A folder that `sample` wrote, or class folders.")
+    parser.add_argument("--classifier", required=True, metavar="RUN", help="A classify or a guide run, of real images.")
+    parser.add_argument("--out", required=True, metavar="DIR", help="Where the class folders go.")
+    parser.add_argument("--per-class", help="Keep this many of each class, the closest; by default all that pass.")
+    parser.add_argument("--device", help="cpu, cuda, cuda:1 or mps; by default a GPU if there is one.")
 
 
 def _fid_flags(parser: argparse.ArgumentParser) -> None:
@@ -168,6 +178,7 @@ def make_parser() -> argparse.ArgumentParser:
     _checkpoint_flags(predict)
 
     _sampling_flags(command(commands.sample))
+    _selection_flags(command(commands.select, takes_run=False))
     _fid_flags(command(commands.fid, takes_run=False))
 
     command(commands.ls, takes_run=False).add_argument("folder", metavar="DIR", nargs="?", help="Default: runs.")

@@ -15,9 +15,14 @@ from torch.nn import functional
 from dltoolkit.data.seeds import uniform
 
 # %% ../../nbs/api/data/07_augment.ipynb #dd29d106
+def is_flipped(seeds: Tensor) -> Tensor:
+    """Which samples `random_flip` mirrors."""
+    return uniform(seeds, 1, "flip")[0] < 0.5
+
+
 def random_flip(images: Tensor, seeds: Tensor) -> Tensor:
     """Mirror half of the images, left to right."""
-    return torch.where(uniform(seeds, 1, "flip").view(-1, 1, 1, 1) < 0.5, images.flip(3), images)
+    return torch.where(is_flipped(seeds).view(-1, 1, 1, 1), images.flip(3), images)
 
 # %% ../../nbs/api/data/07_augment.ipynb #4ba2e52c
 def random_shift(images: Tensor, seeds: Tensor, most: int) -> Tensor:

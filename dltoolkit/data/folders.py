@@ -7,7 +7,9 @@ __all__ = []
 
 # %% ../../nbs/api/data/12_folders.ipynb #a094bf05
 import os
+import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -124,3 +126,10 @@ def scan_classes(folder: Path, root: Path) -> Scan:
             f"or give a label table. Images may be {', '.join(EXTENSIONS)}."
         )
     return scan
+
+# %% ../../nbs/api/data/12_folders.ipynb #41e5ed6e
+def folder_names(classes: list[str]) -> list[str]:
+    """A safe and different folder name for each class. Most keep their own."""
+    names = [re.sub(r'[\x00-\x1f/\\:*?"<>|]|^\.|[. ]$|^$', "_", name[:60]) for name in classes]
+    counts = Counter(name.casefold() for name in names)
+    return [name if counts[name.casefold()] == 1 else f"{name} ({number})" for number, name in enumerate(names)]

@@ -78,7 +78,7 @@ class Pixels:
         return images
 
 
-def pixels_of(samples: Samples, reading: Reading, view: Callable[[Tensor], Tensor]) -> Pixels:
+def pixels_of(samples: Samples, read: Callable[[int], Tensor], view: Callable[[Tensor], Tensor]) -> Pixels:
     """The images of `samples`. Files are decoded by as many threads as torch has."""
     threads = 1 if "set" in samples.source else torch.get_num_threads()
-    return Pixels(open_images(samples, reading), len(samples), view, threads)
+    return Pixels(read, len(samples), view, threads)

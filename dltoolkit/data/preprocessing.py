@@ -66,3 +66,8 @@ class Preprocessing:
 def _scale_and_shift(mean: tuple[float, ...], std: tuple[float, ...], device: torch.device) -> tuple[Tensor, Tensor]:
     means, stds = (torch.tensor(values, dtype=torch.float32, device=device).view(1, -1, 1, 1) for values in (mean, std))
     return 1 / (255 * stds), -means / stds
+
+# %% ../../nbs/api/data/06_preprocessing.ipynb #196754b0
+def as_pixels(images: Tensor) -> Tensor:
+    """Floats from -1 to 1 as uint8."""
+    return (127.5 * (images.float() + 1)).round().clamp(0, 255).byte()

@@ -60,18 +60,21 @@ def shared_groups(first: Samples, second: Samples, names: str) -> list[str]:
     return [f"{names} share {len(shared):,} groups, which flatters the scores: {name_some(shared)}."] * bool(shared)
 
 # %% ../../nbs/api/data/25_splits.ipynb #d818da36
-def _check_apart(splits: Splits) -> None:
+def check_apart(splits: dict[str, Samples]) -> list[str]:
+    """Raise `InputError` if two splits share a file. Returns warnings of the groups that they share."""
     files = {
         split: {os.path.join(samples.source["folder"], path) for path in samples.paths}  # noqa: PTH118
-        for split, samples in splits.samples.items()
-        if "folder" in samples.source and len(splits.samples) > 1
+        for split, samples in splits.items()
+        if "folder" in samples.source and len(splits) > 1
     }
-    for first, second in itertools.combinations(splits.samples, 2):
+    warnings = []
+    for first, second in itertools.combinations(splits, 2):
         if shared := files.get(first, set()) & files.get(second, set()):
             raise InputError(
                 f"{first} and {second} share {len(shared):,} files, such as {min(shared)}. Give each split its own."
             )
-        splits.warnings += shared_groups(splits.samples[first], splits.samples[second], f"{first} and {second}")
+        warnings += shared_groups(splits[first], splits[second], f"{first} and {second}")
+    return warnings
 
 # %% ../../nbs/api/data/25_splits.ipynb #e3ac7233
 def _pooled(train: Samples, val: Samples) -> Samples:
@@ -180,7 +183,7 @@ def settle_splits(splits: Splits, options: DataOptions) -> Splits:
     """Check the `splits` that the data came with, and cut any that it lacks."""
     _check_options(splits, options)
     with_groups(splits, options)
-    _check_apart(splits)
+    splits.warnings += check_apart(splits.samples)
     if options.folds or "val" not in splits.samples:
         _cut(splits, options)
     splits.samples = {split: splits.samples[split] for split in ("train", "val", "test") if split in splits.samples}

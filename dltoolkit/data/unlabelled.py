@@ -23,6 +23,7 @@ from dltoolkit.data.images import EXTENSIONS, Reading
 from dltoolkit.data.labelled import as_input
 from dltoolkit.data.named import named_set
 from dltoolkit.data.pixels import open_images
+from dltoolkit.data.preprocessing import as_pixels
 from dltoolkit.data.samples import Samples, Splits
 from dltoolkit.data.sources import add_split, locate, note_ignored
 from dltoolkit.data.splits import find_splits, settle_splits
@@ -130,4 +131,4 @@ def _pixels_of_item(dataset: Any, samples: Samples, reading: Reading, index: int
             f"{samples.source['option']}[{samples.ids[index]}] is {value.dtype} from {value.min():.3g} to "
             f"{value.max():.3g}. Give PIL images, uint8 pixels, or floats from -1 to 1."
         )
-    return as_input((127.5 * (value.float() + 1)).round().clamp(0, 255).byte(), reading)
+    return as_input(as_pixels(value), reading)

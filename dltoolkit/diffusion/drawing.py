@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/api/diffusion/06_drawing.ipynb #207c28e7
 import inspect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -54,6 +54,11 @@ def sampler_for(options: SamplingOptions) -> tuple[Callable[..., Tensor], set[st
     if options.eta and "eta" not in takes:
         raise InputError("eta is for the sampler ddim. Choose that, or set eta to 0.")
     return sampler, takes
+
+
+def sampling_batch_size(shape: Sequence[int]) -> int:
+    """How many states of `shape` to take at once, when there are no gradients to keep."""
+    return max(4, min(256, 2**17 // (shape[-1] * shape[-2])))
 
 
 def image_seeds(seed: int, numbers: Tensor) -> Tensor:

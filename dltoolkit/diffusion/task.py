@@ -14,9 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from dltoolkit.data.batches import Batch
+from dltoolkit.data.preprocessing import as_pixels
 from dltoolkit.data.seeds import uniform
 from dltoolkit.diffusion.denoisers import Denoiser, as_denoiser, clipped, guided, prediction
-from dltoolkit.diffusion.drawing import draw, image_seeds, levels_for
+from dltoolkit.diffusion.drawing import draw, image_seeds, levels_for, sampler_for, sampling_batch_size
+from dltoolkit.diffusion.latents import Latents
 from dltoolkit.diffusion.noising import Noiser, loss_weights
 from dltoolkit.diffusion.schedules import NoiseSchedule, noise_schedule
 from dltoolkit.errors import InputError, JobError
@@ -32,18 +34,21 @@ def schedule_of(options: DenoisingOptions) -> NoiseSchedule:
     return noise_schedule(str(options.schedule), int(options.timesteps or 0), options.beta_start, options.beta_end)
 
 
-def sampling_batch_size(shape: Sequence[int]) -> int:
-    """How many images of `shape` to draw at once."""
-    return max(4, min(256, 2**17 // (shape[-1] * shape[-2])))
-
-
-def check_guidance(trained: DenoisingOptions, sampling: SamplingOptions, is_conditional: bool) -> None:
+def check_sampling(trained: DenoisingOptions, sampling: SamplingOptions, is_conditional: bool, is_latent: bool) -> None:
     if sampling.guidance != 1 and not (is_conditional and trained.label_dropout):
-        raise InputError("guidance needs a conditional model that was trained with some label_dropout. Leave it at 1.")
+        raise InputError(
+            "guidance needs a conditional model that was trained with some label_dropout. Leave it at 1. "
+            "A guide's strength is guide_scale."
+        )
+    if sampling.clip and is_latent:
+        raise InputError("clip is for pixels, and this model draws latents, which have no range. Leave it out.")
+    sampler_for(sampling)
 
 # %% ../../nbs/api/diffusion/07_task.ipynb #c0605042
 class Denoising(Task):
-    """Trains `model` on images of `shape`, from -1 to 1. With no `class_counts`, it is unconditional."""
+    """Trains `model` on states of `shape`: images from -1 to 1, or `latents`. It needs no `class_counts`."""
+
+    steer: Callable[[Denoiser, Tensor], Denoiser] | None = None  # a guide's part, while sampling
 
     def __init__(
         self,
@@ -54,11 +59,13 @@ class Denoising(Task):
         class_counts: Sequence[int] = (),
         preview_samples: int = 0,
         scorer: Scorer | None = None,
+        latents: Latents | None = None,
     ) -> None:
         super().__init__()
         self.model, self.shape, self.options, self.sampling = model, tuple(shape), options, sampling
         self.class_counts, self.preview_samples = list(class_counts), preview_samples
-        self.schedule, self.scorer = schedule_of(options), scorer
+        self.schedule, self.scorer, self.latents = schedule_of(options), scorer, latents
+        self.image_size = self.shape[-1] * (latents.factor if latents else 1)
         self.monitor = "frechet_distance" if scorer and scorer.options.score_samples else "loss"
         self.noiser = Noiser(self.schedule, str(options.conditioning))
         self._loss = options.loss() if isinstance(options.loss, type) else options.loss
@@ -97,7 +104,10 @@ class Denoising(Task):
         """The denoiser for a batch with these `labels`, or with none."""
         told = str(self.options.objective), str(self.options.conditioning)
         with_class, without = (as_denoiser(self._network(each), self.schedule, *told) for each in (labels, None))
-        return without if labels is None else guided(with_class, without, guidance)
+        if labels is None:
+            return without
+        own = guided(with_class, without, guidance)
+        return self.steer(own, labels) if self.steer else own
 
     def generate(
         self,
@@ -110,12 +120,15 @@ class Denoising(Task):
     ) -> Tensor:
         """The images with these `numbers`, as uint8 [N, F, C, H, W]: any `frames`, and then the image itself."""
         denoiser = self.denoiser(None if labels is None else labels.to(self.device), sampling.guidance)
-        denoiser = denoiser if sampling.clip is False else clipped(denoiser)
+        denoiser = denoiser if sampling.clip is False or self.latents else clipped(denoiser)
         seeds, levels = image_seeds(seed, numbers).to(self.device), levels_for(sampling, self.schedule)
         states = draw(denoiser, seeds, self.shape, levels, sampling, frames, called)
         if not states.isfinite().all():
             raise JobError("The samples are not finite. Try a lower sigma_max or guidance, or another sampler.")
-        return (127.5 * (states + 1)).round().clamp(0, 255).byte().cpu()
+        return as_pixels(self.decode(states.flatten(0, 1))).unflatten(0, states.shape[:2]).cpu()
+
+    def decode(self, states: Tensor) -> Tensor:
+        return self.latents.decode(states) if self.latents else states
 
     def previews(self) -> dict[str, Tensor]:
         if not self.preview_samples:
@@ -145,7 +158,7 @@ class Denoising(Task):
         def read(numbers: Tensor) -> Tensor:
             return self.generate(seed, numbers, self.typical_labels(numbers), options, called=called)[:, -1]
 
-        about = {"source": "samples", "image_size": self.shape[-1], "seed": seed, "guidance": options.guidance}
+        about = {"source": "samples", "image_size": self.image_size, "seed": seed, "guidance": options.guidance}
         about |= {"sampler": getattr(options.sampler, "__name__", str(options.sampler)), "spacing": options.spacing}
         about |= {"sampling_steps": len(levels_for(options, self.schedule)) - 1}
         return ImageSet(about, count, read, batch_size=sampling_batch_size(self.shape), is_drawn=True)

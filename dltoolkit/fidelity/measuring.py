@@ -40,10 +40,6 @@ class ImageSet:
     batch_size: int = 64
     is_drawn: bool = False
 
-    def __post_init__(self) -> None:
-        if self.count < 2:
-            raise InputError(f"A score needs two images or more, and {self.about['source']} has {self.count}.")
-
 # %% ../../nbs/api/fidelity/03_measuring.ipynb #2ed3e5e7
 def _measured(images: ImageSet, extractor: Extractor, each_round: Callable[[], None]) -> Statistics:
     is_kept = torch.randperm(images.count, generator=torch.Generator().manual_seed(0)) < _KEPT_FOR_KID
@@ -67,6 +63,8 @@ def _measured(images: ImageSet, extractor: Extractor, each_round: Callable[[], N
 # %% ../../nbs/api/fidelity/03_measuring.ipynb #f335c763
 def statistics_of(images: ImageSet, extractor: Extractor, each_round: Callable[[], None] = lambda: None) -> Statistics:
     """The statistics of `images`. Each process must call this, and all call `each_round` equally often."""
+    if images.count < 2:
+        raise InputError(f"A score needs two images or more, and {images.about['source']} has {images.count}.")
     if images.key is None:
         return _measured(images, extractor, each_round)
     name = hashlib.sha256(json.dumps([images.key, extractor.identity], sort_keys=True).encode()).hexdigest()[:32]

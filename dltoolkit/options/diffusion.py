@@ -37,18 +37,18 @@ def _numbers(value: Any) -> Any:
     return [] if value == "none" else [value] if isinstance(value, int) else listed(value)
 
 
-_Numbers = Annotated[list[Count] | None, BeforeValidator(_numbers)]
+Numbers = Annotated[list[Count] | None, BeforeValidator(_numbers)]
 
 # %% ../../nbs/api/options/08_diffusion.ipynb #c418d95b
 class UNetOptions(Options):
     """The shape of the built-in U-Net."""
 
     width: Count | None = Field(None, le=4096, description="Channels of the U-Net's first level.")
-    multipliers: _Numbers = Field(
+    multipliers: Numbers = Field(
         None, min_length=1, max_length=12, description="Each level's width as a multiple of that, such as 1,2,2."
     )
     blocks: Count | None = Field(None, le=32, description="Residual blocks at each level; by default 1.")
-    attention: _Numbers = Field(None, description="The levels that have attention, by their side in pixels; or none.")
+    attention: Numbers = Field(None, description="The levels that have attention, by their side in pixels; or none.")
     dropout: float | None = Field(None, ge=0, lt=1, description="Dropout in each block; by default 0.")
     scale_shift: bool | None = Field(
         None, description="Whether the time scales and shifts features (the default), or is only added."
@@ -115,6 +115,19 @@ class SamplingOptions(Options):
         return changed if changed.sampler == self.sampler or "eta" in changes else changed.replace(eta=0)
 
 # %% ../../nbs/api/options/08_diffusion.ipynb #b65da156
+class GuidingOptions(Options):
+    """The classifier that steers sampling."""
+
+    guide: Location | None = Field(None, description="The run of a guide, which draws samples towards their label.")
+    guide_scale: float = Field(10, ge=0, le=1000, description="How strongly it does.")
+
+    @model_validator(mode="after")
+    def _has_guide(self) -> Self:
+        if self.guide is None and self.guide_scale != type(self).model_fields["guide_scale"].default:
+            raise ValueError("guide_scale needs a guide")
+        return self
+
+
 class ExtractorOptions(Options):
     """The network whose features are compared."""
 

@@ -38,7 +38,9 @@ _TITLES = {
     "TrainingOptions": "Training",
     "Recipe": "Job",
     "Classify": "Model, augmentation and loss",
-    "Diffusion": "Images and model",
+    "SquareRecipe": "Images",
+    **dict.fromkeys(["Diffusion", "Autoencoder", "Guide"], "Model"),
+    "AutoencodingOptions": "Loss",
     "UNetOptions": "U-Net",
     "DenoisingOptions": "Noise and loss",
     "SamplingOptions": "Sampling",
@@ -50,7 +52,9 @@ def _sections(kind: type[Recipe]) -> dict[str, list[str]]:
     options = declared(kind)
     owners = {name: base for base in kind.__mro__ for name in vars(base).get("__annotations__", {})}
     own = [name for name in options if owners[name] is kind]
-    first = [name for name in options if options[name].is_required()] + own * (len(own) <= 8)
+    first = [name for name in options if options[name].is_required()] + own * (
+        len(own) <= 8 and "_usual" not in vars(kind)
+    )
     sections = {"": list(dict.fromkeys(first + [name for name in kind._usual if name in options]))}
     for name in sorted((name for name in options if name not in sections[""]), key=lambda name: owners[name] is Recipe):
         sections.setdefault(_TITLES.get(owners[name].__name__, owners[name].__name__), []).append(name)

@@ -8,10 +8,10 @@ __all__ = ['Classifier']
 # %% ../../nbs/api/recipes/09_classifier.ipynb #0492a577
 import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -168,6 +168,9 @@ class Classifier(Trained):
             kept = self._evaluate("val", None, data_root, nproc)[1].outputs
             validation = Outputs(kept["score"], kept["target"], self.classes)
         return chosen_thresholds(validation, given)
+
+    def _reader(self, samples: Samples) -> Callable[[int], Tensor]:
+        return read_inputs(cast(Any, self._plan.recipe), samples)
 
     def _is_validation(self, samples: dict[str, Any]) -> bool:
         return bool(same_files(Samples.from_manifest(samples), Samples.from_manifest(self._plan.manifest["val"])))

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, WrapValidator, model_validator
 
 from dltoolkit.options.data import DataOptions
-from dltoolkit.options.declarations import Arguments, Code, Count, NameOrCode, listed
+from dltoolkit.options.declarations import Arguments, Code, Count, Location, NameOrCode, listed
 from dltoolkit.options.text import Patterns, Rules, pairs
 from dltoolkit.recipes.recipe import Plan, Recipe, without_frames
 
@@ -49,6 +49,9 @@ class Classify(DataOptions, Recipe):
 
     name = "classify"
 
+    extra_data: Location | None = Field(
+        None, description="Class folders or a label table to add to training alone, such as synthetic images."
+    )
     model: NameOrCode = Field(
         None, description="convnet, fixup_resnet18 to 152, any timm name, or your own class, function or module."
     )

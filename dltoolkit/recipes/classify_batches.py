@@ -30,8 +30,10 @@ from dltoolkit.data.labelled import Items, as_input
 from dltoolkit.data.mixing import mix
 from dltoolkit.data.pixels import open_images, pixels_of
 from dltoolkit.data.preprocessing import Preprocessing
+from dltoolkit.data.randomness import own_randomness
 from dltoolkit.data.sampler import ShardedBatchSampler
 from dltoolkit.data.samples import Samples, label_array
+from dltoolkit.recipes.extra_data import training_samples
 from dltoolkit.recipes.recipe import Plan
 
 if TYPE_CHECKING:
@@ -41,10 +43,20 @@ if TYPE_CHECKING:
 def read_inputs(recipe: "Classify", samples: Samples) -> Callable[[int], Tensor]:
     """A function from a sample's number to its input, before any transform."""
     reading = Reading(recipe.bit_depth, recipe.center_crop)
+    if parts := samples.source.get("parts"):
+        real, extra = (read_inputs(recipe, part) for part in parts)
+        with own_randomness(0):
+            return functools.partial(_real_or_extra, real, extra, len(parts[0]), len(real(0)))
     if "option" not in samples.source:
         return open_images(samples, reading)
     dataset = planned_dataset(getattr(recipe, samples.source["option"]), samples.source)
     return functools.partial(_input_of, dataset, samples.ids, reading)
+
+
+def _real_or_extra(
+    real: Callable[[int], Tensor], extra: Callable[[int], Tensor], count: int, channels: int, index: int
+) -> Tensor:
+    return real(index) if index < count else in_channels(extra(index - count), channels)
 
 
 def _input_of(dataset: Any, ids: list[str], reading: Reading, index: int) -> Tensor:
@@ -80,7 +92,8 @@ def training_sampler(recipe: "Classify", samples: Samples, classes: list[str]) -
 # %% ../../nbs/api/recipes/08_classify_batches.ipynb #9e064923
 def build_batches(recipe: "Classify", plan: Plan, split: str, training: bool) -> Batches:
     """The batches of `split`; for `training`, drawn at random and augmented."""
-    samples, settings = Samples.from_manifest(plan.manifest[split]), plan.facts["preprocessing"]
+    own, settings = Samples.from_manifest(plan.manifest[split]), plan.facts["preprocessing"]
+    samples = training_samples(plan.manifest) if training else own
     preprocessing, augment = settings and Preprocessing(**settings), recipe.augment if training else "none"
     view: Any = preprocessing and (preprocessing.squeeze if augment in CROPPING else preprocessing.frame)
 
@@ -102,13 +115,13 @@ def build_batches(recipe: "Classify", plan: Plan, split: str, training: bool) ->
         recipe.transform if training else recipe.val_transform or recipe.transform,
         label_array(samples.labels),
     )
-    if transform or "option" in samples.source:
+    if transform or "option" in own.source:
         items = Items(read_inputs(recipe, samples), labels, transform, view, plan.facts["input_shape"][0])
         batches: Batches = DatasetBatches(
             items, **order, transform=prepare, workers=recipe.workers, start_method=recipe.worker_start_method
         )
     else:
-        pixels = pixels_of(samples, Reading(recipe.bit_depth, recipe.center_crop), view)
+        pixels = pixels_of(samples, read_inputs(recipe, samples), view)
         batches = Batches(pixels.in_memory_if_small(), pixels.aspects, torch.tensor(labels), **order, transform=prepare)
     if training and (sampler := training_sampler(recipe, samples, plan.facts["classes"])) is not None:
         batches = batches.drawn_by(sampler)

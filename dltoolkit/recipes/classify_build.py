@@ -15,6 +15,7 @@ from torch import nn
 from dltoolkit.data.samples import label_array
 from dltoolkit.models.catalogue import Blueprint, classifier_parameters
 from dltoolkit.models.own import instantiate
+from dltoolkit.recipes.extra_data import training_samples
 from dltoolkit.recipes.recipe import Plan
 from dltoolkit.training.classification import Classification, MultiLabelClassification
 from dltoolkit.training.tuning import Tuning
@@ -45,7 +46,7 @@ def build_task(recipe: "Classify", plan: Plan, fresh: bool) -> Classification:
     weights = {name: getattr(recipe, name) for name in ("class_weights", "pos_weights")}
     for name, given in weights.items():
         if given == "balanced":
-            weights[name] = _balanced(name, label_array(plan.manifest["train"]["labels"]), len(classes))
+            weights[name] = _balanced(name, label_array(training_samples(plan.manifest).labels), len(classes))
         elif isinstance(given, dict):
             weights[name] = [given.get(label, 1.0) for label in classes]
     task = (MultiLabelClassification if recipe.multi_label else Classification)(

@@ -20,6 +20,7 @@ from dltoolkit.data.splits import find_splits, shared_groups, with_groups
 from dltoolkit.data.tables import is_table
 from dltoolkit.errors import InputError, name_some, suggestion
 from dltoolkit.recipes.classify_batches import training_sampler
+from dltoolkit.recipes.extra_data import EXTRA, add_extra
 from dltoolkit.recipes.recipe import Plan
 from dltoolkit.runs.progress import say
 
@@ -52,13 +53,15 @@ def checked_splits(recipe: "Classify") -> Splits:
     """The splits to train on, with every file that training needs found readable."""
     splits = find_splits(recipe)
     _check_labels(recipe, splits)
+    if recipe.extra_data:
+        add_extra(recipe, splits)
     if recipe.transform and not recipe.val_transform:
         splits.notes.append("Validation uses transform too. If that is random, give a val_transform.")
     if recipe.debug:
         splits.samples = {
             split: samples.spread(4 * (recipe.batch_size or 32)) for split, samples in splits.samples.items()
         }
-    check_splits(splits, splits.samples if recipe.skip_bad_files else ("train", "val"), recipe.bit_depth)
+    check_splits(splits, splits.samples if recipe.skip_bad_files else ("train", "val", EXTRA), recipe.bit_depth)
     settle_problems(splits, recipe.skip_bad_files)
     return splits
 

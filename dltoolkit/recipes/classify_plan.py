@@ -16,7 +16,7 @@ from dltoolkit.data.labelled import Items
 from dltoolkit.data.preprocessing import Preprocessing
 from dltoolkit.data.randomness import own_randomness
 from dltoolkit.data.samples import Samples, Splits
-from dltoolkit.data.sources import FRAME
+from dltoolkit.data.sources import FRAME, locate
 from dltoolkit.data.splits import SOURCES, located
 from dltoolkit.errors import InputError, name_some
 from dltoolkit.models.catalogue import Blueprint, ModelCard
@@ -25,6 +25,7 @@ from dltoolkit.recipes.classify_batches import read_inputs
 from dltoolkit.recipes.classify_build import build_task, start_task
 from dltoolkit.recipes.classify_data import checked_splits
 from dltoolkit.recipes.classify_defaults import SMALL, Look, pick_augmentation, pick_model, pick_rates, pick_schedule
+from dltoolkit.recipes.extra_data import EXTRA
 from dltoolkit.recipes.recipe import Plan, picked_note
 from dltoolkit.training.classification import Classification
 from dltoolkit.training.selection import monitored
@@ -124,6 +125,7 @@ def _data_note(splits: Splits, look: Look) -> str:
 def make_plan(recipe: "Classify") -> Plan:
     """Scan and split the data, pick what was left out, and check that the model can be built."""
     monitored(Classification, recipe)
+    recipe = recipe.replace(extra_data=locate(recipe.extra_data)) if recipe.extra_data else recipe
     recipe, earlier = located(recipe), starting_config(recipe.init_from) if recipe.init_from else {}
     splits, earlier = checked_splits(recipe), earlier if earlier.get("recipe") == recipe.name else {}
     frames = {name: FRAME for name in SOURCES if isinstance(getattr(recipe, name), pd.DataFrame)}
@@ -133,11 +135,15 @@ def make_plan(recipe: "Classify") -> Plan:
 
     train = splits.samples["train"]
     look = _look_at(recipe, train)
+    if recipe.extra_data and not (look.is_pixels or recipe.transform):
+        raise InputError(
+            "extra_data holds images, but the data gives tensors that its Dataset prepared. Use transform."
+        )
     card, pretrained, size = pick_model(recipe, look)
     goes_on = earlier.get("classes") == splits.classes
     fine_tunes = pretrained or bool(recipe.init_from and not recipe.init_only and not goes_on)
     choices = {"model": card.name, "pretrained": pretrained, "image_size": size if look.is_pixels else None}
-    schedule, passes = pick_schedule(recipe, len(train), size, fine_tunes)
+    schedule, passes = pick_schedule(recipe, len(train) + len(splits.samples.get(EXTRA, ())), size, fine_tunes)
     choices |= {"freeze_bn_stats": fine_tunes} | schedule | pick_augmentation(recipe, look, passes)
     choices |= pick_rates(recipe, card, fine_tunes)
     picked |= {name: value for name, value in choices.items() if getattr(recipe, name) is None and value is not None}

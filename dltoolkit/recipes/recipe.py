@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from dltoolkit.training.task import Task
     from dltoolkit.training.warm_start import Loaded
 
-BUILT_IN = {name: f"dltoolkit.recipes.{name}" for name in ("classify", "diffusion", "custom")}
+BUILT_IN = {name: f"dltoolkit.recipes.{name}" for name in ("classify", "diffusion", "autoencoder", "guide", "custom")}
 _OWN_CLASS = "$recipe"
 _REGISTERED: dict[str, type["Recipe"]] = {}
 

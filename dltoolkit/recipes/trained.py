@@ -11,7 +11,7 @@ import os
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -26,6 +26,7 @@ from dltoolkit.recipes.recipe import Plan
 from dltoolkit.recipes.side_jobs import REQUEST, RESULT, WEIGHTS, side_job
 from dltoolkit.runs.events import append_event
 from dltoolkit.runs.files import read_json
+from dltoolkit.runs.inputs import chosen_checkpoint
 from dltoolkit.runs.run import Run
 from dltoolkit.runs.status import read_status
 from dltoolkit.training.checkpoints import load_task_weights, read_checkpoint, save_checkpoint
@@ -151,6 +152,11 @@ class Trained:
         )
         scores["kept_as"] = _keep(self.run.path, split, self.step, evaluation, None if data is None else samples)
         return dict(sorted(scores.items(), key=lambda item: isinstance(item[1], dict))), evaluation, plan
+
+    @classmethod
+    def _of_input(cls, folder: Path, option: str, device: torch.device) -> Self:
+        """The run in `folder`, which `option` names, at its best checkpoint."""
+        return cls(Run(folder), Plan.read(folder), read_checkpoint(chosen_checkpoint(folder, option)), device)
 
     def _is_validation(self, samples: dict[str, Any]) -> bool:
         """Whether other data has samples of the run's validation split."""

@@ -156,7 +156,7 @@ def differences(folder: Path, config: dict[str, Any], manifest: dict[str, Any]) 
         found.append("the weights in its init_from have changed since")
     digests = held.get("input_digests", {})
     for name in (name for name, digest in config.get("input_digests", {}).items() if digests.get(name) != digest):
-        found = found or [f"the weights in its {name} have changed since"]
+        found = found or [f"its {name} has changed since"]
     if not found and read_json(folder / MANIFEST) != manifest:
         found.append("its data has changed since (images or labels added, removed or edited)")
     return found

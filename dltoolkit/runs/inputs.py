@@ -9,9 +9,10 @@ __all__ = []
 import os
 import shutil
 from pathlib import Path
+from typing import Any
 
 from dltoolkit.errors import InputError
-from dltoolkit.runs.folder import CONFIG, MANIFEST
+from dltoolkit.runs.folder import CONFIG, MANIFEST, read_config
 from dltoolkit.runs.status import STATUS, read_status
 
 INPUTS = "inputs"
@@ -27,6 +28,23 @@ def chosen_checkpoint(run: Path, option: str) -> Path:
     raise InputError(f"{option} is {run}, which has no checkpoint. Resume it first.")
 
 # %% ../../nbs/api/runs/22_inputs.ipynb #22648035
+def earlier_run(given: str, option: str, *recipes: str) -> tuple[Path, dict[str, Any]]:
+    """The folder and the configuration of the run that `option` names, which must be of one of `recipes`."""
+    if not ((folder := Path(given).expanduser().resolve()) / CONFIG).is_file():
+        problem = "is not a run" if folder.exists() else "does not exist. If it has moved, give its new place"
+        raise InputError(f"{option} is {folder}, which {problem}.")
+    if (config := read_config(folder))["recipe"] not in recipes:
+        raise InputError(f"{option} should be a run of {' or '.join(recipes)}, and {folder} is of {config['recipe']}.")
+    return folder, config
+
+
+def kept_copy(inputs: dict[str, Path], option: str) -> Path:
+    """The copy of `option` among a run's `inputs`."""
+    if option not in inputs:
+        raise InputError(f"This run has lost its copy of {option}. Put it back in its folder, as {INPUTS}/{option}.")
+    return inputs[option]
+
+
 def keep_inputs(folder: Path, inputs: dict[str, Path]) -> None:
     """Copy each run or file into `folder`, under the name of the option that gave it."""
     for option, source in inputs.items():
