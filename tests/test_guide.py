@@ -87,13 +87,13 @@ def test_it_resumes_exactly_after_its_diffusion_run_is_deleted(monkeypatch):
 
 
 def test_guided_files_are_the_same_from_two_processes_and_are_not_mixed_with_others(diffusion, guide, tmp_path):
-    trained, flags = dl.load(diffusion), ["--guide", str(guide.path), "--label", "7", "--guide-scale", "3"]
+    trained, flags = dl.load(diffusion), ["--guide", str(guide.path), "--label", "7", "--guide-scale", "5"]
     assert main(["sample", str(diffusion.path), "--n", "5", "--out", "out", "--nproc", "2", *flags]) == 0
     written = torch.stack([read_image(file)[:1] for file in sorted(tmp_path.glob("out/*-7.png"))])
-    assert (written.int() - trained.sample(5, guide=guide, label=7, guide_scale=3)).abs().max() <= 1
-    assert torch.equal(trained.sample(5, guide=guide, guide_scale=0), trained.sample(5))
-    assert not torch.equal(written, trained.sample(5)) and trained.classes == []
-    with pytest.raises(InputError, match="was drawn with guide_scale 3"):
+    assert (written.int() - trained.sample(5, guide=guide, label=7, guide_scale=5)).abs().max() <= 1
+    assert torch.equal(trained.sample(5, guide=guide, guide_scale=0), trained.sample(5, spacing="karras"))
+    assert not torch.equal(written, trained.sample(5, spacing="karras")) and trained.classes == []
+    with pytest.raises(InputError, match="was drawn with guide_scale 5"):
         trained.save_samples(9, "out", guide=guide, label=7)
 
 

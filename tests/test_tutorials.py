@@ -11,7 +11,7 @@ from nbclient import NotebookClient
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("name", ["imbalance", "transfer", "diffusion"])
+@pytest.mark.parametrize("name", ["imbalance", "transfer", "diffusion", "synthetic"])
 def test_a_tutorial_runs_and_draws_its_pictures(name, fashion_root, tmp_path):
     try:
         timm.create_model("resnet18.a1_in1k", pretrained=name == "transfer")
@@ -21,7 +21,7 @@ def test_a_tutorial_runs_and_draws_its_pictures(name, fashion_root, tmp_path):
     notebook = nbformat.read(PROJECT / f"nbs/tutorials/{name}.ipynb", as_version=4)
     for cell in notebook.cells:
         cell.source = re.sub(r"\bsteps=\d+", "steps=10", cell.source).replace("(0, 1, 2)", "(0,)")
-        cell.source = re.sub(r"(score_samples|\.sample)([=(])\d+", r"\1\g<2>8", cell.source)
+        cell.source = re.sub(r"(samples|\.sample)([=(])\d+", r"\1\g<2>10", cell.source)
     NotebookClient(notebook, timeout=500).execute()
     assert (
         sum("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])) >= 3

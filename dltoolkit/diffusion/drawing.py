@@ -39,7 +39,8 @@ def levels_for(options: SamplingOptions, trained_on: NoiseSchedule) -> Tensor:
     if options.sampler == "ddpm" and steps is None:  # every step of the schedule that is low enough
         steps = max(2, int((schedule.sigmas <= highest).sum()))
         highest = float(schedule.sigmas[steps - 1])
-    return noise_levels(schedule, steps or _USUAL_STEPS.get(str(options.sampler), 25), options.spacing, highest)
+    steps = steps or _USUAL_STEPS.get(str(options.sampler), 25)
+    return noise_levels(schedule, steps, options.spacing or "uniform", highest)
 
 # %% ../../nbs/api/diffusion/06_drawing.ipynb #df11b430
 def sampler_for(options: SamplingOptions) -> tuple[Callable[..., Tensor], set[str]]:

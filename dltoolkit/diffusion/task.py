@@ -159,7 +159,10 @@ class Denoising(Task):
             return self.generate(seed, numbers, self.typical_labels(numbers), options, called=called)[:, -1]
 
         about = {"source": "samples", "image_size": self.image_size, "seed": seed, "guidance": options.guidance}
-        about |= {"sampler": getattr(options.sampler, "__name__", str(options.sampler)), "spacing": options.spacing}
+        about |= {
+            "sampler": getattr(options.sampler, "__name__", str(options.sampler)),
+            "spacing": options.spacing or "uniform",
+        }
         about |= {"sampling_steps": len(levels_for(options, self.schedule)) - 1}
         return ImageSet(about, count, read, batch_size=sampling_batch_size(self.shape), is_drawn=True)
 

@@ -85,8 +85,8 @@ class SamplingOptions(Options):
     sampling_steps: Count | None = Field(
         None, le=100_000, description="By default 25; for ddim 50, for heun 15, and for ddpm the whole schedule."
     )
-    spacing: Literal["uniform", "quadratic", "log-snr", "karras"] = Field(
-        "uniform", description="How those are spread: uniform, quadratic, log-snr or karras."
+    spacing: Literal["uniform", "quadratic", "log-snr", "karras"] | None = Field(
+        None, description="How those are spread: uniform (the default), quadratic, log-snr, or karras (with a guide)."
     )
     eta: float = Field(0, ge=0, le=1, description="How much fresh noise ddim adds, from 0 to 1.")
     guidance: float = Field(1, ge=0, le=1000, description="Classifier-free guidance; 1 is plain conditional sampling.")
@@ -119,11 +119,13 @@ class GuidingOptions(Options):
     """The classifier that steers sampling."""
 
     guide: Location | None = Field(None, description="The run of a guide, which draws samples towards their label.")
-    guide_scale: float = Field(10, ge=0, le=1000, description="How strongly it does.")
+    guide_scale: float | None = Field(
+        None, ge=0, le=1000, description="How strongly it does; by default 3, or 10 for a guide of the preset."
+    )
 
     @model_validator(mode="after")
     def _has_guide(self) -> Self:
-        if self.guide is None and self.guide_scale != type(self).model_fields["guide_scale"].default:
+        if self.guide is None and self.guide_scale is not None:
             raise ValueError("guide_scale needs a guide")
         return self
 

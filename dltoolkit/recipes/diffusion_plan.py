@@ -39,7 +39,7 @@ _PRESETS: dict[str | None, dict[str, Any]] = {
     },
     "histodiffusion": {
         **{"schedule": "scaled_linear", "timesteps": 1000, "beta_start": 0.0015, "beta_end": 0.0155},
-        **{"objective": "noise", "loss": "l1", "ema": 0.9999, "sampler": "ddim"},
+        **{"objective": "noise", "loss": "l1", "ema": 0.9999, "sampler": "ddim", "spacing": "uniform"},
     },
 }
 _USUAL = {"schedule": "cosine", "timesteps": 1000, "conditioning": "step", "objective": "v", "ema": 0.999}

@@ -229,10 +229,12 @@ class Generator(SquareModel):
             return self, rest
         guide = GuideModel._of_input(earlier_run(asked.guide, "guide", "guide")[0], "guide", self.device)
         guided, task = copy.copy(self), copy.copy(self._denoising)
-        task.steer = guide._steering(self._facts, asked.guide_scale)
+        usual = 10.0 if guide._facts["options"]["preset"] else 3.0
+        task.steer = guide._steering(self._facts, scale := usual if asked.guide_scale is None else asked.guide_scale)
         guided._task, guided._facts = task, self._facts | {"classes": guide.classes}
-        guided._guide, guided._guide_scale = guide, asked.guide_scale
-        return guided, rest
+        guided._guide, guided._guide_scale = guide, scale
+        # Uniform steps of a cosine schedule begin with a tenfold fall in the level, which a guide's pull overshoots.
+        return guided, rest | {"spacing": rest.get("spacing") or task.sampling.spacing or "karras"}
 
     def _share_out(
         self, files: SampleFiles, missing: list[int], options: SamplingOptions, size: int, nproc: int, bar: "tqdm[Any]"
