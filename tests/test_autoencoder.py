@@ -117,6 +117,12 @@ def test_a_latent_model_outlives_its_autoencoder_s_run(autoencoder, monkeypatch)
     dl.Run("earlier").resume(steps=120, devices="cpu").wait()
     with pytest.raises(InputError, match="its autoencoder has changed since"):
         dl.fit(recipe, out="whole")
+    again = dl.Recipe.from_file("whole/config.json")
+    assert again.plan().facts["input_digests"] == whole.config["input_digests"]
+    assert dl.fit(again, out="whole") == dl.fit(recipe.replace(autoencoder=autoencoder), out="whole") == whole
+    for builds_on_it in (again, recipe.replace(autoencoder=None, init_from="whole")):
+        with pytest.raises(InputError, match="would delete this run's"):
+            dl.fit(builds_on_it, out="whole", if_exists="overwrite")
     shutil.rmtree("earlier")
     with pytest.raises(InputError, match="earlier, which does not exist"):
         dl.fit(recipe)
@@ -159,6 +165,31 @@ def test_presets_have_the_published_settings(autoencoder, tmp_path):
     assert latent(autoencoder, preset="histodiffusion", sampler="heun", loss="l2").plan().recipe.loss == "l2"
 
 
+def test_a_form_keeps_options_that_a_preset_would_change(autoencoder):
+    recipe = latent(autoencoder, preset="histodiffusion", loss="l2", sampler="ddim", eta=0)
+    form = dl.LaunchPanel(recipe)
+    try:
+        assert form.recipe.plan().recipe == recipe.plan().recipe
+        form.preview()
+    finally:
+        form.close()
+
+
+def test_runs_with_other_losses_are_compared_with_a_warning():
+    with pytest.warns(UserWarning, match="perceptual_weight has no effect"):
+        tiny(perceptual_weight=3).plan()
+    runs = [dl.fit(tiny(steps=1, kl_weight=weight, monitor="l1")) for weight in (0, 1)]
+    assert "differ in kl_weight" in dl.compare(*runs).warnings[0]
+
+
+@pytest.mark.parametrize("header", ["path", "path,label"])
+def test_a_table_needs_no_labels(header, tmp_path):
+    make_images(tmp_path, {"images": 10})
+    rows = [f"images/{number}.png" + (",a" if number < 3 else ",") * ("," in header) for number in range(10)]
+    (tmp_path / "table.csv").write_text("\n".join([header, *rows]))
+    assert dl.inspect_data(tiny(data="table.csv")).counts.sum().tolist() == [9, 1]
+
+
 def test_what_does_not_fit_an_autoencoder_is_named(autoencoder, digits_run, tmp_path):
     (tmp_path / "empty").mkdir()
     (tmp_path / "unet").mkdir()
@@ -174,6 +205,7 @@ def test_what_does_not_fit_an_autoencoder_is_named(autoencoder, digits_run, tmp_
         (latent(autoencoder.path / "checkpoints/best.pt"), "Give the folder of a run"),
         (tiny(multipliers=[1, 2, 2], image_size=10), "multiple of 4"),
         (tiny(discriminator=True, discriminator_start=6), "before the run's end"),
+        (tiny(monitor="accuracy"), "is not measured"),
         (tiny(perceptual="convnet"), "needs a pretrained model"),
     ]:
         with pytest.raises(InputError, match=cause):

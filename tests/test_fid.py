@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import make_images, unavailable
+from helpers import TINY_UNET, make_images, unavailable
 from PIL import Image
 from scipy import linalg
 from sklearn.metrics.pairwise import polynomial_kernel
@@ -66,7 +66,7 @@ def test_streamed_moments_match_numpy_far_from_zero():
 def test_the_kernel_distance_is_the_unbiased_mmd():
     x, y, others = features(0, 50), features(1, 50), ~np.eye(50, dtype=bool)
     exact = sum(polynomial_kernel(rows)[others].mean() for rows in (x, y)) - 2 * polynomial_kernel(x, y).mean()
-    assert kernel_distance(x, y) == pytest.approx((exact, 0))
+    assert kernel_distance(x, y) == pytest.approx((exact, np.nan), nan_ok=True)
     mean, spread = kernel_distance(x, y, subsets=400, subset_size=25)
     assert abs(mean - exact) < 4 * spread / 400**0.5
 
@@ -116,6 +116,31 @@ def test_saved_statistics_stand_in_for_their_set_and_no_other_extractor_s(digits
     ]:
         code, out, error = command(*words)
         assert (code, out) == (2, "") and cause in error
+
+
+def test_both_sets_are_framed_alike_or_refused(digits_run, tmp_path):
+    make_images(tmp_path, {"photos": 12}, size=(24, 24))
+    dl.fit(
+        dl.Diffusion(data="photos", val_data=make_images(tmp_path / "v", {"a": 2}), image_size=4, steps=1, **TINY_UNET),
+        out="run",
+    )
+
+    def score(first, second, **options):
+        return dl.fid(first, second, extractor=digits_run, n=4, **options)["frechet_distance"]
+
+    for name, size in [("whole.npz", None), ("small.npz", 4)]:
+        dl.save_statistics("photos", name, extractor=digits_run, image_size=size)
+    assert max(score("run/train", "photos"), score("small.npz", "photos"), score("whole.npz", "photos")) < 0.01
+    assert score("run", "small.npz") == pytest.approx(score("run", "photos"))
+    for first, second, options in [
+        ("run", "whole.npz", {}),
+        ("small.npz", "whole.npz", {}),
+        ("run", "photos", {"image_size": 8}),
+    ]:
+        with pytest.raises(InputError, match="has image_size="):
+            score(first, second, **options)
+    shutil.move("photos", "moved")
+    assert score("run/train", "small.npz", data_root="moved") < 0.01
 
 
 def test_statistics_are_cached_until_the_images_or_their_framing_change(digits_run, tmp_path, monkeypatch):

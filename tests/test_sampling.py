@@ -78,6 +78,7 @@ def test_a_folder_is_never_mixed_or_overwritten(trained, tmp_path):
         (4, "out", {"label": 7}, "was drawn with label"),
         (3, "out", {}, "is beyond the 3 images"),
         (4, "photos", {}, "is not one of these samples"),
+        (4, "new", {"trajectories": "out"}, "not one of these trajectories"),
         (4, "photos/0.png", {}, "photos/0.png"),
     ]:
         with pytest.raises(InputError, match=cause):
@@ -94,6 +95,14 @@ def test_a_trajectory_goes_from_noise_to_the_image(trained, tmp_path):
     trained.save_samples(3, "out", sampling_steps=20, trajectories="frames", frames=True)
     assert [Image.open(file).size for file in tmp_path.glob("strips/*")] == [(98, 8)] * 3
     assert alike(read("frames/000002-2"), samples.trajectory[2])
+
+
+def test_a_number_is_never_a_place_among_classes_that_are_numbers(tmp_path):
+    make_images(tmp_path, {"grades/1": 10, "grades/2": 10})
+    trained = dl.load(dl.fit(dl.Diffusion(data="grades", conditional=True, steps=1, **TINY_UNET)))
+    assert trained.sample(2, label=torch.tensor([2, 1])).labels == ["2", "1"]
+    with pytest.raises(InputError, match="no class '0'"):
+        trained.sample(1, label=0)
 
 
 def test_class_names_stay_inside_the_folder(tmp_path):

@@ -85,6 +85,14 @@ def test_extra_data_is_trained_on_and_never_validated_on(digits_run, samples, op
     assert sum(batch.size for batch in plan.recipe.build_batches(plan, "train", False).epoch()) == 1295
 
 
+def test_the_form_and_the_data_report_show_extra_data(samples):
+    recipe = dl.Classify(data="digits", extra_data=samples)
+    assert dl.inspect_data(recipe).counts["extra"].sum() == 150
+    (form := dl.LaunchPanel(recipe)).preview()
+    assert "150 extra" in form._said.value
+    form.close()
+
+
 def test_classes_that_cannot_be_folders_go_from_sampling_to_training(tmp_path):
     files = list(make_images(tmp_path, {"a": 12, "b": 12}, size=(8, 8)).glob("?/*"))
     names = {"a": "T-shirt/top", "b": ".."}

@@ -17,6 +17,7 @@ from dltoolkit.errors import InputError, suggestion
 from dltoolkit.runs.folder import (
     CLAIM,
     CONFIG,
+    check_not_needed,
     clear_run,
     differences,
     lock_folder,
@@ -54,6 +55,8 @@ def claim_folder(
         )
     with taking_turns(folder):
         is_new = if_exists == "overwrite" or not (folder / CONFIG).exists()
+        if is_new:
+            check_not_needed(folder, dict(prepared.plan.recipe))
         lock = lock_folder(folder) if is_new or _goes_on(prepared, Run(folder), if_exists) else None
         try:
             if is_new:

@@ -31,7 +31,7 @@ from dltoolkit.recipes.diffusion import Diffusion
 from dltoolkit.recipes.extractor_choice import extractor_inputs, make_extractor
 from dltoolkit.recipes.generator import Generator
 from dltoolkit.recipes.recipe import Plan
-from dltoolkit.recipes.square_data import real_images, training_images, with_places
+from dltoolkit.recipes.square_data import framing_of, real_images, training_images, with_places
 from dltoolkit.runs.devices import place
 from dltoolkit.runs.folder import CONFIG, MANIFEST
 from dltoolkit.runs.run import Run, short_path
@@ -63,24 +63,39 @@ def _opened(source: Any, options: FidOptions) -> Any:
     if not _is_run(path):
         return source
     if not (config := Run(path).config).get("generates"):
-        raise InputError(f"{source} is a {config['recipe']} run, which draws no images. It may serve as the extractor.")
+        hint = " It may serve as the extractor." * (config["recipe"] == "classify")
+        raise InputError(f"{whole} is a run of {config['recipe']}, which draws no images.{hint}")
     if split is None:
         return load(path, checkpoint=options.checkpoint, device=options.device)
     if split not in (plan := Plan.read(path)).manifest:
         raise InputError(f"{whole} has no {split} split.")
+    if options.data_root and "folder" in (held := plan.manifest[split]["source"]) and not Path(held["folder"]).exists():
+        plan = plan.recipe.with_other_data(plan, split, None, options.data_root)
     images = training_images(plan, split)
     images.about["source"] = source
     return images
 
 # %% ../../nbs/api/api/11_fid.ipynb #72d6ad66
-def _framing(sources: list[Any], options: FidOptions) -> tuple[dict[str, Any] | None, dict[str, Any]]:
-    if options.image_size:
-        return {"size": options.image_size, "mean": (0.5,) * 3, "std": (0.5,) * 3, "interpolation": "bicubic"}, {}
-    for config in (source.run.config for source in sources if isinstance(source, Generator)):
-        return config["preprocessing"], {
-            name: config["options"][name] for name in ("center_crop", "resize", "image_size")
-        }
-    return None, {}
+def _about(source: Any) -> dict[str, Any] | None:
+    if not isinstance(source, Generator):
+        return source.about if isinstance(source, Statistics | ImageSet) else None
+    told = source.run.config["options"]
+    return {"source": short_path(source.run), "image_size": told["image_size"], "framing": framing_of(told)}
+
+
+def _framing(sources: list[Any], options: FidOptions) -> dict[str, Any]:
+    fixed = [about for about in map(_about, sources) if about]
+    asked = {"image_size": options.image_size, "resize": "crop", "center_crop": None}
+    framing = next((about["framing"] for about in fixed if about["framing"]), asked)
+    wanted = framing | ({"image_size": options.image_size} if options.image_size else {})
+    for about in fixed if wanted["image_size"] else []:
+        own = about["framing"] or {"image_size": about["image_size"]}
+        for name in (name for name in asked if own.get(name, wanted[name]) != wanted[name]):
+            raise InputError(
+                f"These cannot be compared, as {about['source']} has {name}={own[name]!r}, and not {wanted[name]!r}. "
+                "Frame both alike: save statistics with image_size, or of RUN/train."
+            )
+    return wanted
 
 
 def _pixels(array: Any) -> torch.Tensor:
@@ -94,13 +109,13 @@ def _pixels(array: Any) -> torch.Tensor:
     return images
 
 
-def _real(source: Any, options: FidOptions, framing: dict[str, Any] | None, reading: dict[str, Any]) -> ImageSet:
+def _real(source: Any, options: FidOptions, framing: dict[str, Any]) -> ImageSet:
     is_array = isinstance(source, np.ndarray | torch.Tensor)
     name = source if isinstance(source, str) else "an array" if is_array else f"a {type(source).__name__}"
     data, split = _with_split(source) if isinstance(source, str) else (source, None)
     if is_array and len(data := _pixels(source)) < 2:
         raise InputError(f"A score needs two images or more, and the array has {len(data)}.")
-    recipe, splits = with_places(Diffusion(data=data, data_root=options.data_root, **reading)), Splits([])
+    recipe, splits = with_places(Diffusion(data=data, data_root=options.data_root, **framing)), Splits([])
     is_folder = isinstance(recipe.data, str) and Path(recipe.data).is_absolute() and Path(recipe.data).is_dir()
     if is_folder or is_folders(recipe.data):
         samples = folder_samples([recipe.data] if is_folder else recipe.data, splits, by_split=False)["train"]
@@ -111,13 +126,13 @@ def _real(source: Any, options: FidOptions, framing: dict[str, Any] | None, read
     settle_problems(splits, options.skip_bad_files)
     for note in splits.notes + splits.warnings:
         warnings.warn(note, stacklevel=4)
-    return real_images(recipe.replace(bit_depth=splits.bit_depth), splits.samples["images"], framing, name)
+    return real_images(recipe.replace(bit_depth=splits.bit_depth), splits.samples["images"], name)
 
 # %% ../../nbs/api/api/11_fid.ipynb #c203feec
 def _drawn(trained: Generator, options: FidOptions, cleanup: ExitStack) -> Callable[[], ImageSet]:
     task, changes = trained._denoising, options.sampling_changes()
     images = task.image_set(options.n, options.seed, sampling := trained._sampling(changes))
-    images.about |= {"source": short_path(trained.run), "step": trained.step}
+    images.about |= (_about(trained) or {}) | {"step": trained.step}
 
     def written() -> ImageSet:
         folder, labels = (
@@ -139,25 +154,22 @@ def _statistics(given: list[Any], options: FidOptions) -> list[Statistics]:
     saved = [source for source in sources if isinstance(source, Statistics)]
     if options.sampling_changes() and not any(isinstance(source, Generator) for source in sources):
         raise InputError(f"{next(iter(options.sampling_changes()))} is for drawing from a run, and no run was given.")
+    framing = _framing(sources, options)
     if len(saved) == len(sources):
         return saved
     with ExitStack() as cleanup:
-        framing, reading = _framing(sources, options)
         sets = [
             _drawn(source, options, cleanup)
             if isinstance(source, Generator)
             else source
             if isinstance(source, Statistics | ImageSet)
-            else _real(source, options, framing, reading)
+            else _real(source, options, framing)
             for source in sources
         ]
         device = torch.device(place(1, options.device or "auto")[0])
         extractor = make_extractor(options, extractor_inputs(options), device)
         for each in saved:
             check_same_extractor(each.identity, extractor.identity, (each.about["source"], "the other set"))
-            if framing and each.about["image_size"] not in (None, framing["size"]):
-                sizes = f"{each.about['image_size']} px, and the other set is of {framing['size']} px"
-                raise InputError(f"{each.about['source']} is of images framed to {sizes}. Save it again at that size.")
         sets = [statistics_of(each, extractor) if isinstance(each, ImageSet) else each for each in sets]
         return [statistics_of(each(), extractor) if callable(each) else each for each in sets]  # type: ignore[misc]
 

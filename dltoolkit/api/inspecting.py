@@ -14,6 +14,7 @@ import pandas as pd
 from dltoolkit.api.preparing import prepare
 from dltoolkit.data.checking import check_splits
 from dltoolkit.data.randomness import own_randomness
+from dltoolkit.data.sources import locate
 from dltoolkit.data.splits import find_splits, located
 from dltoolkit.data.unlabelled import open_pixels
 from dltoolkit.errors import InputError
@@ -22,8 +23,12 @@ from dltoolkit.recipes.classify import Classify
 from dltoolkit.recipes.classify_batches import read_inputs
 from dltoolkit.recipes.classify_build import head_layers
 from dltoolkit.recipes.diffusion import Diffusion
+from dltoolkit.recipes.extra_data import add_extra
+from dltoolkit.recipes.guide import Guide
+from dltoolkit.recipes.guide_build import with_data
 from dltoolkit.recipes.recipe import Plan, Recipe
 from dltoolkit.recipes.square_data import splits_of, with_places
+from dltoolkit.recipes.square_recipe import SquareRecipe
 from dltoolkit.reports.data_report import DataReport
 from dltoolkit.runs.run import Run
 from dltoolkit.training.optimizers import make_optimizer, rates_by_parameter
@@ -34,14 +39,16 @@ def inspect_data(data: Any, *, unlabelled: bool = False, **options: Any) -> Data
     """Count and check `data`, which is a recipe, or takes the data options of one. `unlabelled` data has no classes."""
     kind = Diffusion if unlabelled else Classify
     given: Any = data.replace(**options) if isinstance(data, DataOptions) else kind(data=data, **options)
-    is_diffusion = isinstance(given, Diffusion)
-    splits = splits_of(given := with_places(given)) if is_diffusion else find_splits(given := located(given))
+    given, is_square = with_data(given) if isinstance(given, Guide) else given, isinstance(given, SquareRecipe)
+    splits = splits_of(given := with_places(given)) if is_square else find_splits(given := located(given))
+    if getattr(given, "extra_data", None):
+        add_extra(given.replace(extra_data=locate(given.extra_data)), splits)
     check_splits(splits, splits.samples, given.bit_depth)
     if "val" not in splits.samples:
         splits.warnings.append("There is too little data to cut a validation split from.")
     if splits.bit_depth:
         splits.notes.append(f"16-bit images are read with bit_depth={splits.bit_depth}.")
-    read = open_pixels if is_diffusion else read_inputs
+    read = open_pixels if is_square else read_inputs
     return DataReport(splits, functools.partial(read, given.replace(bit_depth=splits.bit_depth)))
 
 # %% ../../nbs/api/api/08_inspecting.ipynb #fcad55b6

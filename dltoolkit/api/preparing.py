@@ -120,7 +120,7 @@ def first_batch(recipe: Recipe) -> tuple[Plan, "Batch"]:
 
     small = plan = prepare(recipe, must_travel=False).plan
     if "labels" in plan.manifest.get("train", {}):
-        few = Samples.from_manifest(plan.manifest["train"]).spread(200).manifest()
+        few = {split: Samples.from_manifest(entry).spread(200).manifest() for split, entry in plan.manifest.items()}
         plain = plan.recipe.replace(
             workers=0,
             **{
@@ -130,7 +130,7 @@ def first_batch(recipe: Recipe) -> tuple[Plan, "Batch"]:
             },
         )
         # Images are shown, not an autoencoder's latents.
-        small = Plan(plain, plan.facts | {"latent_shape": None}, {"train": few})
+        small = Plan(plain, plan.facts | {"latent_shape": None}, few)
     with own_randomness(plan.recipe.seed):
         batches = small.recipe.build_batches(small, "train", training=True)
         if batches is None:

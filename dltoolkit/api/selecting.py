@@ -34,6 +34,7 @@ class _Selection(Options):
     classifier: Location
     out: Location
     per_class: Count | None
+    data_root: Location | None
 
 
 def _labelled(folder: Path, classes: list[str]) -> dict[Path, str]:
@@ -41,7 +42,7 @@ def _labelled(folder: Path, classes: list[str]) -> dict[Path, str]:
         raise InputError(f"{folder} should be a folder of samples, and has no images.")
     by_folder, labels = dict(zip([*folder_names(classes), *classes], classes * 2, strict=True)), {}
     for file in files:
-        label = (record_of(file) or {}).get("label") or by_folder.get(file.relative_to(folder).parts[0])
+        label = by_folder.get(file.relative_to(folder).parts[0]) or (record_of(file) or {}).get("label")
         if label not in classes:
             problem = f"is meant for {label!r}, which the classifier does not know" if label else "has no class"
             raise InputError(f"{file} {problem}. Draw samples with a guide, or sort them into class folders.")
@@ -55,8 +56,9 @@ def _unit_features(trained: Any, count: int, image: Callable[[int], Any]) -> Ten
     return functional.normalize(torch.cat(features).double(), dim=1)
 
 
-def _centroids(trained: Any) -> Tensor:
-    real = Samples.from_manifest(trained._plan.manifest["train"])
+def _centroids(trained: Any, data_root: str | None) -> Tensor:
+    plan = trained._plan.recipe.with_other_data(trained._plan, "train", None, data_root) if data_root else trained._plan
+    real = Samples.from_manifest(plan.manifest["train"])
     features, labels = _unit_features(trained, len(real), trained._reader(real)), torch.tensor(real.labels)
     return torch.stack([features[labels == number].mean(0) for number in range(len(trained.classes))])
 
@@ -81,14 +83,16 @@ def select(
     classifier: str | os.PathLike[str],
     out: str | os.PathLike[str],
     per_class: int | None = None,
+    data_root: str | os.PathLike[str] | None = None,
     device: torch.device | str | None = None,
 ) -> pd.DataFrame:
     """Copy the `samples` that are nearest to their own class's centroid into class folders under `out`.
 
-    `classifier` is a `classify` or a `guide` run. `per_class` keeps only that many of each class, the closest.
+    `classifier` is a `classify` or a `guide` run, and `data_root` says where its data is if that has moved.
+    `per_class` keeps only that many of each class, the closest.
     The result has each sample's `path`, `label`, `nearest` class, `distance` to its own, and whether it was `kept`.
     """
-    places: dict[str, Any] = {"samples": samples, "classifier": classifier, "out": out}
+    places: dict[str, Any] = {"samples": samples, "classifier": classifier, "out": out, "data_root": data_root}
     asked = _Selection(**places, per_class=per_class)
     source, target = (Path(each).expanduser().resolve() for each in (asked.samples, asked.out))
     if target.is_relative_to(source) or source.is_relative_to(target):
@@ -98,7 +102,7 @@ def select(
         raise InputError("Selection needs a classifier with one class for each image, and this has several labels.")
     files, labels = zip(*_labelled(source, classes := config["classes"]).items(), strict=True)
 
-    centroids = _centroids(trained := load(folder, device=device))
+    centroids = _centroids(trained := load(folder, device=device), asked.data_root)
     distances = torch.cdist(_unit_features(trained, len(files), files.__getitem__), centroids).nan_to_num(torch.inf)
     table = pd.DataFrame({"path": map(str, files), "label": labels})
     table["nearest"] = [classes[number] for number in distances.argmin(1).tolist()]

@@ -97,6 +97,7 @@ def _selection_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--classifier", required=True, metavar="RUN", help="A classify or a guide run, of real images.")
     parser.add_argument("--out", required=True, metavar="DIR", help="Where the class folders go.")
     parser.add_argument("--per-class", help="Keep this many of each class, the closest; by default all that pass.")
+    parser.add_argument("--data-root", help="Where that run's data is now, if it has moved.")
     parser.add_argument("--device", help="cpu, cuda, cuda:1 or mps; by default a GPU if there is one.")
 
 

@@ -111,7 +111,7 @@ class Columns:
     weight: str | None
 
 
-def find_columns(sheet: Sheet, options: DataOptions, classes: list[str]) -> Columns:
+def find_columns(sheet: Sheet, options: DataOptions, classes: list[str], needs_labels: bool = True) -> Columns:
     """The columns that `options` name, and the rest as they are found."""
     names = list(sheet.cells.columns)
     path = _column(sheet, options.path_column, "path_column") if options.path_column else _path_column(sheet)
@@ -128,4 +128,4 @@ def find_columns(sheet: Sheet, options: DataOptions, classes: list[str]) -> Colu
     is_weighted = isinstance(options.sample_weights, str) and not classes
     weight = _column(sheet, str(options.sample_weights), "sample_weights") if is_weighted else None
     free = [name for name in names if name not in (path, group, split, weight) and plain(name) not in _GROUP_NAMES]
-    return Columns(path, labels or _label_columns(sheet, free), group, split, weight)
+    return Columns(path, (labels or _label_columns(sheet, free)) if needs_labels else [], group, split, weight)

@@ -14,6 +14,9 @@ from typing import Any, Self
 import numpy as np
 
 # %% ../../nbs/api/data/09_samples.ipynb #a214cfee
+UNLABELLED = "(unlabelled)"
+
+
 def marks_of(matrix: np.ndarray) -> list[str]:
     """[N, L] of 1, 0 and -1 as N labels."""
     characters = np.ascontiguousarray(np.frombuffer(b"01?", np.uint8)[matrix.astype(np.int8)])
@@ -101,6 +104,7 @@ class Splits:
     problems: list[Problem] = field(default_factory=list)
     rows: list[tuple[str, list[str], Sequence[int]]] = field(default_factory=list)
     bit_depth: int | None = None
+    ignores_labels: bool = False
 
     def note(self, text: str) -> None:
         self.notes += [] if text in self.notes else [text]

@@ -39,6 +39,8 @@ def _find_header(top: list[list[str]], known: set[str]) -> tuple[int, bool]:
     full = [number for number, count in enumerate(filled) if count > 1]
     data = next((number for number, row in enumerate(top) if any(map(names_image, row))), len(top))
     named = [number for number in full if number < data and known & set(map(plain, top[number]))]
+    if max(filled) == 1 and 0 < data < len(top) and known & set(map(plain, top[data - 1])):  # a list of files
+        return data - 1, True
     if named:
         return max(reversed(named) if data < len(top) else named, key=filled.__getitem__), True
     if data < len(top):

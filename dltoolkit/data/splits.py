@@ -163,9 +163,9 @@ def class_counts(samples: Samples, classes: list[str]) -> dict[str, int]:
     return dict(zip(classes, counts.tolist(), strict=True))
 
 # %% ../../nbs/api/data/25_splits.ipynb #c43ac393
-def find_splits(options: DataOptions) -> Splits:
+def find_splits(options: DataOptions, ignores_labels: bool = False) -> Splits:
     """The splits that the `located` options describe. There is no "val" if the data is too small to give one."""
-    splits = Splits([])
+    splits = Splits([], ignores_labels=ignores_labels)
     has = add_split(splits, "train", options.data, options, "data")
     for split in ("val", "test"):
         given = getattr(options, f"{split}_data")

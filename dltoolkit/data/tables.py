@@ -16,7 +16,7 @@ import pandas as pd
 from dltoolkit.data.columns import Columns, find_columns, whole
 from dltoolkit.data.folders import SPLIT_NAMES, split_in, visible_entries
 from dltoolkit.data.grids import TABLES, mapped
-from dltoolkit.data.samples import Samples, Splits
+from dltoolkit.data.samples import UNLABELLED, Samples, Splits
 from dltoolkit.data.sheets import Sheet, read_sheet
 from dltoolkit.data.table_labels import read_labels
 from dltoolkit.data.table_paths import TABLE_FOLDERS, find_images
@@ -99,7 +99,7 @@ def _refuse_namesakes(name: str, file: Path, train: Samples) -> None:
 def _samples(sheet: Sheet, columns: Columns, split: str, options: DataOptions, splits: Splits) -> Samples:
     if (is_blank := sheet.cells[columns.path].to_numpy() == "").any():
         raise InputError(f"{sheet.place(is_blank)} has no image under {columns.path!r}. Fill it in, or remove the row.")
-    labels = read_labels(sheet, columns.labels, options, splits)
+    labels = read_labels(sheet, columns.labels, options, splits) if columns.labels else [0] * len(sheet.cells)
     ids = [name.replace("\\", "/").removeprefix("./") for name in sheet.cells[columns.path].tolist()]
     named_for = split_in(sheet.path.stem) if sheet.path else None
     folder, files = find_images(ids, sheet.path, options.data_root, named_for or split)
@@ -127,7 +127,8 @@ def _samples(sheet: Sheet, columns: Columns, split: str, options: DataOptions, s
 def add_table(splits: Splits, split: str, table: Any, options: DataOptions) -> None:
     """Take `split` from `table`. The first table also gives the classes, and any other splits that it has."""
     sheet, is_first = read_sheet(table, options.path_column, options.label_separator), not splits.classes
-    columns = find_columns(sheet, options, splits.classes)
+    columns = find_columns(sheet, options, splits.classes, needs_labels=not splits.ignores_labels)
+    splits.classes = [UNLABELLED] if splits.ignores_labels else splits.classes
     roles = {"images": columns.path, "labels": columns.labels, "groups": columns.group, "splits": columns.split}
     told = "; ".join(f"{role} from {names!r}" for role, names in roles.items() if names)
     unused = [name for name in sheet.cells.columns if name not in (*columns.labels, *vars(columns).values())]

@@ -24,14 +24,12 @@ from dltoolkit.data.labelled import as_input
 from dltoolkit.data.named import named_set
 from dltoolkit.data.pixels import open_images
 from dltoolkit.data.preprocessing import as_pixels
-from dltoolkit.data.samples import Samples, Splits
+from dltoolkit.data.samples import UNLABELLED, Samples, Splits
 from dltoolkit.data.sources import add_split, locate, note_ignored
 from dltoolkit.data.splits import find_splits, settle_splits
 from dltoolkit.data.tables import is_table
 from dltoolkit.errors import InputError, name_some
 from dltoolkit.options.data import DataOptions
-
-_ONE_CLASS = ["(unlabelled)"]
 
 # %% ../../nbs/api/data/27_unlabelled.ipynb #6a4d295e
 def folder_samples(folders: list[str], splits: Splits, by_split: bool = True) -> dict[str, Samples]:
@@ -77,7 +75,7 @@ def _without_labels(samples: Samples) -> Samples:
 def unlabelled_samples(data: Any, split: str, option: str, options: DataOptions, splits: Splits) -> dict[str, Samples]:
     """The samples of `split` in the located `data`, and those of any other splits that a folder has."""
     if _has_labels(data, options):
-        add_split(labelled := Splits([]), split, data, options, option)
+        add_split(labelled := Splits([], ignores_labels=True), split, data, options, option)
         return {split: _without_labels(labelled.samples[split])}
     if isinstance(data, str) or is_folders(data):
         found = folder_samples([data] if isinstance(data, str) else data, splits)
@@ -91,10 +89,13 @@ def unlabelled_samples(data: Any, split: str, option: str, options: DataOptions,
 def unlabelled_splits(options: DataOptions) -> Splits:
     """Like `find_splits`, with every sample in one class."""
     if _has_labels(options.data, options) and options.val_data is None and options.test_data is None:
-        splits = find_splits(options)
+        try:
+            splits = find_splits(options)  # so that validation is what a classifier of this data would have
+        except InputError:
+            splits = find_splits(options, ignores_labels=True)
         samples = {split: _without_labels(each) for split, each in splits.samples.items()}
-        return dataclasses.replace(splits, classes=_ONE_CLASS, multi_label=False, samples=samples)
-    splits = Splits(_ONE_CLASS)
+        return dataclasses.replace(splits, classes=[UNLABELLED], multi_label=False, samples=samples)
+    splits = Splits([UNLABELLED])
     splits.samples = unlabelled_samples(options.data, "train", "data", options, splits)
     for split in ("val", "test"):
         if (given := getattr(options, option := f"{split}_data")) is not None:

@@ -44,6 +44,7 @@ class Autoencoding(Task):
         super().__init__()
         self.model, self.discriminator, self.options = model, discriminator, options
         self._examples, self._perceptual = functools.cache(examples), perceptual
+        self.higher_is_better_for = dict.fromkeys(self.meters(training=False), False)
         self.monitor = "loss" if discriminator is None else _JUDGED
 
     def forward(self, batch: Batch) -> Result:

@@ -45,10 +45,10 @@ def write_png(path: Path, image: Tensor, text: dict[str, str] | None = None) -> 
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
 
 
-def write_frames(folder: Path, frames: Tensor) -> None:
+def write_frames(folder: Path, frames: Tensor, text: dict[str, str] | None = None) -> None:
     """Save [F, C, H, W] as numbered files."""
     for number, frame in enumerate(frames):
-        write_png(folder / f"{number:03d}.png", frame)
+        write_png(folder / f"{number:03d}.png", frame, text)
 
 # %% ../../nbs/api/diffusion/08_generated.ipynb #f3b16ee2
 class Generated(Tensor):

@@ -29,6 +29,7 @@ class Guiding(Task):
         self.model, self.classes, self.noised = model, list(classes), noised
         self.noiser = Noiser(schedule, "step")
         self._steps = {f"accuracy_at_step_{step}": step for step in (len(schedule) * part // 5 for part in range(5))}
+        self.higher_is_better_for = dict.fromkeys(self._steps, True)
 
     def forward(self, batch: Batch) -> Result:
         states, targets = batch

@@ -52,6 +52,7 @@ def _ramp(low: float, high: float, count: int, share: float = 1.0) -> Tensor:
     return torch.cat([rising, rising.new_full((count - len(rising),), high)])
 
 
+WITHOUT_BETAS = ("cosine", "sigmoid", "jsd")
 _BETAS: dict[str, Callable[[float, float, int], Tensor]] = {
     "cosine": lambda low, high, count: _from_curve(lambda u: torch.cos(math.pi / 2 * (u + 0.008) / 1.008) ** 2, count),
     "sigmoid": lambda low, high, count: _from_curve(lambda u: 1 / (1 + math.exp(-3)) - (6 * u - 3).sigmoid(), count),

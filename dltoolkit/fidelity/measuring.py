@@ -45,12 +45,14 @@ def _measured(images: ImageSet, extractor: Extractor, each_round: Callable[[], N
     is_kept = torch.randperm(images.count, generator=torch.Generator().manual_seed(0)) < _KEPT_FOR_KID
     batches = torch.arange(images.count).split(min(images.batch_size, -(-images.count // world_size())))
     meter, kept, peak = MomentsMeter(extractor.size), dict[int, Tensor](), 0
+    sides: set[int] = set()
     with tqdm(desc="Measuring", total=images.count, unit=" images", delay=2, leave=False, disable=None) as bar:
         for start in range(0, len(batches), world_size()):
             each_round()
             for numbers in batches[start + rank() : start + rank() + 1]:
                 pixels = list(images.read(numbers))
                 peak = peak if peak > 1 else max(int(image.max()) for image in pixels)
+                sides.update(side for image in pixels for side in image.shape[1:])
                 meter.update(features := extractor.features(pixels))
                 kept[start + rank()] = features.float().cpu()[is_kept[numbers]]
                 bar.update(len(numbers) * world_size())
@@ -58,7 +60,9 @@ def _measured(images: ImageSet, extractor: Extractor, each_round: Callable[[], N
         raise InputError(f"No pixel of {images.about['source']} is above 1. Scale the images to run from 0 to 255.")
     found, parts = meter.across_ranks().compute(), {key: part for each in gather(kept) for key, part in each.items()}
     some = torch.cat([parts[key] for key in sorted(parts)])
-    return Statistics(found["n"], found["mean"], found["cov"], some, extractor.identity, images.about)
+    sides = sides.union(*gather(sides))
+    about = images.about | {"image_size": min(sides) if len(sides) == 1 else None}
+    return Statistics(found["n"], found["mean"], found["cov"], some, extractor.identity, about)
 
 # %% ../../nbs/api/fidelity/03_measuring.ipynb #f335c763
 def statistics_of(images: ImageSet, extractor: Extractor, each_round: Callable[[], None] = lambda: None) -> Statistics:
@@ -71,7 +75,7 @@ def statistics_of(images: ImageSet, extractor: Extractor, each_round: Callable[[
     file, found = cache_folder("statistics") / f"{name}.npz", None
     with suppress(InputError, OSError):
         found = Statistics.read(file)
-        found.about = images.about
+        found.about = images.about | {"image_size": found.about["image_size"]}
         file.touch()
     if all(gather(found is not None)) and found:
         return found

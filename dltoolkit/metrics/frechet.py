@@ -55,7 +55,7 @@ def frechet_distance(mean1: Any, cov1: Any, mean2: Any, cov2: Any) -> float:
 def kernel_distance(
     features1: Any, features2: Any, subsets: int = 100, subset_size: int = 1000, seed: int = 0
 ) -> tuple[float, float]:
-    """The mean over seeded `subsets` of two sets of features [N, D], and the standard deviation between them."""
+    """The mean over seeded `subsets` of two sets of features [N, D], and their deviation, if they differ."""
     first, second = _finite(features1, features2)
     size = min(subset_size, len(first), len(second))
     if first.ndim != 2 or first.shape[1:] != second.shape[1:] or size < 2 or subsets < 1:
@@ -65,4 +65,5 @@ def kernel_distance(
         x, y = (each[torch.randperm(len(each), generator=generator)[:size]] for each in (first, second))
         xx, yy, xy = ((left @ right.T / x.shape[1] + 1) ** 3 for left, right in [(x, x), (y, y), (x, y)])
         estimates.append((xx.sum() - xx.trace() + yy.sum() - yy.trace()) / (size * (size - 1)) - 2 * xy.mean())
-    return float(torch.stack(estimates).mean()), float(torch.stack(estimates).std(correction=0))
+    found = torch.stack(estimates)
+    return float(found.mean()), float(found.std(correction=0)) if len(found) > 1 else torch.nan

@@ -69,4 +69,7 @@ def read_options(path: Path) -> tuple[str | None, dict[str, Any]]:
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         reason = getattr(error, "strerror", None) or " ".join(str(error).replace("<string>:", "line ").split())
         raise InputError(f"Cannot read the config file {path}: {reason}.") from None
+    # A run's own copies stand in for what it built on, which may have changed or gone.
+    copies = path.parent.resolve().glob("inputs/*") if "input_digests" in content else []
+    options |= {copy.name: str(copy) for copy in copies if options.get(copy.name)}
     return options.pop("recipe", content.get("recipe")), options

@@ -110,8 +110,10 @@ class OptionField:
             else text
         )
 
-    def set(self, value: Any) -> None:
-        if is_plain(value) and value in ("", self._default):
+    def set(self, value: Any, may_be_picked: bool = False) -> None:
+        """Show `value`. The default shows as an empty field, unless that `may_be_picked` as something else."""
+        stays = may_be_picked and isinstance(value, str | float) and not isinstance(self.input, widgets.Dropdown)
+        if is_plain(value) and value in ("", self._default) and not stays:
             self.input.value = ""
         elif value is None and not isinstance(self.input, widgets.Dropdown):
             self.input.value = "None"

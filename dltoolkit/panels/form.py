@@ -155,10 +155,14 @@ class LaunchPanel(Panel):
                 raise InputError(f"nproc cannot be {nproc!r}: this machine takes 1 to {self._devices.nproc.max}.")
             self._devices.nproc.value = nproc
             self._out.value = os.fspath(options.pop("out", self._out.value) or "")
+            picks = {name for name in ("preset", "init_from") if options.get(name)} | {
+                each.name for each in self._given()
+            }
+            may_be_picked = not picks.isdisjoint(("preset", "init_from"))
             for name, value in options.items():
                 if name not in self._fields:
                     raise InputError(f"{self._kind.__name__} has no option {name!r}. {suggestion(name, self._fields)}")
-                self._fields[name].set(os.fspath(value) if isinstance(value, os.PathLike) else value)
+                self._fields[name].set(os.fspath(value) if isinstance(value, os.PathLike) else value, may_be_picked)
         finally:
             self._is_filling = False
         self._check()

@@ -60,6 +60,8 @@ def make_plan(recipe: "Autoencoder") -> Plan:
     recipe, digests = picking.recipe, dict[str, Any]()
     if perceptual := _perceptual(recipe, None):
         digests["perceptual"] = weights_digest(perceptual.network.state_dict())
+    picking.warn_if_idle(["perceptual_weight"] * (not perceptual), "perceptual")
+    picking.warn_if_idle(["discriminator_weight"] * (not recipe.discriminator), "discriminator=True")
     shape = f"{recipe.latent_channels} × {size // factor} × {size // factor}"
     return picking.plan({"input_digests": digests}, [f"Each image becomes {shape} latents."], {})
 

@@ -11,10 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
-from dltoolkit.data.preprocessing import as_pixels
 from dltoolkit.diffusion.generated import Generated
 from dltoolkit.diffusion.latents import Latents
-from dltoolkit.errors import InputError
 from dltoolkit.recipes.square_model import SquareModel
 
 # %% ../../nbs/api/recipes/19_autoencoder_model.ipynb #98521d52
@@ -32,9 +30,7 @@ class AutoencoderModel(SquareModel):
 
     def decode(self, latents: Tensor) -> Generated:
         """The images of scaled `latents`, as a uint8 tensor that shows itself as a grid."""
-        if getattr(latents, "ndim", 0) != 4 or latents.shape[1] != self.model.latent_channels:
-            raise InputError(f"Latents should be a tensor [N, {self.model.latent_channels}, H, W].")
-        return Generated._of(as_pixels(self._latents.decode(latents.to(self.device)))[:, None].cpu(), None)
+        return self._decoded(latents, self._facts["options"]["latent_channels"], self._latents.decode)
 
     @functools.cached_property
     def _latents(self) -> Latents:

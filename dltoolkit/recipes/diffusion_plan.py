@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from dltoolkit.data.randomness import CPU
 from dltoolkit.diffusion.drawing import levels_for
 from dltoolkit.diffusion.latents import Latents
+from dltoolkit.diffusion.schedules import WITHOUT_BETAS
 from dltoolkit.diffusion.task import check_sampling, schedule_of
 from dltoolkit.errors import InputError, suggestion
 from dltoolkit.models.own import check_arguments
@@ -125,6 +126,8 @@ def make_plan(recipe: "Diffusion") -> Plan:
     offer |= {"num_classes": len(picking.classes)} if recipe.conditional else {}
     check_sampling(recipe, recipe, recipe.conditional, is_latent=bool(latents))
     levels_for(recipe, schedule_of(recipe))
+    picking.warn_if_idle(["beta_start", "beta_end"] * (recipe.schedule in WITHOUT_BETAS), "a schedule such as linear")
+    picking.warn_if_idle(["snr_cap"] * (recipe.loss_weighting != "min-snr"), "loss_weighting='min-snr'")
     if callable(recipe.model):
         check_arguments(recipe.model, "model", recipe.model_args, offer)
     facts: dict[str, Any] = {"generates": True, "model_offer": offer, "latent_shape": shape if latents else None}

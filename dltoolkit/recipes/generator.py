@@ -21,7 +21,6 @@ from torch import Tensor
 from tqdm import tqdm
 
 from dltoolkit.data.folders import folder_names
-from dltoolkit.data.preprocessing import as_pixels
 from dltoolkit.diffusion.denoisers import Denoiser
 from dltoolkit.diffusion.drawing import image_seeds, levels_for, sampling_batch_size
 from dltoolkit.diffusion.generated import Generated
@@ -57,7 +56,7 @@ class _Request(Options):
 def _class_number(label: Any, classes: list[str]) -> int:
     if (text := str(label)) in classes:
         return classes.index(text)
-    if text.isdecimal() and int(text) < len(classes):
+    if text.isdecimal() and int(text) < len(classes) and not any(name.isdecimal() for name in classes):
         return int(text)
     raise InputError(f"There is no class {text!r}. {suggestion(text, classes) or 'The run has a list of its classes.'}")
 
@@ -186,7 +185,7 @@ class Generator(SquareModel):
 
     def decode(self, states: Tensor) -> Generated:
         """The images of the `states` that such a sampler ends with."""
-        return Generated._of(as_pixels(self._denoising.decode(states.to(self.device)))[:, None].cpu(), None)
+        return self._decoded(states, self._denoising.shape[0], self._denoising.decode)
 
     def features(
         self, images: Any, steps: Sequence[int] | int = (50, 150, 300), *, seed: int = 0
@@ -196,7 +195,7 @@ class Generator(SquareModel):
         `images` are paths, PIL images or uint8 arrays, which are framed as in training; or a batch of floats from
         -1 to 1, which is taken at its own size. The maps are on the model's device, and carry no gradient.
         """
-        task, steps = self._denoising, [steps] if isinstance(steps, int) else list(steps)
+        task, steps = self._denoising, torch.tensor(steps).flatten().tolist()
         if not hasattr(self.model, "features") or not callable(self.model.features):
             raise InputError(f"{type(self.model).__name__} needs a method features(x, t) that returns its maps.")
         for step in (step for step in steps if step not in range(len(task.schedule))):

@@ -13,7 +13,7 @@ import torch
 from dltoolkit.data.seeds import derive_seed
 from dltoolkit.data.sources import FRAME
 from dltoolkit.diffusion.guiding import Guiding
-from dltoolkit.diffusion.schedules import noise_schedule
+from dltoolkit.diffusion.schedules import WITHOUT_BETAS, noise_schedule
 from dltoolkit.errors import InputError
 from dltoolkit.models.half_unet import HalfUNet
 from dltoolkit.options.data import DataOptions
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 def states_of(config: dict[str, Any]) -> dict[str, Any]:
     """What decides the noisy states of the diffusion run with this `config`."""
     options, schedule = config["options"], config["options"]["schedule"]
-    betas = [] if schedule in ("cosine", "sigmoid", "jsd") else ["beta_start", "beta_end"]
+    betas = [] if schedule in WITHOUT_BETAS else ["beta_start", "beta_end"]
     return {
         "autoencoder": config["input_digests"].get("autoencoder"),
         "schedule": "scaled_linear" if schedule == "quad" else schedule,
@@ -45,9 +45,10 @@ def check_fit(own: dict[str, Any], wanted: dict[str, Any], whose: str) -> None:
         raise InputError(f"{whose} differs from the diffusion run in its {' and '.join(told).replace('None', 'none')}.")
 
 # %% ../../nbs/api/recipes/27_guide_build.ipynb #aa7b1fef
-def _with_data(recipe: "Guide", options: dict[str, Any]) -> "Guide":
+def with_data(recipe: "Guide") -> "Guide":
     if recipe.data is not None:
         return recipe
+    options = earlier_run(recipe.diffusion, "diffusion", "diffusion")[1]["options"]
     names = [name for name in DataOptions.model_fields if name != "preset"]
     left = [name for name in names if name not in recipe.model_fields_set or getattr(recipe, name) is None]
     if any(is_placeholder(options[name]) or options[name] == FRAME for name in left):
@@ -61,7 +62,7 @@ def make_plan(recipe: "Guide") -> Plan:
     options, states, shape = config["options"], states_of(config), config["latent_shape"]
     given = {name: value for name in ("image_size", "channels") if (value := getattr(recipe, name))}
     check_fit(given, states, "This guide")
-    picking = Picking(_with_data(recipe.replace(diffusion=str(folder)), options))
+    picking = Picking(with_data(recipe.replace(diffusion=str(folder))))
     picking.pick({name: options[name] for name in ("image_size", "channels", "resize", "center_crop")})
     picking.follow_start([*UNetOptions.model_fields, "pooling"])
     picking.pick({"width": 128, "lr": 3e-4} if recipe.preset else {})

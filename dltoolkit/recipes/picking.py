@@ -17,17 +17,25 @@ import pandas as pd
 
 from dltoolkit.data.datasets import planned_dataset
 from dltoolkit.data.images import Reading
-from dltoolkit.data.preprocessing import Preprocessing
 from dltoolkit.data.randomness import own_randomness
 from dltoolkit.data.sources import FRAME
 from dltoolkit.data.splits import SOURCES, class_counts
 from dltoolkit.data.unlabelled import first_of_item, open_pixels
-from dltoolkit.errors import InputError, name_some
+from dltoolkit.errors import InputError, name_some, suggestion
 from dltoolkit.models.unet import level_sizes
 from dltoolkit.recipes.recipe import Plan, picked_note
-from dltoolkit.recipes.square_data import AnyRecipe, checked_splits, with_places
+from dltoolkit.recipes.square_data import AnyRecipe, checked_splits, preprocessing_of, with_places
 from dltoolkit.training.optimizers import family
+from dltoolkit.training.task import Task
 from dltoolkit.training.weight_files import starting_config
+
+# %% ../../nbs/api/recipes/14_picking.ipynb #f5c391f6
+def _check_monitor(name: str, task: Task) -> None:
+    known = ["loss", task.monitor, *task.higher_is_better_for]
+    for meter, *_ in task.meters(training=False).values():
+        known += scores if isinstance(scores := meter.compute(), dict) else []
+    if name not in known:
+        raise InputError(f"monitor={name!r} is not measured. {suggestion(name, known)}")
 
 # %% ../../nbs/api/recipes/14_picking.ipynb #1d4989f4
 class Picking(Generic[AnyRecipe]):
@@ -102,6 +110,12 @@ class Picking(Generic[AnyRecipe]):
         self.pick({"max_val_steps": math.ceil(2048 / batch_size) if counts["val"] > 2048 else None})
         return steps
 
+    def warn_if_idle(self, names: Iterable[str], needed: str) -> None:
+        """Say that those of `names` that the user has changed do nothing without `needed`."""
+        for name in (name for name in names if name not in self._picked):
+            if getattr(self.recipe, name) != type(self.recipe).model_fields[name].default:
+                self.splits.warnings.append(f"{name} has no effect without {needed}.")
+
     @property
     def classes(self) -> list[str]:
         return self.splits.classes if self.recipe._needs_classes() else []
@@ -109,7 +123,7 @@ class Picking(Generic[AnyRecipe]):
     def plan(self, facts: dict[str, Any], notes: list[str], inputs: dict[str, Path]) -> Plan:
         """The plan, with these `facts` and `notes` after those of the data."""
         recipe, samples, classes = self.recipe, self.splits.samples, self.classes
-        size, halves = int(recipe.image_size or 0), (0.5,) * int(recipe.channels or 0)
+        size, channels = int(recipe.image_size or 0), int(recipe.channels or 0)
         if self.earlier.get("classes") and classes and self.earlier["classes"] != classes:
             self.splits.warnings.append(
                 "init_from was trained on other classes, so what it knows of each is of no use."
@@ -117,18 +131,20 @@ class Picking(Generic[AnyRecipe]):
         shared = {
             "classes": classes,
             "class_counts": list(class_counts(samples["train"], classes).values()) if classes else [],
-            "input_shape": [len(halves), size, size],
-            "preprocessing": vars(Preprocessing(size, halves, halves, 1.0, "bicubic", recipe.resize == "squeeze")),
+            "input_shape": [channels, size, size],
+            "preprocessing": vars(preprocessing_of(recipe)),
             "input_digests": {},
             "warnings": self.splits.warnings,
         }
         kinds = f"{len(classes):,} classes ({name_some(classes, 4)})" if classes else "no classes"
         counts = ", ".join(f"{len(each):,} {split}" for split, each in samples.items())
-        told = [f"Data: {kinds}; {counts} images, as {'grey' if len(halves) == 1 else 'colour'} {size} px."]
+        told = [f"Data: {kinds}; {counts} images, as {'grey' if channels == 1 else 'colour'} {size} px."]
         manifest = {split: each.manifest() for split, each in samples.items()}
         plan = Plan(recipe, shared | facts, manifest, told + self.splits.notes + notes, inputs)
         with own_randomness(recipe.seed):
             plan.notes.extend([str(recipe._start(recipe.build_task(plan, fresh=True)))] if recipe.init_from else [])
+            if recipe.monitor:
+                _check_monitor(recipe.monitor.removeprefix("val/"), recipe.build_task(plan, fresh=True))
         plan.notes.extend(picked_note(self._picked))
         for warning in self.splits.warnings:
             warnings.warn(warning, stacklevel=6)

@@ -21,14 +21,14 @@ from dltoolkit.data.folders import files_under, is_image
 from dltoolkit.diffusion.generated import grid, write_frames, write_png
 from dltoolkit.errors import InputError
 
-_KEY = "dltoolkit"
+_KEY, _TRAJECTORY_KEY = "dltoolkit", "dltoolkit-trajectory"
 
 # %% ../../nbs/api/recipes/24_sample_files.ipynb #d25b5013
-def record_of(file: Path) -> dict[str, Any] | None:
+def record_of(file: Path, key: str = _KEY) -> dict[str, Any] | None:
     """How the image in `file` was drawn, if it says."""
     try:
         with Image.open(file) as image:
-            return dict(json.loads(image.info[_KEY]))
+            return dict(json.loads(image.info[key]))
     except (OSError, KeyError, ValueError, TypeError, Image.DecompressionBombError):
         return None
 
@@ -58,6 +58,13 @@ class SampleFiles:
         for file in held:
             if problem := self._difference(file, numbers.get(file)):
                 raise InputError(f"{file} {problem}. Nothing was written. Choose an empty folder.")
+        ways = Path(self.trajectories or folder)
+        for file in filter(is_image, files_under(ways)) if self.trajectories and ways.exists() else []:
+            record = record_of(file, _TRAJECTORY_KEY) or {}
+            if record.get("number") not in range(self.count) or record != self._record(record["number"]):
+                raise InputError(
+                    f"{file} is not one of these trajectories. Nothing was written. Choose an empty folder."
+                )
         done = {numbers[file] for file in held if not self.trajectories or self._trajectory(numbers[file]).exists()}
         return [number for number in range(self.count) if number not in done]
 
@@ -65,11 +72,12 @@ class SampleFiles:
         """Draw and save those `numbers`. An image is written after its trajectory, and so vouches for it."""
         for some in torch.tensor(numbers, dtype=torch.int64).split(batch_size) if numbers else []:
             for number, frames in zip(some.tolist(), draw(some), strict=True):
+                record = json.dumps(self._record(number))
                 if self.trajectories and self.as_frames:
-                    write_frames(self._trajectory(number), frames)
+                    write_frames(self._trajectory(number), frames, {_TRAJECTORY_KEY: record})
                 elif self.trajectories:
-                    write_png(self._trajectory(number), grid(frames, len(frames)))
-                write_png(self.path(number), frames[-1], {_KEY: json.dumps(self._record(number))})
+                    write_png(self._trajectory(number), grid(frames, len(frames)), {_TRAJECTORY_KEY: record})
+                write_png(self.path(number), frames[-1], {_KEY: record})
 
     def _record(self, number: int) -> dict[str, Any]:
         return {"label": self.classes[self.labels[number]] if self.labels else None, **self.made_by, "number": number}

@@ -87,6 +87,11 @@ def _reader(recipe: "SquareRecipe", samples: Samples, training: bool) -> Callabl
     return functools.partial(_patch, read, int(recipe.image_size or 0), training) if recipe.resize == "patch" else read
 
 
+def preprocessing_of(recipe: "SquareRecipe") -> Preprocessing:
+    halves = (0.5,) * (recipe.channels or 3)
+    return Preprocessing(int(recipe.image_size or 0), halves, halves, 1.0, "bicubic", recipe.resize == "squeeze")
+
+
 def _framed(preprocessing: Preprocessing, images: Tensor) -> Tensor:
     return in_channels(preprocessing.frame(images), preprocessing.channels)
 
@@ -131,26 +136,31 @@ def build_batches(
     return weighted(batches, recipe, samples, training)
 
 # %% ../../nbs/api/recipes/13_square_data.ipynb #8da2e35d
-def real_images(recipe: "SquareRecipe", samples: Samples, framing: dict[str, Any] | None, name: str) -> ImageSet:
-    """`samples` as a set to be measured, framed by those settings of a `Preprocessing`, or as they are."""
-    read, source = _reader(recipe, samples, training=False), samples.source
+def framing_of(options: dict[str, Any]) -> dict[str, Any] | None:
+    """Those of a recipe's `options` that frame its images; None if they are taken whole."""
+    names = "image_size", "channels", "resize", "center_crop"
+    return {name: options[name] for name in names} if options["image_size"] else None
+
+
+def real_images(recipe: "SquareRecipe", samples: Samples, name: str) -> ImageSet:
+    """`samples` as a set to be measured, framed as `recipe` says."""
+    read, source, framing = _reader(recipe, samples, training=False), samples.source, framing_of(dict(recipe))
 
     def prepared(numbers: Tensor) -> list[Tensor]:
         with own_randomness(int(numbers[0])):
             images = [read(number) for number in numbers.tolist()]
-        return [_framed(Preprocessing(**framing), image[None])[0] for image in images] if framing else images
+        return [_framed(preprocessing_of(recipe), image[None])[0] for image in images] if framing else images
 
     files = [Path(source["folder"], path).stat() for path in samples.paths] if "folder" in source else []
     stamps = [(file.st_size, file.st_mtime_ns, file.st_ctime_ns) for file in files]
-    reading = recipe.bit_depth, recipe.center_crop, recipe.resize == "patch"
-    key = None if "option" in source else [source, samples.paths, stamps, reading, framing]
-    return ImageSet({"source": name, "image_size": framing and framing["size"]}, len(samples), prepared, key)
+    key = None if "option" in source else [source, samples.paths, stamps, recipe.bit_depth, framing]
+    return ImageSet({"source": name, "image_size": recipe.image_size, "framing": framing}, len(samples), prepared, key)
 
 
 def training_images(plan: Plan, split: str = "train") -> ImageSet:
     """A split of a run's own data."""
     samples, recipe = Samples.from_manifest(plan.manifest[split]), cast("SquareRecipe", plan.recipe)
-    return real_images(recipe, samples, plan.facts["preprocessing"], f"the run's {split} images")
+    return real_images(recipe, samples, f"the run's {split} images")
 
 # %% ../../nbs/api/recipes/13_square_data.ipynb #bfef79e8
 def with_other_data(recipe: "SquareRecipe", plan: Plan, split: str, data: Any, data_root: str | None) -> Plan:

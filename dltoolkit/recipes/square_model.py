@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/recipes/16_square_model.ipynb #cfb7f3b3
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from torch import Tensor
 
 from dltoolkit.data.images import Reading, in_channels
 from dltoolkit.data.labelled import as_input
-from dltoolkit.data.preprocessing import Preprocessing
+from dltoolkit.data.preprocessing import Preprocessing, as_pixels
+from dltoolkit.diffusion.generated import Generated
 from dltoolkit.errors import InputError
 from dltoolkit.recipes.classifier import each_image
 from dltoolkit.recipes.latent_data import latents_of
@@ -42,6 +44,11 @@ class SquareModel(Trained):
         if not framed:
             raise InputError("No images were given.")
         return preprocessing.normalize(torch.cat(framed).to(self.device)).contiguous()
+
+    def _decoded(self, states: Tensor, channels: int, decode: Callable[[Tensor], Tensor]) -> Generated:
+        if not isinstance(states, Tensor) or states.ndim != 4 or states.shape[1] != channels:
+            raise InputError(f"decode takes a tensor [N, {channels}, H, W].")
+        return Generated._of(as_pixels(decode(states.float().to(self.device)))[:, None].cpu(), None)
 
     def _states(self, images: Any) -> Tensor:
         """What the network reads: the pixels, or the means of their latents."""

@@ -29,7 +29,8 @@ from dltoolkit.runs.sweep import SWEEP, Sweep
 from dltoolkit.usercode.packing import is_placeholder
 
 MOST_COMPARED = 20
-_SHAPE_THE_LOSS = ("objective", "loss", "loss_weighting", "schedule", "image_size")  # of a diffusion run
+_SHAPE_THE_LOSS = ["objective", "loss", "loss_weighting", "schedule", "image_size", "autoencoder", "noised"]
+_SHAPE_THE_LOSS += ["kl_weight", "perceptual", "perceptual_weight"]
 
 # %% ../../nbs/api/reports/06_comparison.ipynb #444bb309
 @functools.lru_cache(maxsize=64)  # a manifest can be large, and never changes
@@ -52,7 +53,8 @@ def _warnings(runs: dict[str, Run]) -> list[str]:
         sets.setdefault(_validation_set(run.path, run.config["id"]), []).append(name)
     told = "; ".join(f"{count:,} samples for {name_some(names, 3)}" for (_, count), names in sets.items())
     found = [f"These runs were validated on different sets, so their scores do not compare: {told}."] * (len(sets) > 1)
-    configs = [config | config["options"] for run in runs.values() if (config := run.config).get("generates")]
+    generative = [run.config for run in runs.values() if "input_digests" in run.config]
+    configs = [config["options"] | config.get("states", {}) | config["input_digests"] for config in generative]
     scored = [run.config for run in runs.values() if run.config["options"].get("score_samples")]
     if len({json.dumps([config["extractor"], config["options"]["score_samples"]]) for config in scored}) > 1:
         found.append(

@@ -20,7 +20,7 @@ from dltoolkit.reports.text import for_plot
 from dltoolkit.runs.curves import Picture
 
 _MOST_NAMES = 40
-_SPLIT_COLOURS = {"train": "#3b7dd8", "val": "#e8710a", "test": "#5f6368"}
+_SPLIT_COLOURS = {"train": "#3b7dd8", "val": "#e8710a", "test": "#5f6368", "extra": "#8ab4f8"}
 
 
 def _figure(width: float, height: float) -> Figure:

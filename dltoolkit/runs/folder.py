@@ -115,6 +115,15 @@ def taking_turns(folder: Path) -> Iterator[None]:
         yield
 
 
+def check_not_needed(folder: Path, options: dict[str, Any]) -> None:
+    """Raise `InputError` if clearing the run in `folder` would delete something that resolved `options` name."""
+    for name, value in options.items() if (folder / CONFIG).exists() else ():
+        if isinstance(value, str) and (path := Path(value)).is_absolute():
+            is_run = path == folder and "data" not in name
+            if is_run or any(path.is_relative_to(folder / part) for part in _CONTENTS):
+                raise InputError(f"Overwriting {folder} would delete this run's {name}. Choose another `out`.")
+
+
 def clear_run(folder: Path) -> None:
     """Delete the files of the run in `folder`, and nothing else that is kept there."""
     for name in reversed(_CONTENTS):
@@ -145,7 +154,10 @@ def differences(folder: Path, config: dict[str, Any], manifest: dict[str, Any]) 
     held = read_config(folder)
     if held["recipe"] != config["recipe"]:
         return [f"its recipe is {held['recipe']}, not {config['recipe']}"]
-    found = min((_changed(options, config["options"]) for options in (held["options"], held["launched_with"])), key=len)
+    digests, own = held.get("input_digests", {}), config.get("input_digests", {})
+    # An input is known by what it holds, so it may have moved.
+    wanted = {name: value for name, value in config["options"].items() if name not in own.keys() & digests.keys()}
+    found = min((_changed(options, wanted) for options in (held["options"], held["launched_with"])), key=len)
     code, held_code = config.get("code", {}), held.get("code", {})
     found = found or [
         f"its {name.lstrip('$')} has changed since"
@@ -154,8 +166,7 @@ def differences(folder: Path, config: dict[str, Any], manifest: dict[str, Any]) 
     ]
     if not found and held.get("init_digest") != config.get("init_digest"):
         found.append("the weights in its init_from have changed since")
-    digests = held.get("input_digests", {})
-    for name in (name for name, digest in config.get("input_digests", {}).items() if digests.get(name) != digest):
+    for name in (name for name, digest in own.items() if digests.get(name) != digest):
         found = found or [f"its {name} has changed since"]
     if not found and read_json(folder / MANIFEST) != manifest:
         found.append("its data has changed since (images or labels added, removed or edited)")

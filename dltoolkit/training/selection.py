@@ -28,6 +28,7 @@ def monitored(task: Task | type[Task], options: TrainingOptions) -> tuple[str, b
     """The name of the score that picks the best checkpoint, and whether higher is better."""
     name = (options.monitor or task.monitor).removeprefix("val/")
     known = dict.fromkeys(_HIGHER_IS_BETTER, True) | {"loss": False, task.monitor: task.higher_is_better}
+    known |= task.higher_is_better_for
     if options.monitor_mode is None and name not in known:
         raise InputError(
             f"monitor={name!r} is not a built-in score. {suggestion(name, known)} "

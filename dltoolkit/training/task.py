@@ -7,7 +7,7 @@ __all__ = ['Result', 'Progress', 'Objective', 'Task']
 
 # %% ../../nbs/api/training/01_task.ipynb #ceba2910
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,6 +57,7 @@ class Task(nn.Module):
 
     monitor = "loss"  # the validation score that picks the best checkpoint
     higher_is_better = False
+    higher_is_better_for: Mapping[str, bool] = {}  # its other scores, which may then be monitored by name alone
     kept_outputs: tuple[str, ...] = ()  # outputs of which an evaluation keeps every sample's value
     previews_of_data: tuple[str, ...] = ()  # previews that show the user's own images, which trackers do not get
     progress: Progress  # kept current by the trainer, for losses that change as training goes
