@@ -1573,6 +1573,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'dltoolkit/recipes/generator.py'),
                                              'dltoolkit.recipes.generator.Generator._denoising': ( 'api/recipes/generator.html#generator._denoising',
                                                                                                    'dltoolkit/recipes/generator.py'),
+                                             'dltoolkit.recipes.generator.Generator._guide_record': ( 'api/recipes/generator.html#generator._guide_record',
+                                                                                                      'dltoolkit/recipes/generator.py'),
                                              'dltoolkit.recipes.generator.Generator._sampling': ( 'api/recipes/generator.html#generator._sampling',
                                                                                                   'dltoolkit/recipes/generator.py'),
                                              'dltoolkit.recipes.generator.Generator._serve': ( 'api/recipes/generator.html#generator._serve',

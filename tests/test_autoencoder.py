@@ -50,6 +50,7 @@ def test_the_stored_scale_gives_latents_a_deviation_of_one(autoencoder):
     assert (trained.decode(trained.encode(images)) / 127.5 - 1 - images).abs().mean() < 0.25
 
 
+@pytest.mark.slow
 def test_with_a_discriminator_it_resumes_exactly_and_its_best_is_after_the_start(monkeypatch):
     recipe = tiny(steps=40, discriminator=True, discriminator_start=10, eval_every=5, log_every=1, micro_batch_size=6)
     whole, broken = dl.fit(recipe, out="whole", devices="cpu"), stopped_at(12, recipe, "broken", monkeypatch)
@@ -107,6 +108,7 @@ def test_images_are_encoded_once_and_give_the_states_of_encoding_at_each_step(au
     assert states()[1] == 2 * 18
 
 
+@pytest.mark.slow
 def test_a_latent_model_outlives_its_autoencoder_s_run(autoencoder, monkeypatch):
     shutil.copytree(autoencoder.path, "earlier")
     recipe = latent("earlier", steps=40, log_every=1, preview_samples=8)

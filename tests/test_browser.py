@@ -57,6 +57,7 @@ def test_the_quickstart_s_curves_advance_while_another_cell_runs(lab):
     assert set(picture) == {"text/html", "image/png", "text/plain"} and "finished" in picture["text/plain"]
 
 
+@pytest.mark.slow
 def test_a_job_survives_a_restart_and_stops_by_its_button(lab):
     name = "<b>x<b> $a_$"
     sources = [
@@ -268,7 +269,7 @@ def test_a_diffusion_run_shows_previews_as_it_trains_and_then_samples_from_its_f
     expect(view).to_contain_text("sampling_steps cannot be 'many'")
     view.locator(".dlt-steps input").fill("8")
     press(view, "Sample")
-    expect(view.get_by_alt_text("Samples")).to_be_visible()
+    expect(view.get_by_alt_text("Samples", exact=True)).to_be_visible()
     expect(view).to_contain_text(".sample(20, seed=0, label='7', sampling_steps=8, sampler='heun')")
     lab.look_at(view, "diffusion-sampling")
     expect(lab.run_cell("dl.load('run')").locator("img")).to_be_visible()

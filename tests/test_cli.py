@@ -48,6 +48,7 @@ def test_train_evaluate_and_predict(tmp_path, capsys):
     assert sum(map(float, rows[0][2:])) == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_detach_ls_watch_and_stop():
     assert (
         cli("train", "classify", "--data", "digits", "--epochs", "1e5", "--out", "runs/a", "--detach").stdout
@@ -73,6 +74,7 @@ def test_detach_ls_watch_and_stop():
     wait_until(lambda: dl.Run("runs/a").status == "stopped", timeout=10)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar():
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 120))

@@ -70,6 +70,7 @@ def test_validation_and_previews_use_fixed_noise():
     assert dl.load(run).evaluate()["loss"] == pytest.approx(losses.iloc[0])
 
 
+@pytest.mark.slow
 def test_the_score_chooses_the_checkpoint_and_outlives_its_extractor(digits_run):
     shutil.copytree(digits_run.path, "classifier")
     scoring = {"score_samples": 16, "score_every": 10, "final_score_samples": 24, "extractor": "classifier"}

@@ -76,6 +76,7 @@ def test_micro_batches_change_neither_the_weights_nor_the_logged_scores(diffusio
     assert whole.history()[columns].equals(cut.history()[columns]) and whole.history()["train/n"].tolist() == [48, 48]
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly_after_its_diffusion_run_is_deleted(monkeypatch):
     dl.fit(dl.Autoencoder(data="digits", width=8, steps=2), out="autoencoder")
     recipe = tiny(diffusion_run("diffusion", autoencoder="autoencoder"), steps=40, log_every=1)
@@ -95,6 +96,17 @@ def test_guided_files_are_the_same_from_two_processes_and_are_not_mixed_with_oth
     assert not torch.equal(written, trained.sample(5, spacing="karras")) and trained.classes == []
     with pytest.raises(InputError, match="was drawn with guide_scale 5"):
         trained.save_samples(9, "out", guide=guide, label=7)
+
+
+@pytest.mark.filterwarnings("ignore:.*images are few")
+@pytest.mark.slow
+def test_guided_samples_are_scored_alike_by_one_process_and_by_two(diffusion, guide, digits_run):
+    plain, one, two = (
+        dl.fid(diffusion, "digits", extractor=digits_run, n=20, spacing="karras", **options)
+        for options in ({}, {"guide": guide}, {"guide": guide, "nproc": 2})
+    )
+    assert two["frechet_distance"] == pytest.approx(one["frechet_distance"], rel=1e-2)
+    assert plain["frechet_distance"] != one["frechet_distance"] and one["a"]["guide_scale"] == 3
 
 
 def test_a_guide_that_does_not_fit_is_refused_with_the_difference(diffusion, guide, tmp_path):

@@ -44,6 +44,7 @@ def test_a_two_process_job_from_launch_to_stop(tmp_path):
     assert scores["loss"] == pytest.approx(run.history().set_index("step")["val/loss"][scores["step"]], abs=1e-6)
 
 
+@pytest.mark.slow
 def test_jobs_started_together_all_run_and_a_killed_one_resumes_exactly():
     recipe = dl.Classify(
         data="digits", steps=400, augment="shift", model_args="drop_rate=0.2,width=8", checkpoint_every=17

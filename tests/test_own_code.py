@@ -132,6 +132,7 @@ def test_cell_code_reaches_two_ranks_and_its_run_stands_alone(kernel, tmp_path):
     assert trained.predict(torch.eye(4)[1])["label"].tolist() == ["1"]
 
 
+@pytest.mark.slow
 def test_workers_started_in_any_way_give_the_weights_of_none(kernel):
     kernel.run("dl.fit(recipe(workers=0, steps=6), devices='cpu', out='none')")
     for method in ("fork", "spawn", "forkserver"):

@@ -25,6 +25,7 @@ def supervisor(folder):
     return next(each for each in job_processes(folder) if "dltoolkit.worker.supervisor" in each.cmdline())
 
 
+@pytest.mark.slow
 def test_a_queue_outlives_its_kernel_and_its_failures_and_keeps_to_its_slots(tmp_path):
     assert subprocess.run([sys.executable, "-c", LAUNCH_AND_DIE], start_new_session=True).returncode == -signal.SIGKILL
     sweep, busy = dl.Sweep("sweep"), set()
@@ -60,6 +61,7 @@ def test_a_queue_outlives_its_kernel_and_its_failures_and_keeps_to_its_slots(tmp
     assert sweep.leaderboard()["runs"][0] == "1 finished, 1 failed"
 
 
+@pytest.mark.slow
 def test_a_sweep_stops_whole_shows_a_lost_supervisor_and_resumes(tmp_path):
     class Waiting(Plain):
         def forward(self, batch):

@@ -130,9 +130,10 @@ def _real(source: Any, options: FidOptions, framing: dict[str, Any]) -> ImageSet
 
 # %% ../../nbs/api/api/11_fid.ipynb #c203feec
 def _drawn(trained: Generator, options: FidOptions, cleanup: ExitStack) -> Callable[[], ImageSet]:
-    task, changes = trained._denoising, options.sampling_changes()
+    trained, changes = trained._with_guide(options.sampling_changes())
+    task = trained._denoising
     images = task.image_set(options.n, options.seed, sampling := trained._sampling(changes))
-    images.about |= (_about(trained) or {}) | {"step": trained.step}
+    images.about |= (_about(trained) or {}) | {"step": trained.step} | trained._guide_record()
 
     def written() -> ImageSet:
         folder, labels = (

@@ -65,6 +65,7 @@ class Denoising(Task):
         self.model, self.shape, self.options, self.sampling = model, tuple(shape), options, sampling
         self.class_counts, self.preview_samples = list(class_counts), preview_samples
         self.schedule, self.scorer, self.latents = schedule_of(options), scorer, latents
+        self.label_counts = self.class_counts  # how often samples for a score get each label; a guide has its own
         self.image_size = self.shape[-1] * (latents.factor if latents else 1)
         self.monitor = "frechet_distance" if scorer and scorer.options.score_samples else "loss"
         self.noiser = Noiser(self.schedule, str(options.conditioning))
@@ -144,9 +145,9 @@ class Denoising(Task):
 
     def typical_labels(self, numbers: Tensor) -> Tensor | None:
         """Classes as common as in training, for any run of `numbers`, since golden-ratio steps fill a range evenly."""
-        if not self.class_counts:
+        if not self.label_counts:
             return None
-        edges = torch.tensor(self.class_counts).double().cumsum(0)
+        edges = torch.tensor(self.label_counts).double().cumsum(0)
         return torch.searchsorted(edges, ((numbers + 1).double() * (5**0.5 - 1) / 2).frac() * edges[-1], right=True)
 
     def image_set(

@@ -11,10 +11,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from dltoolkit.options.declarations import Count, Location, Seed
-from dltoolkit.options.diffusion import ExtractorOptions, SamplingOptions
+from dltoolkit.options.diffusion import ExtractorOptions, GuidingOptions, SamplingOptions
 
 # %% ../../nbs/api/options/09_fid.ipynb #4e212d3a
-class FidOptions(SamplingOptions, ExtractorOptions):
+class FidOptions(GuidingOptions, SamplingOptions, ExtractorOptions):
     """How two sets of images are compared."""
 
     kid: bool = Field(False, description="Also give the kernel distance.")
@@ -35,6 +35,5 @@ class FidOptions(SamplingOptions, ExtractorOptions):
 
     def sampling_changes(self) -> dict[str, Any]:
         """The sampling options that were given. A run's own stand for the rest."""
-        return {
-            name: value for name, value in self if name in self.model_fields_set & SamplingOptions.model_fields.keys()
-        }
+        names = self.model_fields_set & {*SamplingOptions.model_fields, *GuidingOptions.model_fields}
+        return {name: value for name, value in self if name in names}

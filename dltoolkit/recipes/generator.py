@@ -125,7 +125,8 @@ class Generator(SquareModel):
                 bar.update(len(numbers))
         names = None if labels is None else [self._facts["classes"][number] for number in labels.tolist()]
         in_columns = label is None and 3 < len(self.classes) <= 16
-        return Generated._of(torch.cat(parts), names, len(self.classes) if in_columns else 8 if asked.n <= 64 else 16)
+        columns = 16 if asked.n > 64 else 10 if asked.n % 8 and not asked.n % 10 else 8
+        return Generated._of(torch.cat(parts), names, len(self.classes) if in_columns else columns)
 
     def save_samples(
         self,
@@ -156,8 +157,7 @@ class Generator(SquareModel):
         labels, task = _labels(label, asked.n, self.classes), self._denoising
         made_by = {"weights": weights_digest(task.state_dict()), "seed": asked.seed} | dict(options)
         made_by |= {"sampler": fingerprint(options.sampler)} if callable(options.sampler) else {}
-        made_by["guide"] = self._guide and weights_digest(self._guide.model.state_dict())
-        made_by["guide_scale"], listed = self._guide_scale, None if labels is None else labels.tolist()
+        made_by, listed = made_by | self._guide_record(), None if labels is None else labels.tolist()
         places = str(strips or "") or None, frames, folder_names(self.classes) if class_folders else None
         files = SampleFiles(str(folder), asked.n, listed, self.classes, made_by, *places)
         if done := asked.n - len(missing := files.missing()):
@@ -220,6 +220,12 @@ class Generator(SquareModel):
         levels_for(options, self.schedule)
         return options
 
+    def _guide_record(self) -> dict[str, Any]:
+        return {
+            "guide": self._guide and weights_digest(self._guide.model.state_dict()),
+            "guide_scale": self._guide_scale,
+        }
+
     def _with_guide(self, options: dict[str, Any]) -> tuple[Self, dict[str, Any]]:
         """A copy that is steered by the guide that `options` name, if they do; and the rest of `options`."""
         rest = dict(options)
@@ -230,6 +236,7 @@ class Generator(SquareModel):
         guided, task = copy.copy(self), copy.copy(self._denoising)
         usual = 10.0 if guide._facts["options"]["preset"] else 3.0
         task.steer = guide._steering(self._facts, scale := usual if asked.guide_scale is None else asked.guide_scale)
+        task.label_counts = guide._facts["class_counts"]
         guided._task, guided._facts = task, self._facts | {"classes": guide.classes}
         guided._guide, guided._guide_scale = guide, scale
         # Uniform steps of a cosine schedule begin with a tenfold fall in the level, which a guide's pull overshoots.
