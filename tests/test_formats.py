@@ -4,9 +4,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import contents
 
 import dltoolkit as dl
+from dltoolkit.data import read_image
 
 
 @pytest.fixture
@@ -33,3 +35,21 @@ def test_a_format_1_run_resumes_and_serves_as_a_config_and_a_start(stored):
     assert history[earlier.columns].iloc[: len(earlier)].equals(earlier) and history["step"].iloc[-1] == 105
     assert history["val/accuracy"].iloc[-1] > 0.9
     assert dl.check(dl.Recipe.from_file(stored, init_from=stored.path))["train/loss"] < 0.5
+
+
+@pytest.fixture
+def pipeline():
+    return shutil.copytree(Path(__file__).parent / "fixtures/format-1-latent", Path("pipeline"))
+
+
+@pytest.mark.parametrize("stage", ["autoencoder", "diffusion", "guide"])
+def test_a_format_1_generative_run_gives_the_loss_that_it_logged(pipeline, stage):
+    logged = dl.Run(pipeline / stage).history()["val/loss"].iloc[-1]
+    assert dl.load(pipeline / stage, device="cpu").evaluate()["loss"] == pytest.approx(logged, abs=1e-4)
+
+
+def test_format_1_samples_are_drawn_again_and_their_folder_goes_on(pipeline):
+    trained, guide = dl.load(pipeline / "diffusion", device="cpu"), pipeline / "guide"
+    stored = torch.stack([read_image(file)[:1] for file in sorted(pipeline.glob("samples/*"))])
+    assert (trained.sample(2, guide=guide).int() - stored).abs().max() <= 1
+    assert len(trained.save_samples(3, pipeline / "samples", guide=guide)) == 3
