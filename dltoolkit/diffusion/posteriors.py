@@ -6,8 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/api/diffusion/11_posteriors.ipynb #47299c50
-import hashlib
-import json
 import math
 import os
 import platform
@@ -25,7 +23,7 @@ from dltoolkit.data.batches import Batch, Batches
 from dltoolkit.diffusion.latents import Latents, drawn_from
 from dltoolkit.fidelity.measuring import ImageSet
 from dltoolkit.metrics.meter import gather
-from dltoolkit.runs.files import cache_folder, replacing
+from dltoolkit.runs.files import cache_file, mark_used, replacing
 from dltoolkit.training.world import rank, world_size
 
 _CHUNK, _MOST_FILES = 64, 12
@@ -39,8 +37,8 @@ class Posteriors:
     ) -> None:
         self._images, self._normalize, self._latents = images, normalize, latents
         self._shape = images.count, 1 + with_mirrors, 2, *latents.shape(images.about["image_size"])
-        name = hashlib.sha256(json.dumps([images.key, latents.digest, with_mirrors], sort_keys=True).encode())
-        self._file, self._array = cache_folder("posteriors") / f"{name.hexdigest()[:32]}.f32", np.empty(0)
+        self._file = cache_file("posteriors", [images.key, latents.digest, with_mirrors], ".f32")
+        self._array = np.empty(0)
 
     def __len__(self) -> int:
         return self._images.count
@@ -62,10 +60,7 @@ class Posteriors:
         if not all(gather(self._is_whole())):
             self._write(device)
         self._array = np.memmap(self._file, np.float32, "r", shape=self._shape)
-        with suppress(OSError):
-            self._file.touch()
-            for old in sorted(self._file.parent.glob("*.f32"), key=lambda each: each.stat().st_mtime)[:-_MOST_FILES]:
-                old.unlink()
+        mark_used(self._file, _MOST_FILES)
 
     def _is_whole(self) -> bool:
         return self._file.is_file() and self._file.stat().st_size == 4 * math.prod(self._shape)

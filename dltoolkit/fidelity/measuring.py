@@ -6,8 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/api/fidelity/03_measuring.ipynb #3a1bfe9c
-import hashlib
-import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,7 +20,7 @@ from dltoolkit.fidelity.extractors import Extractor
 from dltoolkit.fidelity.statistics import Statistics
 from dltoolkit.metrics.frechet import MomentsMeter
 from dltoolkit.metrics.meter import gather
-from dltoolkit.runs.files import cache_folder
+from dltoolkit.runs.files import cache_file, mark_used
 from dltoolkit.training.world import rank, world_size
 
 _KEPT_FOR_KID = 5000
@@ -71,18 +69,16 @@ def statistics_of(images: ImageSet, extractor: Extractor, each_round: Callable[[
         raise InputError(f"A score needs two images or more, and {images.about['source']} has {images.count}.")
     if images.key is None:
         return _measured(images, extractor, each_round)
-    name = hashlib.sha256(json.dumps([images.key, extractor.identity], sort_keys=True).encode()).hexdigest()[:32]
-    file, found = cache_folder("statistics") / f"{name}.npz", None
+    file, found = cache_file("statistics", [images.key, extractor.identity], ".npz"), None
     with suppress(InputError, OSError):
         found = Statistics.read(file)
         found.about = images.about | {"image_size": found.about["image_size"]}
-        file.touch()
+        mark_used(file, _MOST_CACHED)
     if all(gather(found is not None)) and found:
         return found
     found = _measured(images, extractor, each_round)
     with suppress(OSError):
         if rank() == 0:
             found.save(file)
-            for old in sorted(file.parent.glob("*.npz"), key=lambda each: each.stat().st_mtime)[:-_MOST_CACHED]:
-                old.unlink()
+            mark_used(file, _MOST_CACHED)
     return found

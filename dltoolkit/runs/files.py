@@ -6,12 +6,13 @@
 __all__ = []
 
 # %% ../../nbs/api/runs/01_files.ipynb #6dff47c5
+import hashlib
 import json
 import math
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -65,3 +66,16 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InputError(f"Cannot read {path}: it should hold a JSON object.")
     return value
+
+# %% ../../nbs/api/runs/01_files.ipynb #ab15b196
+def cache_file(kind: str, key: Any, suffix: str) -> Path:
+    """The place of the result that the plain data `key` describes."""
+    return cache_folder(kind) / (hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32] + suffix)
+
+
+def mark_used(file: Path, most: int) -> None:
+    """Keep the cached `file`, and only the `most` of its kind that were used last."""
+    with suppress(OSError):  # another process may be doing the same
+        os.utime(file)
+        for old in sorted(file.parent.glob(f"*{file.suffix}"), key=lambda each: each.stat().st_mtime)[:-most]:
+            old.unlink()
