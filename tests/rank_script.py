@@ -1,5 +1,6 @@
 """One rank of test_ranks.py: RANK WORLD_SIZE FOLDER."""
 
+import os
 import sys
 from contextlib import suppress
 from functools import partial
@@ -109,7 +110,7 @@ def main(rank, world_size, folder):
         results[count] = {"scores": evaluation.scores, "outputs": evaluation.outputs}
     torch.save(results, f"{folder}/{rank}.pt")
     dist.barrier()
-    dist.destroy_process_group()
+    os._exit(0)  # gloo's threads can abort a normal shutdown
 
 
 if __name__ == "__main__":

@@ -164,3 +164,28 @@ def test_under_the_variables_that_srun_sets(two_local_ranks):
         for task in tasks:
             task.kill()
     assert same_weights(weights("run"), two_local_ranks)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the threads' names from /proc")
+def test_no_thread_of_the_group_is_left_to_abort_the_exit():
+    script = """if True:
+        import pathlib, dltoolkit as dl
+        dl.fit(dl.Classify(data="digits", steps=2, model_args={"width": 8}), out="run", devices="cpu")
+        print([name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm")])
+    """
+    shared = os.environ | LOOPBACK | {"SLURM_STEP_NUM_TASKS": "2", "SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0"}
+    tasks = [
+        subprocess.Popen(
+            [sys.executable, "-c", script],
+            env=shared | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank in "01"
+    ]
+    try:
+        for task in tasks:
+            assert "gloo" not in task.communicate(timeout=120)[0] and task.returncode == 0
+    finally:
+        for task in tasks:
+            task.kill()

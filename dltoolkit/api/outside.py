@@ -7,6 +7,8 @@ __all__ = []
 
 # %% ../../nbs/api/api/05_outside.ipynb #5efa5cae
 import functools
+import gc
+import importlib
 import itertools
 import os
 from collections.abc import Iterator
@@ -49,7 +51,7 @@ def _device(local_rank: int, devices: Devices, gpus: int) -> torch.device:
         )
     return torch.device("cuda", pool[local_rank % len(pool)])
 
-
+# %% ../../nbs/api/api/05_outside.ipynb #b24d5843
 @contextmanager
 def joined_outside(out: str | os.PathLike[str], devices: Devices) -> Iterator[torch.device]:
     """This process's device, with the process group up for the block. A group that the user made is used as it is."""
@@ -59,5 +61,7 @@ def joined_outside(out: str | os.PathLike[str], devices: Devices) -> Iterator[to
         yield device
         dist.barrier()
     else:
+        importlib.import_module("torch.distributed.nn")
         with joined(_store(place, Path(out).expanduser().resolve()), place.rank, place.size, device):
             yield device
+            gc.collect()
