@@ -63,7 +63,7 @@ def _opened(source: Any, options: FidOptions) -> Any:
     if not _is_run(path):
         return source
     if not (config := Run(path).config).get("generates"):
-        hint = " It may serve as the extractor." * (config["recipe"] == "classify")
+        hint = " It may serve as the extractor." * (config["recipe"] in ("classify", "autoencoder"))
         raise InputError(f"{whole} is a run of {config['recipe']}, which draws no images.{hint}")
     if split is None:
         return load(path, checkpoint=options.checkpoint, device=options.device)

@@ -72,8 +72,10 @@ class _Follower(Observer):
         self._bar, self._sum, self._lowest = bar, 0.0, math.inf
 
     def logged(self, row: dict[str, Any]) -> None:
-        self._sum = 0.8 * self._sum + 0.2 * row["train/loss"]
-        self.rows.append((row["lr"], row["train/loss"], smoothed := self._sum / (1 - 0.8 ** row["step"])))
+        # A task with phases logs no number for the objectives that are waiting.
+        loss = next(value for name, value in row.items() if name.endswith("loss") and not math.isnan(value))
+        self._sum = 0.8 * self._sum + 0.2 * loss
+        self.rows.append((row["lr"], loss, smoothed := self._sum / (1 - 0.8 ** row["step"])))
         self._lowest, first = min(self._lowest, smoothed), self.rows[0][2]
         self._bar.update()
         if row["step"] == self._bar.total or smoothed > max(self._lowest + 3 * abs(self._lowest), first + abs(first)):

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/cli/02_commands.ipynb #28669ef7
+import inspect
 import shlex
 import sys
 import time
@@ -142,9 +143,12 @@ def report(run: str, checkpoint: Any, device: str | None, json: bool, out: str |
         say(f"The tables and plots are in {made.save(out)}.")
 
 
-def predict(run: str, paths: list[str], checkpoint: Any, device: str | None, thresholds: Any = None) -> None:
+def predict(run: str, paths: list[str], checkpoint: Any, device: str | None, **how: Any) -> None:
     """Label image files and folders, as CSV."""
-    predictions = _method(_load(run, checkpoint, device), "predict")(paths, thresholds=thresholds)
+    labelling = _method(trained := _load(run, checkpoint, device), "predict")
+    for name in how.keys() - inspect.signature(labelling).parameters:
+        raise InputError(f"--{name} is for exit-heads runs, and this is a {trained.run.config['recipe']} run.")
+    predictions = labelling(paths, **how)
     print_predictions(list(predictions), predictions.itertuples(index=False, name=None))
 
 

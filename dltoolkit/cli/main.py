@@ -176,6 +176,9 @@ def make_parser() -> argparse.ArgumentParser:
     predict = command(commands.predict)
     predict.add_argument("paths", metavar="PATH", nargs="+", help="Image files, or folders of them.")
     predict.add_argument("--thresholds", type=_thresholds, help=f"{choices} Default: 0.5.")
+    early = functools.partial(predict.add_argument, default=argparse.SUPPRESS)
+    early("--exit", help="For exit-heads: answer after this many blocks, or from the ensemble.")
+    early("--confidence", type=float, help="For exit-heads: stop at the first exit that is this sure.")
     _checkpoint_flags(predict)
 
     _sampling_flags(command(commands.sample))

@@ -31,8 +31,15 @@ def _cell(value: Any) -> str:
 
 
 def scores_text(scores: dict[str, Any]) -> str:
-    """An evaluation's scores, then a row for each class."""
-    text = table([[name, value] for name, value in scores.items() if not isinstance(value, dict)])
+    """An evaluation's scores, then its lists of rows, such as one for each exit, then a row for each class."""
+    tables = {
+        name: rows for name, rows in scores.items() if isinstance(rows, list) and rows and isinstance(rows[0], dict)
+    }
+    text = table(
+        [[name, value] for name, value in scores.items() if not isinstance(value, dict) and name not in tables]
+    )
+    for rows in tables.values():
+        text += "\n\n" + table([list(rows[0]), *(list(row.values()) for row in rows)])
     if by_class := scores.get("per_class"):
         header = ["class", *next(iter(by_class.values()))]
         text += "\n\n" + table([header, *([name, *values.values()] for name, values in by_class.items())])

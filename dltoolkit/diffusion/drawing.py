@@ -75,8 +75,12 @@ def draw(
     options: SamplingOptions,
     frames: int = 0,
     called: Callable[[], Any] = lambda: None,
+    lift: Callable[[Tensor], Tensor] = lambda noise: noise,
 ) -> Tensor:
-    """[N, 1, *shape] samples; or [N, frames + 1, *shape], from the starting noise on, if there are that many levels."""
+    """[N, 1, ...] states; or [N, frames + 1, ...], from the starting noise on, if there are that many levels.
+
+    All noise is drawn in `shape`, and `lift` makes a state of it.
+    """
     (sampler, takes), counter, sigmas = sampler_for(options), itertools.count(), levels.tolist()
     shown = [sigmas[(len(sigmas) - 1) * frame // frames] for frame in range(frames)]
     states: dict[float, Tensor] = {}
@@ -88,11 +92,12 @@ def draw(
         return denoiser(x, sigma)
 
     def noise(like: Tensor) -> Tensor:
-        return normal(seeds, like.shape[1:], f"step {next(counter)}")
+        drawn = normal(seeds, shape if like.shape == start.shape else like.shape[1:], f"step {next(counter)}")
+        return lift(drawn) if like.shape == start.shape else drawn
 
     offers = {"noise": noise, "eta": options.eta}
-    start = normal(seeds, shape, "start") * (1 + sigmas[0] ** 2) ** 0.5
     with torch.no_grad(), own_randomness(int(seeds[0]), seeds.device):
+        start = lift(normal(seeds, shape, "start")) * (1 + sigmas[0] ** 2) ** 0.5
         end = sampler(watched, start, sigmas, **{name: offers[name] for name in takes})
     if getattr(end, "shape", None) != start.shape:
         raise InputError(f"The sampler should return a tensor shaped like its x, {list(start.shape)}.")

@@ -24,24 +24,24 @@ from dltoolkit.diffusion.schedules import NoiseSchedule, noise_schedule
 from dltoolkit.errors import InputError, JobError
 from dltoolkit.fidelity.measuring import ImageSet
 from dltoolkit.fidelity.scorer import Scorer
-from dltoolkit.options.diffusion import DenoisingOptions, SamplingOptions
-from dltoolkit.training.task import Conclusion, Task
+from dltoolkit.options.diffusion import DenoisingOptions, NoiseOptions, SamplingOptions
+from dltoolkit.training.task import Conclusion, Result, Task
 
 _MOST_PREVIEW_STEPS = 50  # one process draws the previews, and the others wait
 
 # %% ../../nbs/api/diffusion/07_task.ipynb #ab031fd8
-def schedule_of(options: DenoisingOptions) -> NoiseSchedule:
+def schedule_of(options: NoiseOptions) -> NoiseSchedule:
     return noise_schedule(str(options.schedule), int(options.timesteps or 0), options.beta_start, options.beta_end)
 
 
-def check_sampling(trained: DenoisingOptions, sampling: SamplingOptions, is_conditional: bool, is_latent: bool) -> None:
+def check_sampling(trained: NoiseOptions, sampling: SamplingOptions, is_conditional: bool, of_pixels: bool) -> None:
     if sampling.guidance != 1 and not (is_conditional and trained.label_dropout):
         raise InputError(
             "guidance needs a conditional model that was trained with some label_dropout. Leave it at 1. "
             "A guide's strength is guide_scale."
         )
-    if sampling.clip and is_latent:
-        raise InputError("clip is for pixels, and this model draws latents, which have no range. Leave it out.")
+    if sampling.clip and not of_pixels:
+        raise InputError("clip is for pixels. This model draws latents or currents, which have no range. Leave it out.")
     sampler_for(sampling)
 
 # %% ../../nbs/api/diffusion/07_task.ipynb #c0605042
@@ -67,6 +67,7 @@ class Denoising(Task):
         self.schedule, self.scorer, self.latents = schedule_of(options), scorer, latents
         self.label_counts = self.class_counts  # how often samples for a score get each label; a guide has its own
         self.image_size = self.shape[-1] * (latents.factor if latents else 1)
+        self.states_are_pixels, self.batch_size = latents is None, sampling_batch_size(shape)
         self.monitor = "frechet_distance" if scorer and scorer.options.score_samples else "loss"
         self.noiser = Noiser(self.schedule, str(options.conditioning))
         self._loss = options.loss() if isinstance(options.loss, type) else options.loss
@@ -75,11 +76,15 @@ class Denoising(Task):
     def device(self) -> torch.device:
         return self.noiser._scales.device
 
-    def forward(self, batch: Batch) -> Tensor:
-        (images, labels), options = batch, self.options
-        if self.training and self.class_counts:
-            is_dropped = uniform(batch.seeds, 1, "label dropout")[0] < options.label_dropout
-            labels = labels.masked_fill(is_dropped, len(self.class_counts))
+    def shown_labels(self, batch: Batch) -> Tensor:
+        """The batch's labels; in training, with some hidden."""
+        if not (self.training and self.class_counts):
+            return batch[1]
+        is_dropped = uniform(batch.seeds, 1, "label dropout")[0] < self.options.label_dropout
+        return batch[1].masked_fill(is_dropped, len(self.class_counts))
+
+    def forward(self, batch: Batch) -> Result | Tensor:
+        images, labels, options = batch[0], self.shown_labels(batch), self.options
         noised, objective = self.noiser(images, batch.seeds), str(options.objective)
         output = prediction(self._network(labels)(noised.state, noised.time), images)
         losses = self._losses(output.float(), noised.target(objective))
@@ -121,14 +126,19 @@ class Denoising(Task):
     ) -> Tensor:
         """The images with these `numbers`, as uint8 [N, F, C, H, W]: any `frames`, and then the image itself."""
         denoiser = self.denoiser(None if labels is None else labels.to(self.device), sampling.guidance)
-        denoiser = denoiser if sampling.clip is False or self.latents else clipped(denoiser)
+        denoiser = clipped(denoiser) if self.states_are_pixels and sampling.clip is not False else denoiser
         seeds, levels = image_seeds(seed, numbers).to(self.device), levels_for(sampling, self.schedule)
-        states = draw(denoiser, seeds, self.shape, levels, sampling, frames, called)
+        states = draw(denoiser, seeds, self.shape, levels, sampling, frames, called, self.lift)
         if not states.isfinite().all():
             raise JobError("The samples are not finite. Try a lower sigma_max or guidance, or another sampler.")
         return as_pixels(self.decode(states.flatten(0, 1))).unflatten(0, states.shape[:2]).cpu()
 
+    def lift(self, noise: Tensor) -> Tensor:
+        """The state that `noise` stands for."""
+        return noise
+
     def decode(self, states: Tensor) -> Tensor:
+        """The images that `states` stand for."""
         return self.latents.decode(states) if self.latents else states
 
     def previews(self) -> dict[str, Tensor]:
@@ -139,7 +149,7 @@ class Denoising(Task):
         labels = numbers // 8 % len(self.class_counts) if self.class_counts else None  # a row for each class
         parts = [
             self.generate(0, some, None if labels is None else labels[some], sampling)
-            for some in numbers.split(sampling_batch_size(self.shape))
+            for some in numbers.split(self.batch_size)
         ]
         return {"samples": torch.cat(parts)[:, -1]}
 
@@ -165,7 +175,7 @@ class Denoising(Task):
             "spacing": options.spacing or "uniform",
         }
         about |= {"sampling_steps": len(levels_for(options, self.schedule)) - 1}
-        return ImageSet(about, count, read, batch_size=sampling_batch_size(self.shape), is_drawn=True)
+        return ImageSet(about, count, read, batch_size=self.batch_size, is_drawn=True)
 
     def measure(self, advanced: Callable[[], None]) -> dict[str, Any]:
         drawn = functools.partial(self.image_set, called=advanced)

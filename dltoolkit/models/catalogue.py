@@ -83,8 +83,8 @@ class Blueprint:
     size: int
     arguments: dict[str, Any] = field(default_factory=dict)
 
-    def build(self, pretrained: bool = False) -> nn.Module:
-        """The model. Pretrained weights are downloaded the first time."""
+    def build(self, pretrained: bool = False, keeps_head: bool = False) -> nn.Module:
+        """The model. Pretrained weights are downloaded the first time, and their head is zeroed unless it is kept."""
         if not pretrained:
             return self._create(pretrained=False)
         try:
@@ -94,7 +94,7 @@ class Blueprint:
             raise InputError(
                 f"Cannot load the weights of {self.name} ({headline(error)}). {cure}, or set pretrained=False."
             ) from error
-        for parameter in classifier_parameters(model):
+        for parameter in [] if keeps_head else classifier_parameters(model):
             nn.init.zeros_(parameter)
         return model
 

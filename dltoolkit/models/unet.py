@@ -18,6 +18,12 @@ from torch.nn import functional
 from dltoolkit.models.blocks import Block, group_norm, zeroed
 
 # %% ../../nbs/api/models/06_unet.ipynb #3eaa66c6
+def sinusoids(time: Tensor, waves: int) -> Tensor:
+    """Times [N] as the sines and cosines of that many `waves`."""
+    angles = time.float()[:, None] * 1e-4 ** (torch.arange(waves, device=time.device) / waves)
+    return torch.cat([angles.sin(), angles.cos()], dim=1)
+
+
 class Conditioning(nn.Module):
     """A time, and perhaps a class, as a vector of 4 × `width` numbers."""
 
@@ -28,9 +34,7 @@ class Conditioning(nn.Module):
         self.classes = nn.Embedding(num_classes + 1, 4 * width) if num_classes else None
 
     def forward(self, time: Tensor, labels: Tensor | None) -> Tensor:
-        frequencies = 1e-4 ** (torch.arange(self._waves, device=time.device) / self._waves)
-        angles = self._time_scale * time.float()[:, None] * frequencies
-        vector = self.time(torch.cat([angles.sin(), angles.cos()], dim=1))
+        vector = self.time(sinusoids(self._time_scale * time.float(), self._waves))
         if self.classes is not None:
             vector = vector + (self.classes.weight[-1] if labels is None else self.classes(labels))
         return functional.silu(vector)

@@ -40,14 +40,19 @@ def _numbers(value: Any) -> Any:
 Numbers = Annotated[list[Count] | None, BeforeValidator(_numbers)]
 
 # %% ../../nbs/api/options/08_diffusion.ipynb #c418d95b
-class UNetOptions(Options):
-    """The shape of the built-in U-Net."""
+class LevelOptions(Options):
+    """The width and the depth of a U-Net."""
 
     width: Count | None = Field(None, le=4096, description="Channels of the U-Net's first level.")
     multipliers: Numbers = Field(
         None, min_length=1, max_length=12, description="Each level's width as a multiple of that, such as 1,2,2."
     )
     blocks: Count | None = Field(None, le=32, description="Residual blocks at each level; by default 1.")
+
+
+class UNetOptions(LevelOptions):
+    """The shape of the built-in U-Net."""
+
     attention: Numbers = Field(None, description="The levels that have attention, by their side in pixels; or none.")
     dropout: float | None = Field(None, ge=0, lt=1, description="Dropout in each block; by default 0.")
     scale_shift: bool | None = Field(
@@ -55,25 +60,30 @@ class UNetOptions(Options):
     )
 
 
-class DenoisingOptions(Options):
-    """The noise that is added, and the loss on taking it away."""
+class NoiseOptions(Options):
+    """The noise that is added, what the network predicts, and how much each level counts."""
 
     schedule: _Schedule | None = Field(None, description="The noise schedule; by default cosine.")
     timesteps: Count | None = Field(None, ge=2, le=100_000, description="Steps of that schedule; by default 1,000.")
     beta_start: float = Field(1e-4, gt=0, lt=1, description="Its first beta, unless it is cosine, sigmoid or jsd.")
     beta_end: float = Field(0.02, gt=0, lt=1, description="Its last beta.")
-    conditioning: Literal["step", "level"] | None = Field(
-        None, description="What the network is told: the step (the default), or the continuous signal level."
-    )
     objective: Literal["v", "noise", "x0"] | None = Field(
         None, description="What it predicts: v (the default), noise or x0."
     )
-    loss: Annotated[Any, _one_of("l2", "l1")] = Field("l2", description="l2, l1, or a function of (output, target).")
     loss_weighting: Annotated[Any, _one_of("none", "min-snr", "snr", "truncated-snr")] = Field(
         "none", description="none, min-snr, snr, truncated-snr, or a function of each sample's SNR."
     )
     snr_cap: float = Field(5, gt=0, description="The SNR at which min-snr stops growing.")
     label_dropout: float = Field(0.1, ge=0, lt=1, description="Share of labels hidden in training, for guidance.")
+
+
+class DenoisingOptions(NoiseOptions):
+    """The same, with what the network is told and how its error is measured."""
+
+    conditioning: Literal["step", "level"] | None = Field(
+        None, description="What the network is told: the step (the default), or the continuous signal level."
+    )
+    loss: Annotated[Any, _one_of("l2", "l1")] = Field("l2", description="l2, l1, or a function of (output, target).")
 
 # %% ../../nbs/api/options/08_diffusion.ipynb #7b198576
 class SamplingOptions(Options):
@@ -134,7 +144,7 @@ class ExtractorOptions(Options):
     """The network whose features are compared."""
 
     extractor: Annotated[str, Field(min_length=1), BeforeValidator(path_as_text)] = Field(
-        "inception", description="inception (the standard one), a timm model's name, or a classifier's run."
+        "inception", description="inception (the standard one), a timm name, or a classify or autoencoder run."
     )
     extractor_weights: Location | None = Field(None, description="A file of its weights, in place of a download.")
     extractor_resize: Literal["clean", "legacy"] = Field(

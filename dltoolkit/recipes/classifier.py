@@ -79,6 +79,8 @@ def _image_files(path: Path) -> list[str]:
 class Classifier(Trained):
     """A loaded `Classify` run."""
 
+    _report_class = Report
+
     @property
     def classes(self) -> list[str]:
         """The class names, in the order of the model's outputs."""
@@ -95,11 +97,10 @@ class Classifier(Trained):
         Several labels are joined by `|`: those above a half, or above `thresholds`, which are as for `report`.
         """
         thresholds = checked_thresholds(thresholds, self.classes, self.multi_label)
-        items, logits = self._logits(images)
-        decided, classes = (
-            decide(logits, self.multi_label, self._thresholds(thresholds)),
-            np.array(self.classes, object),
-        )
+        return self._table(*self._logits(images), self._thresholds(thresholds))
+
+    def _table(self, items: list[Any], logits: Tensor, cuts: Tensor | None = None) -> pd.DataFrame:
+        decided, classes = decide(logits, self.multi_label, cuts), np.array(self.classes, object)
         probabilities = logits.double().sigmoid() if self.multi_label else logits.double().softmax(1)
         table = pd.DataFrame(probabilities.numpy(), columns=[f"prob_{name}" for name in classes])
         table.insert(
@@ -143,7 +144,9 @@ class Classifier(Trained):
         if bootstrap:
             scores["bootstrap"] = {"draws": bootstrap, "confidence": confidence, "seed": seed}
             scores["intervals"] = bootstrap_intervals(outputs, samples.groups, cuts, bootstrap, confidence, seed)
-        return Report(scores, outputs, cuts, samples, functools.partial(read_inputs, plan.recipe))  # type: ignore[arg-type]
+        return self._report_class(
+            scores, outputs, cuts, samples, functools.partial(read_inputs, cast(Any, plan.recipe))
+        )
 
     def features(self, images: Any) -> Tensor:
         """What the model's last layer reads of each image, as [N, D]. `images` are as for `predict`."""
@@ -175,7 +178,7 @@ class Classifier(Trained):
     def _is_validation(self, samples: dict[str, Any]) -> bool:
         return bool(same_files(Samples.from_manifest(samples), Samples.from_manifest(self._plan.manifest["val"])))
 
-    def _logits(self, images: Any) -> tuple[list[Any], Tensor]:
+    def _logits(self, images: Any, scoring: Callable[[Tensor], Tensor] | None = None) -> tuple[list[Any], Tensor]:
         settings, options = self._facts["preprocessing"], self._facts["options"]
         reading = Reading(options.get("bit_depth"), options.get("center_crop"))
         has_transform = bool(options["transform"] or options["val_transform"])
@@ -209,5 +212,6 @@ class Classifier(Trained):
             for start in range(0, len(items), 64):
                 batch = torch.stack(list(pool.map(prepare, items[start : start + 64]))).to(self.device)
                 batch = preprocessing.normalize(batch) if preprocessing else batch
-                scores.append(self.model(batch if isinstance(options["model"], str) else batch.contiguous()).cpu())
+                batch = batch if isinstance(options["model"], str) else batch.contiguous()
+                scores.append((scoring or self.model)(batch).cpu())
         return items, torch.cat(scores)

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, WrapValidator, model_validator
 
 from dltoolkit.options.data import DataOptions
-from dltoolkit.options.declarations import Arguments, Code, Count, Location, NameOrCode, listed
+from dltoolkit.options.declarations import Arguments, Code, Location, NameOrCode, listed
+from dltoolkit.options.inputs import InputOptions
 from dltoolkit.options.text import Patterns, Rules, pairs
 from dltoolkit.recipes.recipe import Plan, Recipe, without_frames
 
@@ -44,7 +45,7 @@ _Weights = Annotated[
 ]
 
 # %% ../../nbs/api/recipes/03_classify.ipynb #b2fb728c
-class Classify(DataOptions, Recipe):
+class Classify(InputOptions, DataOptions, Recipe):
     """Train an image classifier. Only `data` is needed: options that are left out are picked to suit it."""
 
     name = "classify"
@@ -73,16 +74,6 @@ class Classify(DataOptions, Recipe):
     l2_to_0: Rules = Field([], description="Penalties on squared weights, as regular expression=coefficient.")
     l2_to_w0: Rules = Field([], description="The same, on their squared distance from the starting weights.")
 
-    image_size: Count | None = Field(None, le=4096, description="Side of the square that the model sees, in pixels.")
-    resize: Literal["crop", "squeeze"] | None = Field(
-        None, description="How an image becomes a square: crop its middle, or squeeze all of it."
-    )
-    augment: Literal["none", "shift", "crop", "small", "imagenet", "xray"] | None = Field(
-        None, description="none, shift or crop, or a preset: small (for small images), imagenet or xray."
-    )
-    flip: bool | None = Field(None, description="Whether to mirror half of the training images.")
-    transform: Code = Field(None, description="Your own function of each training image, which gets it as a PIL image.")
-    val_transform: Code = Field(None, description="The same for evaluation and prediction; by default, transform.")
     mixup: float = Field(0, ge=0, description="Mixup's alpha; 0 is no mixup.")
     cutmix: float = Field(0, ge=0, description="CutMix's alpha; 0 is no CutMix.")
 

@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/api/recipes/06_classify_plan.ipynb #e6fa71bb
 import dataclasses
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import pandas as pd
 
@@ -122,9 +122,8 @@ def _data_note(splits: Splits, look: Look) -> str:
     return f"Data: {len(splits.classes):,} {what} ({name_some(splits.classes, 4)}); {counts} {kind}."
 
 # %% ../../nbs/api/recipes/06_classify_plan.ipynb #9b5ffb03
-def make_plan(recipe: "Classify") -> Plan:
-    """Scan and split the data, pick what was left out, and check that the model can be built."""
-    monitored(Classification, recipe)
+def plan_inputs(recipe: "Classify") -> tuple[Plan, dict[str, Any]]:
+    """Scan and split the data, and pick what was left out. Returns the plan so far, and what was picked."""
     recipe = recipe.replace(extra_data=locate(recipe.extra_data)) if recipe.extra_data else recipe
     recipe, earlier = located(recipe), starting_config(recipe.init_from) if recipe.init_from else {}
     splits, earlier = checked_splits(recipe), earlier if earlier.get("recipe") == recipe.name else {}
@@ -159,8 +158,15 @@ def make_plan(recipe: "Classify") -> Plan:
         "warnings": splits.warnings,
     }
     plan = Plan(recipe, facts, {split: samples.manifest() for split, samples in splits.samples.items()})
-    told = {name: value for name, value in picked.items() if name != "freeze_bn_stats" or value}
-    plan.notes.extend([_data_note(splits, look), *splits.notes, *_model_notes(plan, recipe), *picked_note(told)])
-    for warning in splits.warnings:
+    plan.notes.extend([_data_note(splits, look), *splits.notes])
+    return plan, {name: value for name, value in picked.items() if name != "freeze_bn_stats" or value}
+
+# %% ../../nbs/api/recipes/06_classify_plan.ipynb #3cf8a04b
+def make_plan(recipe: "Classify") -> Plan:
+    """That plan, once it is checked that the model can be built."""
+    monitored(Classification, recipe)
+    plan, picked = plan_inputs(recipe)
+    plan.notes.extend([*_model_notes(plan, cast("Classify", plan.recipe)), *picked_note(picked)])
+    for warning in plan.facts["warnings"]:
         warnings.warn(warning, stacklevel=5)
     return plan

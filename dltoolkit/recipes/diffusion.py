@@ -10,27 +10,25 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 from pydantic import Field
 
-from dltoolkit.options.declarations import Arguments, Location, NameOrCode, Seed
-from dltoolkit.options.diffusion import DenoisingOptions, SamplingOptions, ScoringOptions, UNetOptions
+from dltoolkit.options.declarations import Arguments, Location, NameOrCode
+from dltoolkit.options.diffusion import DenoisingOptions, UNetOptions
+from dltoolkit.recipes.drawing_recipe import DrawingRecipe
 from dltoolkit.recipes.recipe import Plan
-from dltoolkit.recipes.square_recipe import SquareRecipe
 
 if TYPE_CHECKING:
     from dltoolkit.recipes.trained import Trained
     from dltoolkit.training.task import Task
 
 # %% ../../nbs/api/recipes/20_diffusion.ipynb #14da3570
-class Diffusion(UNetOptions, DenoisingOptions, SamplingOptions, ScoringOptions, SquareRecipe):
+class Diffusion(UNetOptions, DenoisingOptions, DrawingRecipe):
     """Train a diffusion model. Only `data` is needed: options that are left out are picked to suit it."""
 
     name = "diffusion"
     _usual: ClassVar[tuple[str, ...]] = ("conditional", "autoencoder", "image_size", "steps", "batch_size", "lr")
-    _without_classes: ClassVar[str] = "For images with no classes, leave conditional off."
 
     preset: Literal["score-pretraining", "histodiffusion"] | None = Field(  # type: ignore[assignment]
         None, description="The published settings of score-pretraining (ScoreSeg), or of histodiffusion."
     )
-    conditional: bool = Field(False, description="Learn the data's classes, so that samples can be asked for by class.")
     autoencoder: Location | None = Field(
         None, description="Learn the latents of this autoencoder: a run, or a diffusers folder or hub name."
     )
@@ -38,11 +36,6 @@ class Diffusion(UNetOptions, DenoisingOptions, SamplingOptions, ScoringOptions, 
         None, description="unet, or your own class, function or module, which is called with (x, t) or (x, t, labels)."
     )
     model_args: Arguments = Field({}, description="Arguments for that class or function.")
-    preview_samples: Seed | None = Field(None, le=1024, description="Images in each preview grid; 0 for none.")
-    scheduler: NameOrCode = Field("constant", description="constant, cosine, linear, one-cycle, step, or torch's.")
-
-    def _needs_classes(self) -> bool:
-        return self.conditional
 
     def _unused(self) -> list[str]:
         return super()._unused() + [*UNetOptions.model_fields] * callable(self.model)

@@ -6,24 +6,18 @@
 __all__ = []
 
 # %% ../../nbs/api/recipes/22_diffusion_build.ipynb #88f5bfdd
-import functools
 from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
 from dltoolkit.diffusion.task import Denoising
-from dltoolkit.fidelity.extractors import Extractor
-from dltoolkit.fidelity.scorer import Scorer
-from dltoolkit.fidelity.statistics import check_same_extractor
 from dltoolkit.models.own import instantiate
 from dltoolkit.models.unet import UNet
-from dltoolkit.options.diffusion import ExtractorOptions, UNetOptions
-from dltoolkit.recipes.extractor_choice import make_extractor
+from dltoolkit.options.diffusion import UNetOptions
+from dltoolkit.recipes.drawing_plan import drawing_arguments
 from dltoolkit.recipes.latent_data import latents_of
 from dltoolkit.recipes.recipe import Plan
-from dltoolkit.recipes.square_data import training_images
-from dltoolkit.runs.inputs import kept_copy
 
 if TYPE_CHECKING:
     from dltoolkit.recipes.diffusion import Diffusion
@@ -38,26 +32,8 @@ def _network(recipe: "Diffusion", plan: Plan) -> nn.Module:
     network.to(memory_format=torch.channels_last)
     return network
 
-# %% ../../nbs/api/recipes/22_diffusion_build.ipynb #eb39336c
-def _planned_extractor(recipe: "Diffusion", plan: Plan, device: torch.device) -> Extractor:
-    options = plan.facts["input_digests"].keys() & ExtractorOptions.model_fields.keys()
-    extractor = make_extractor(recipe, {option: kept_copy(plan.inputs, option) for option in options}, device)
-    check_same_extractor(plan.facts["extractor"], extractor.identity, ("the run's scores so far", "those to come"))
-    return extractor
-
 # %% ../../nbs/api/recipes/22_diffusion_build.ipynb #492183bd
 def build_task(recipe: "Diffusion", plan: Plan) -> Denoising:
     """The task around a new network."""
-    scorer = Scorer(
-        recipe, functools.partial(_planned_extractor, recipe, plan), functools.partial(training_images, plan)
-    )
-    return Denoising(
-        _network(recipe, plan),
-        plan.facts["latent_shape"] or plan.facts["input_shape"],
-        recipe,
-        recipe._sampling(),
-        plan.facts["class_counts"],
-        recipe.preview_samples or 0,
-        scorer,
-        latents_of(plan),
-    )
+    network, shape = _network(recipe, plan), plan.facts["latent_shape"] or plan.facts["input_shape"]
+    return Denoising(network, shape, recipe, **drawing_arguments(recipe, plan), latents=latents_of(plan))

@@ -6,19 +6,14 @@
 __all__ = []
 
 # %% ../../nbs/api/recipes/23_diffusion_plan.ipynb #1a9a837b
-import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dltoolkit.data.randomness import CPU
-from dltoolkit.diffusion.drawing import levels_for
 from dltoolkit.diffusion.latents import Latents
-from dltoolkit.diffusion.schedules import WITHOUT_BETAS
-from dltoolkit.diffusion.task import check_sampling, schedule_of
 from dltoolkit.errors import InputError, suggestion
 from dltoolkit.models.own import check_arguments
-from dltoolkit.options.diffusion import ExtractorOptions, UNetOptions
-from dltoolkit.recipes.extractor_choice import extractor_inputs, make_extractor
+from dltoolkit.options.diffusion import UNetOptions
+from dltoolkit.recipes.drawing_plan import pick_drawing, with_checked_scoring, with_extractor
 from dltoolkit.recipes.latent_data import find_autoencoder, open_latents
 from dltoolkit.recipes.picking import Picking
 from dltoolkit.recipes.recipe import Plan
@@ -43,7 +38,6 @@ _PRESETS: dict[str | None, dict[str, Any]] = {
         **{"objective": "noise", "loss": "l1", "ema": 0.9999, "sampler": "ddim", "spacing": "uniform"},
     },
 }
-_USUAL = {"schedule": "cosine", "timesteps": 1000, "conditioning": "step", "objective": "v", "ema": 0.999}
 _NOISE = ("schedule", "timesteps", "beta_start", "beta_end", "conditioning", "objective")
 
 # %% ../../nbs/api/recipes/23_diffusion_plan.ipynb #2ac75c4f
@@ -56,20 +50,7 @@ def _checked(recipe: "Diffusion") -> "Diffusion":
         recipe = recipe.replace(**recipe.model_args, model="unet", model_args={})
     elif shaping := [name for name in UNetOptions.model_fields if getattr(recipe, name) is not None]:
         raise InputError(f"{shaping[0]} shapes the built-in U-Net. For a model of your own, use model_args.")
-    scores = ["loss", "frechet_distance"] if recipe.score_samples else ["loss"]
-    if recipe.monitor and recipe.monitor.removeprefix("val/") not in scores:
-        raise InputError(
-            f"monitor={recipe.monitor!r} is not measured. Use loss, or frechet_distance with score_samples."
-        )
-    names_extractor = any(getattr(recipe, name) != each.default for name, each in ExtractorOptions.model_fields.items())
-    if not recipe.score_samples and (recipe.score_every or (names_extractor and not recipe.final_score_samples)):
-        raise InputError("score_every and the extractor need score_samples, or final_score_samples, to score anything.")
-    if recipe.debug:
-        few = {name: 4 for name in ("score_samples", "final_score_samples") if getattr(recipe, name)}
-        recipe = recipe.replace(**few, score_every=None, sampling_steps=2)
-    if recipe.score_every and recipe.score_every % (recipe.eval_every or 1):
-        raise InputError(f"score_every={recipe.score_every} should be a multiple of eval_every={recipe.eval_every}.")
-    return recipe
+    return with_checked_scoring(recipe)
 
 # %% ../../nbs/api/recipes/23_diffusion_plan.ipynb #e99eb04e
 def _with_autoencoder(picking: "Picking[Diffusion]") -> tuple[Latents | None, dict[str, Path]]:
@@ -90,23 +71,6 @@ def _with_autoencoder(picking: "Picking[Diffusion]") -> tuple[Latents | None, di
         picking.splits.warnings.append("init_from was not trained on this autoencoder's latents.")
     return latents, {"autoencoder": source}
 
-# %% ../../nbs/api/recipes/23_diffusion_plan.ipynb #b0bec1b8
-def _with_extractor(plan: Plan, recipe: "Diffusion") -> Plan:
-    if not (counts := [count for count in (recipe.score_samples, recipe.final_score_samples) if count]):
-        return plan
-    extractor = make_extractor(recipe, inputs := extractor_inputs(recipe), CPU)
-    plan.facts["extractor"] = extractor.identity
-    plan.facts["input_digests"] |= dict.fromkeys(inputs, extractor.weights)
-    if (real := len(plan.manifest["train"]["ids"])) < 2:
-        raise InputError("A score needs two training images or more.")
-    plan.notes.append(f"Samples are scored against the training images, on {extractor.size:,} features.")
-    if (fewest := min(*counts, real)) <= extractor.size:
-        plan.notes.append(
-            f"With only {fewest:,} images, the score is inflated. It compares only with others of as many."
-        )
-    places = {option: str(path) for option, path in inputs.items()}
-    return dataclasses.replace(plan, recipe=recipe.replace(**places), inputs=plan.inputs | inputs)
-
 # %% ../../nbs/api/recipes/23_diffusion_plan.ipynb #694f7c40
 def make_plan(recipe: "Diffusion") -> Plan:
     """Scan and split the data, pick what was left out, and check all that the run will need."""
@@ -118,19 +82,15 @@ def make_plan(recipe: "Diffusion") -> Plan:
     size = picking.pick_images(latents.factor if latents else 1)
     channels, side, _ = shape = latents.shape(size) if latents else [int(picking.recipe.channels or 0), size, size]
     picking.pick_unet(side, attention_at=16 if recipe.preset else None)
-    rows = 1 if recipe.debug else min(len(picking.classes) or 8, 10 if size <= 64 else 2)
-    picking.pick(_USUAL | {"preview_samples": 8 * rows, "eval_every": picking.recipe.score_every})
+    picking.pick({"conditioning": "step"})
+    pick_drawing(picking, size, states_are_pixels=not latents)
     picking.pick_training(side, usual_steps=2000)
 
     recipe, offer = picking.recipe, {"in_channels": channels, "image_size": side}
     offer |= {"num_classes": len(picking.classes)} if recipe.conditional else {}
-    check_sampling(recipe, recipe, recipe.conditional, is_latent=bool(latents))
-    levels_for(recipe, schedule_of(recipe))
-    picking.warn_if_idle(["beta_start", "beta_end"] * (recipe.schedule in WITHOUT_BETAS), "a schedule such as linear")
-    picking.warn_if_idle(["snr_cap"] * (recipe.loss_weighting != "min-snr"), "loss_weighting='min-snr'")
     if callable(recipe.model):
         check_arguments(recipe.model, "model", recipe.model_args, offer)
     facts: dict[str, Any] = {"generates": True, "model_offer": offer, "latent_shape": shape if latents else None}
     facts |= {"input_digests": {"autoencoder": latents.digest}} if latents else {}
     notes = [f"The model learns latents of {channels} × {side} × {side}."] * bool(latents)
-    return _with_extractor(picking.plan(facts, notes, inputs), recipe)
+    return with_extractor(picking.plan(facts, notes, inputs))

@@ -6,21 +6,44 @@
 __all__ = []
 
 # %% ../../nbs/api/recipes/21_extractor_choice.ipynb #c98ef92a
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from dltoolkit.errors import InputError
 from dltoolkit.fidelity.extractors import Extractor, inception_extractor, timm_extractor, weights_digest
 from dltoolkit.options.diffusion import ExtractorOptions
+from dltoolkit.recipes.autoencoder_model import AutoencoderModel
 from dltoolkit.recipes.classifier import Classifier
 from dltoolkit.runs.folder import CONFIG
 from dltoolkit.runs.inputs import earlier_run
 from dltoolkit.training.weight_files import is_url
 
+_MOST_FEATURES = 4096  # the covariance grows with its square
+
 # %% ../../nbs/api/recipes/21_extractor_choice.ipynb #69fe374f
+def _of_autoencoder(folder: Path, config: dict[str, Any], device: torch.device) -> Extractor:
+    trained = AutoencoderModel._of_input(folder, "extractor", device)
+
+    def features(images: Sequence[Tensor]) -> Tensor:
+        return trained.encode(list(images)).flatten(1)
+
+    made = Extractor(f"autoencoder {config['id'][:8]}", weights_digest(trained.model.state_dict()), "own", features)
+    if made.size > _MOST_FEATURES:
+        raise InputError(
+            f"extractor is an autoencoder whose code has {made.size:,} numbers, and a score takes {_MOST_FEATURES:,} "
+            "at most. Train one with more multipliers, or a smaller image_size."
+        )
+    return made
+
+
 def _of_run(folder: Path, device: torch.device) -> Extractor:
-    if not (config := earlier_run(str(folder), "extractor", "classify")[1])["preprocessing"]:
+    if (config := earlier_run(str(folder), "extractor", "classify", "autoencoder")[1])["recipe"] == "autoencoder":
+        return _of_autoencoder(folder, config, device)
+    if not config["preprocessing"]:
         raise InputError(f"extractor is {folder}, which is not the run of a classifier of images.")
     trained = Classifier._of_input(folder, "extractor", device)
     return Extractor(

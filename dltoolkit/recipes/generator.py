@@ -22,7 +22,7 @@ from tqdm import tqdm
 
 from dltoolkit.data.folders import folder_names
 from dltoolkit.diffusion.denoisers import Denoiser
-from dltoolkit.diffusion.drawing import image_seeds, levels_for, sampling_batch_size
+from dltoolkit.diffusion.drawing import image_seeds, levels_for
 from dltoolkit.diffusion.generated import Generated
 from dltoolkit.diffusion.schedules import NoiseSchedule
 from dltoolkit.diffusion.task import Denoising, check_sampling
@@ -119,7 +119,7 @@ class Generator(SquareModel):
             raise InputError(f"{asked.n:,} images would take over 2 GiB. Write them to a folder, with save_samples.")
         labels, parts = _labels(label, asked.n, self.classes), []
         with evaluating(task), _bar(asked.n) as bar:
-            for numbers in torch.arange(asked.n).split(asked.batch_size or sampling_batch_size(task.shape)):
+            for numbers in torch.arange(asked.n).split(asked.batch_size or task.batch_size):
                 wanted = None if labels is None else labels[numbers]
                 parts.append(task.generate(asked.seed, numbers, wanted, options, frames))
                 bar.update(len(numbers))
@@ -162,7 +162,7 @@ class Generator(SquareModel):
         files = SampleFiles(str(folder), asked.n, listed, self.classes, made_by, *places)
         if done := asked.n - len(missing := files.missing()):
             say(f"{done:,} of the {asked.n:,} images are there already.")
-        size = asked.batch_size or sampling_batch_size(task.shape)
+        size = asked.batch_size or task.batch_size
         with evaluating(task), _bar(asked.n, done) as bar:
             if missing and nproc != 1:
                 self._share_out(files, missing, options, size, nproc, bar)
@@ -216,7 +216,7 @@ class Generator(SquareModel):
         if isinstance(options.sampler, str) and {".", ":"} & set(options.sampler):
             options = options.replace(sampler=imported(options.sampler))  # so that its code goes to other processes
         task = self._denoising
-        check_sampling(task.options, options, bool(task.class_counts), is_latent=bool(task.latents))
+        check_sampling(task.options, options, bool(task.class_counts), task.states_are_pixels)
         levels_for(options, self.schedule)
         return options
 

@@ -87,10 +87,14 @@ class Picking(Generic[AnyRecipe]):
             raise InputError(f"image_size={size} should be a multiple of {multiple}, the autoencoder's reduction.")
         return size
 
-    def pick_unet(self, size: int, attention_at: int | None = None) -> None:
-        """Pick a U-Net for states of `size`. Its levels go down to about 8, and attention is used where it is cheap."""
+    def pick_levels(self, size: int) -> None:
+        """Pick the levels of a U-Net for states of `size`. They go down to about 8."""
         levels = max(2, min(6, 1 + round(math.log2(size / 8))))
         self.pick({"width": 32 if size <= 64 else 64, "multipliers": [1, 2, 2, 4, 4, 4][:levels], "blocks": 1})
+
+    def pick_unet(self, size: int, attention_at: int | None = None) -> None:
+        """Pick those and the rest of the U-Net. Attention is used where it is cheap."""
+        self.pick_levels(size)
         options = dict(self.recipe)
         sizes = level_sizes(size, len(options["multipliers"] or [1]))
         if absent := set(options["attention"] or ()) - set(sizes):

@@ -31,7 +31,10 @@ if TYPE_CHECKING:
     from dltoolkit.training.task import Task
     from dltoolkit.training.warm_start import Loaded
 
-BUILT_IN = {name: f"dltoolkit.recipes.{name}" for name in ("classify", "diffusion", "autoencoder", "guide", "custom")}
+BUILT_IN = {
+    name: f"dltoolkit.recipes.{name.replace('-', '_')}"
+    for name in ("classify", "exit-heads", "diffusion", "spiking-diffusion", "autoencoder", "guide", "custom")
+}
 _OWN_CLASS = "$recipe"
 _REGISTERED: dict[str, type["Recipe"]] = {}
 

@@ -31,6 +31,7 @@ from dltoolkit.usercode.packing import is_placeholder
 MOST_COMPARED = 20
 _SHAPE_THE_LOSS = ["objective", "loss", "loss_weighting", "schedule", "image_size", "autoencoder", "noised"]
 _SHAPE_THE_LOSS += ["kl_weight", "perceptual", "perceptual_weight"]
+_SHAPE_THE_LOSS += ["losses", "image_weight", "spike_weight", "reconstruction_weight"]
 
 # %% ../../nbs/api/reports/06_comparison.ipynb #444bb309
 @functools.lru_cache(maxsize=64)  # a manifest can be large, and never changes

@@ -179,16 +179,19 @@ class Report:
         curves, title = _curves(self._outputs, self.scores["per_class"], "average_precision", labels)
         return label_curves(curves, "recall (sensitivity)", "precision", "Average precision" + title, steps=True)
 
-    def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Write `report.json`, `report.csv` and the four plots into `folder`, and return it."""
+    def _files(self) -> dict[str, bytes]:
         files = {
             "report.json": self.to_json().encode() + b"\n",
             "report.csv": self.table.rename(index=for_csv).to_csv().encode("utf-8-sig", "backslashreplace"),
         }
-        files |= {
+        return files | {
             f"{name}.png": to_png(getattr(self, f"plot_{name}")())
             for name in ("confusion", "roc", "precision_recall", "worst")
         }
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Write `report.json`, `report.csv` and the plots into `folder`, and return it."""
+        files = self._files()
         try:
             (path := Path(folder).expanduser()).mkdir(parents=True, exist_ok=True)
             for name, content in files.items():

@@ -15,12 +15,13 @@ from dltoolkit.data.images import Reading
 from dltoolkit.data.pixels import open_images
 from dltoolkit.data.samples import Samples
 from dltoolkit.errors import InputError
+from dltoolkit.reports.exit_report import ExitReport
 from dltoolkit.reports.outputs import Outputs, chosen_thresholds
 from dltoolkit.reports.report import Report, described
 from dltoolkit.reports.text import Markup, as_html, image_html
 from dltoolkit.runs.curves import to_png
 from dltoolkit.runs.files import read_json
-from dltoolkit.runs.folder import MANIFEST
+from dltoolkit.runs.folder import BEST, MANIFEST
 from dltoolkit.runs.run import Run
 from dltoolkit.runs.status import read_status
 
@@ -40,8 +41,10 @@ def stored_report(run: Run) -> Report:
     rule, cuts = ("youden", chosen_thresholds(outputs, "youden")) if outputs.multi_label else (None, None)
     scores = {"split": "val", "step": step, "chose_checkpoint": step == best, "chose_thresholds": bool(rule)}
     reading = Reading(config["options"].get("bit_depth"), config["options"].get("center_crop"))
-    return Report(
-        scores | described(outputs, samples, rule, cuts),
+    whole = read_json(run.path / BEST) if (run.path / BEST).exists() else {}
+    has_exits = "exits" in whole and whole["step"] == step
+    return (ExitReport if has_exits else Report)(
+        (whole if has_exits else {}) | scores | described(outputs, samples, rule, cuts),
         outputs,
         cuts,
         samples,

@@ -22,7 +22,7 @@ from dltoolkit.runs.status import STATUS, read_status
 
 FORMAT = 1
 CONFIG, MANIFEST = "config.json", "manifest.json"
-FINAL = "evaluations/final.json"
+BEST, FINAL = "evaluations/best.json", "evaluations/final.json"
 CLAIM = ".claim"
 ADJUSTABLE = ("micro_batch_size", "workers", "worker_start_method")  # these only change how the work is cut up
 _CONTENTS = [

@@ -16,7 +16,7 @@ from torch import Tensor
 from dltoolkit.data.labelled import to_pil
 from dltoolkit.runs.events import append_event
 from dltoolkit.runs.files import replacing, write_json
-from dltoolkit.runs.folder import FINAL
+from dltoolkit.runs.folder import BEST, FINAL
 from dltoolkit.runs.predictions import drop_large_predictions, save_predictions
 from dltoolkit.runs.progress import final_values
 from dltoolkit.runs.status import read_status, stop_file
@@ -45,6 +45,9 @@ class Recorder(Observer):
     def evaluated(self, row: dict[str, Any], evaluation: Evaluation, best: dict[str, Any] | None) -> None:
         keep_outputs(self._folder, "val", row["step"], evaluation)
         drop_large_predictions(self._folder, best["step"] if best else None)
+        if best and best["step"] == row["step"]:  # the history takes only single numbers
+            (self._folder / BEST).parent.mkdir(exist_ok=True)
+            write_json(self._folder / BEST, evaluation.scores | {"step": row["step"]})
         for name, images in evaluation.previews.items():
             _save_grid(self._folder / "samples" / f"{quote(name, safe='')}-{row['step']:08d}.png", images)
         self._append_values(row, {name: value for name, value in row.items() if name.startswith("val/")}, best=best)
