@@ -23,16 +23,20 @@ website:
       - tutorials/own_code.ipynb
       - tutorials/transfer.ipynb
       - tutorials/imbalance.ipynb
+      - tutorials/exit_heads.ipynb
       - tutorials/diffusion.ipynb
       - tutorials/synthetic.ipynb
+      - tutorials/spiking.ipynb
       - section: Guide
         contents:
           - guide/data.qmd
           - guide/tables.qmd
           - guide/imbalance.qmd
           - guide/fine_tuning.qmd
+          - guide/exit_heads.qmd
           - guide/diffusion.qmd
           - guide/latent.qmd
+          - guide/spiking.qmd
           - guide/fid.qmd
           - guide/options.ipynb
           - guide/training.qmd

@@ -154,3 +154,8 @@ def test_a_moved_run_opens_and_unknown_fields_are_ignored(digits_run, tmp_path):
         (moved / name).write_text(json.dumps(json.loads((moved / name).read_text()) | {"later": 1}))
     assert dl.load(moved).evaluate() == dl.load(digits_run).evaluate()
     assert dl.load(moved, checkpoint="last").step == 63
+
+
+def test_a_batch_of_grey_images_needs_no_channel_axis(digits_run):
+    images, trained = torch.randint(256, (5, 8, 8), dtype=torch.uint8), dl.load(digits_run)
+    assert trained.predict(images).equals(trained.predict(images[:, None]))

@@ -53,3 +53,12 @@ def test_format_1_samples_are_drawn_again_and_their_folder_goes_on(pipeline):
     stored = torch.stack([read_image(file)[:1] for file in sorted(pipeline.glob("samples/*"))])
     assert (trained.sample(2, guide=guide).int() - stored).abs().max() <= 1
     assert len(trained.save_samples(3, pipeline / "samples", guide=guide)) == 3
+
+
+@pytest.mark.parametrize("recipe", ["exit-heads", "spiking"])
+def test_a_format_1_research_run_gives_the_loss_that_it_logged_and_goes_on(recipe):
+    run = dl.Run(shutil.copytree(Path(__file__).parent / "fixtures/format-1-research" / recipe, recipe))
+    logged = run.history()["val/loss"].iloc[-1]
+    # Rounding on another processor can tip a few spikes.
+    assert dl.load(run, checkpoint="last", device="cpu").evaluate()["loss"] == pytest.approx(logged, rel=0.01)
+    assert run.resume(steps=21, devices="cpu").wait().history()["step"].iloc[-1] == 21

@@ -1,4 +1,4 @@
-"""The tutorials that need Fashion-MNIST, in a real kernel and with short runs."""
+"""The tutorials that train for minutes, in a real kernel and with short runs."""
 
 import re
 
@@ -11,7 +11,7 @@ from nbclient import NotebookClient
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("name", ["imbalance", "transfer", "diffusion", "synthetic"])
+@pytest.mark.parametrize("name", ["imbalance", "transfer", "exit_heads", "diffusion", "synthetic", "spiking"])
 def test_a_tutorial_runs_and_draws_its_pictures(name, fashion_root, tmp_path):
     try:
         timm.create_model("resnet18.a1_in1k", pretrained=name == "transfer")

@@ -19,10 +19,12 @@ from dltoolkit.data.splits import find_splits, located
 from dltoolkit.data.unlabelled import open_pixels
 from dltoolkit.errors import InputError
 from dltoolkit.options.data import DataOptions
+from dltoolkit.recipes.backbones import find_backbone
 from dltoolkit.recipes.classify import Classify
 from dltoolkit.recipes.classify_batches import read_inputs
 from dltoolkit.recipes.classify_build import head_layers
 from dltoolkit.recipes.diffusion import Diffusion
+from dltoolkit.recipes.exit_heads import ExitHeads
 from dltoolkit.recipes.extra_data import add_extra
 from dltoolkit.recipes.guide import Guide
 from dltoolkit.recipes.guide_build import with_data
@@ -39,6 +41,7 @@ def inspect_data(data: Any, *, unlabelled: bool = False, **options: Any) -> Data
     """Count and check `data`, which is a recipe, or takes the data options of one. `unlabelled` data has no classes."""
     kind = Diffusion if unlabelled else Classify
     given: Any = data.replace(**options) if isinstance(data, DataOptions) else kind(data=data, **options)
+    given = find_backbone(given)[0] if isinstance(given, ExitHeads) and given.backbone else given
     given, is_square = with_data(given) if isinstance(given, Guide) else given, isinstance(given, SquareRecipe)
     splits = splits_of(given := with_places(given)) if is_square else find_splits(given := located(given))
     if getattr(given, "extra_data", None):
@@ -71,9 +74,13 @@ def parameter_table(recipe: Recipe | Run) -> pd.DataFrame:
     for name, parameter in model.named_parameters():
         group = groups.get(parameter, {})
         is_published = getattr(options, "pretrained", False) and name.rpartition(".")[0] not in head
+        origin = "pretrained" if is_published else "model"
+        if isinstance(options, ExitHeads):
+            is_new = name.startswith("heads.") or (options.new_classifier and name.rpartition(".")[0] in head)
+            origin = "model" if is_new else "backbone"
         rows[name] = {
             "shape": tuple(parameter.shape),
-            "start": "init_from" if name in taken else "pretrained" if is_published else "model",
+            "start": "init_from" if name in taken else origin,
             "trains": bool(group),
             "lr": group.get("peak_lr"),
             "lr_from": rules.get(parameter, "lr") if group else "",

@@ -59,7 +59,8 @@ def each_image(given: Any, prepared_shape: tuple[int, ...] | None) -> Iterator[s
         if prepared_shape and array.dtype != torch.uint8:
             yield from array if array.ndim > len(prepared_shape) else [array]
         else:
-            yield from map(channels_first, array if array.ndim == 4 else [array])
+            is_grey_batch = array.ndim == 3 and len(array) not in (1, 3) and array.shape[2] > 4  # 4 would be RGBA
+            yield from map(channels_first, array if array.ndim == 4 or is_grey_batch else [array])
     elif isinstance(given, Iterable) and not isinstance(given, bytes):
         for item in given:
             yield from each_image(item, prepared_shape)

@@ -102,13 +102,14 @@ class Picking(Generic[AnyRecipe]):
         attention = [attention_at] if attention_at in sizes else sizes[-1:] if sizes[-1] <= 16 else []
         self.pick({"attention": attention, "dropout": 0.0, "scale_shift": True})
 
-    def pick_training(self, size: int, usual_steps: int) -> int:
+    def pick_training(self, size: int, usual_steps: int, adaptive_lr_factor: float = 1.0) -> int:
         """Pick the length, the rate, and how often and how much to evaluate. Returns the number of steps."""
         recipe, counts = self.recipe, {split: len(each) for split, each in self.splits.samples.items()}
         batch_size = recipe.batch_size or (4 if recipe.debug else 64 if size <= 32 else 32 if size <= 64 else 8)
         per_epoch = min(math.ceil(counts["train"] / batch_size), recipe.max_steps_per_epoch or 2**53)
         steps = recipe.steps or (recipe.epochs * per_epoch if recipe.epochs else usual_steps)
-        lr = 0.05 if family(recipe) == "sgd" else min(2e-3, 0.064 / (getattr(recipe, "width", None) or 64))
+        adaptive_lr = adaptive_lr_factor * min(2e-3, 0.064 / (getattr(recipe, "width", None) or 64))
+        lr = 0.05 if family(recipe) == "sgd" else adaptive_lr
         self.pick({"batch_size": batch_size, "steps": steps, "lr": lr, "warmup": min(1000, steps // 20)})
         self.pick({"weight_decay": 0.0, "max_grad_norm": 1.0, "eval_every": min(5000, max(50, steps // 10))})
         self.pick({"max_val_steps": math.ceil(2048 / batch_size) if counts["val"] > 2048 else None})

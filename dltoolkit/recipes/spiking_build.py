@@ -69,7 +69,8 @@ def make_plan(recipe: "SpikingDiffusion") -> Plan:
     picking.pick(_USUAL)
     picking.pick_levels(size := picking.pick_images())
     pick_drawing(picking, size, states_are_pixels=False)
-    picking.pick_training(size, usual_steps=2000)
+    # Every convolution is followed by a norm and a threshold, and small steps change few spikes.
+    picking.pick_training(size, usual_steps=2000, adaptive_lr_factor=4)
     recipe = picking.recipe
     _check_coders(recipe, [int(recipe.channels or 0), size, size])
     picking.warn_if_idle(["surrogate_sharpness"] * (recipe.surrogate != "arctan"), "surrogate='arctan'")
