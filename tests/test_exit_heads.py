@@ -237,7 +237,7 @@ def test_the_other_tools_take_the_recipe(backbone, exits):
     assert dl.check(recipe)["train/classifier_loss"] == pytest.approx(
         functional.cross_entropy(torch.zeros(10), torch.tensor(0))
     )
-    assert "1,295" in str(dl.inspect_data(recipe))
+    assert "split_seed=3" in str(dl.inspect_data(recipe))
     table = dl.parameter_table(exits)
     assert table["trains"].tolist() == table.index.str.startswith("heads.").tolist()
     warm = dl.fit(dl.ExitHeads(backbone=backbone, init_from=exits, steps=1, lr=1e-9), out="warm")
