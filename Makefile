@@ -9,7 +9,7 @@ QUARTO := .quarto-env/bin/quarto
 WITH_QUARTO := micromamba run -p "$(CURDIR)/.quarto-env"
 endif
 
-.PHONY: demo lab test test-all check export docs
+.PHONY: demo lab test test-all check export docs bench gpu-check
 
 demo: $(READY)  ## Train on the built-in digits, and print the scores
 	"$(BIN)/dltoolkit" train classify --data digits --epochs 10
@@ -38,6 +38,15 @@ export: $(READY)  ## Format and clean the notebooks, and export them to dltoolki
 
 docs: $(READY) $(QUARTO)  ## Render the site into _docs/
 	$(WITH_QUARTO) "$(BIN)/nbdev-docs"
+
+bench: $(READY)  ## Time dltoolkit beside its peers; ARGS="--help" lists the options
+	"$(BIN)/python" -m pip install --quiet --editable ".[bench]"
+	"$(BIN)/python" -m benchmarks.speed --json bench.json $(ARGS)
+
+gpu-check:  ## Test and time the GPU path, with the packages that are there already
+	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'gpu-check needs a CUDA GPU.')"
+	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(PYTHON) -m pytest -m gpu tests/test_gpu.py
+	$(PYTHON) -m benchmarks.speed --device cuda --rounds 3 --json bench.json $(ARGS)
 
 $(READY): settings.ini setup.py
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv

@@ -5,12 +5,14 @@ from pathlib import Path
 import psutil
 import pytest
 from helpers import job_processes, unavailable
-from hypothesis import settings
 
 import dltoolkit as dl
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
-settings.load_profile("seeded")
+with suppress(ImportError):  # `make gpu-check` runs without it
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)

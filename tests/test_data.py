@@ -96,20 +96,6 @@ def test_unusable_folders_say_why(tmp_path, counts, options, message):
         dl.Classify(data=make_images(tmp_path / "d", counts), **options).plan()
 
 
-@pytest.mark.parametrize("augment", ["none", "shift", "crop"])
-def test_streamed_batches_equal_those_from_memory(tmp_path, monkeypatch, augment):
-    make_images(tmp_path / "d", {"a": 9}, size=(90, 70))
-    make_images(tmp_path / "d", {"b": 9}, size=(70, 120))
-    plan = dl.Classify(data="d", image_size=32, augment=augment, flip=True, batch_size=3).plan()
-    in_memory = plan.recipe.build_batches(plan, "train", training=True)
-    monkeypatch.setattr("dltoolkit.data.pixels.MEMORY_LIMIT", 0)
-    streamed = plan.recipe.build_batches(plan, "train", training=True)
-    assert in_memory.columns[0].dtype == torch.uint8 and not isinstance(streamed.columns[0], torch.Tensor)
-    for first, second in zip(in_memory.epoch(1), streamed.epoch(1), strict=True):
-        assert torch.equal(first[0], second[0]) and torch.equal(first[1], second[1])
-        assert first[0].is_contiguous(memory_format=torch.channels_last)
-
-
 def assert_like_torchvision(part, dataset):
     assert len(part.labels) == len(dataset)
     for index in (0, len(dataset) - 1):

@@ -118,8 +118,17 @@ def test_crops_lie_inside_the_photo_and_keep_its_proportions(aspect):
     )
     width, height = ((crops[:, :, -1, -1] - crops[:, :, 0, 0]) * 10 / 9).T
     assert (crops[:, 0, 0, 0] - width / 20).min() > -1e-4 and (crops[:, 1, -1, -1] + height / 20).max() < 1 + 1e-4
-    assert 0.749 < (width * aspect / height).min() < 0.8 and 1.25 < (width * aspect / height).max() < 1.334
-    assert aspect == 0.25 or 0.349 < (width * height).min() < 0.4
+    # Crops are cut along whole pixels, which moves a side of 40 pixels by about 1%.
+    assert 0.74 < (width * aspect / height).min() < 0.8 and 1.25 < (width * aspect / height).max() < 1.35
+    assert aspect == 0.25 or 0.345 < (width * height).min() < 0.4
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_the_cpu_s_way_for_large_images_gives_what_the_batched_way_does(channels):
+    images, seeds = torch.randint(256, (40, channels, 73, 73), dtype=torch.uint8), torch.arange(40)
+    assert torch.equal(random_flip(images, seeds), random_flip(images.float(), seeds).byte())
+    alone, batched = (random_crop(each, seeds, 0.5 + seeds / 20, 64, 0.08) for each in (images, images.float()))
+    assert alone.dtype == torch.uint8 and (alone - batched).abs().max() < 1.05
 
 
 def test_neighbouring_seeds_give_uniform_independent_numbers():

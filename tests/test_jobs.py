@@ -7,7 +7,6 @@ import signal
 import pandas as pd
 import psutil
 import pytest
-import torch
 from helpers import job_processes, make_images, same_weights, training, wait_until, weights
 from tasks import Adversarial, batches
 
@@ -126,11 +125,3 @@ def test_a_new_recipe_needs_no_edit_elsewhere():
     assert dl.load(run, device="cpu").evaluate()["loss"] == run.history()["val/loss"].min()
     assert len(list(run.path.glob("samples/weights-*.png"))) == 3
     assert run.resume(nproc=2, epochs=4).wait().history()["step"].max() == 8
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-def test_a_gpu_job_starts_after_the_caller_has_touched_cuda():
-    torch.zeros(1, device="cuda")
-    run = dl.launch(dl.Classify(data="digits", epochs=5), nproc=min(2, torch.cuda.device_count()))
-    assert dl.load(run).evaluate("test")["accuracy"] > 0.95

@@ -15,6 +15,11 @@ from torch.nn import functional
 from dltoolkit.data.seeds import uniform
 
 # %% ../../nbs/api/data/07_augment.ipynb #dd29d106
+def _is_quicker_alone(images: Tensor) -> bool:
+    """A CPU has fast kernels for one uint8 image, which outweigh the cost of a call for all but small ones."""
+    return images.is_cpu and images.dtype == torch.uint8 and images.shape[3] >= 48
+
+
 def is_flipped(seeds: Tensor) -> Tensor:
     """Which samples `random_flip` mirrors."""
     return uniform(seeds, 1, "flip")[0] < 0.5
@@ -22,7 +27,11 @@ def is_flipped(seeds: Tensor) -> Tensor:
 
 def random_flip(images: Tensor, seeds: Tensor) -> Tensor:
     """Mirror half of the images, left to right."""
-    return torch.where(is_flipped(seeds).view(-1, 1, 1, 1), images.flip(3), images)
+    flips = is_flipped(seeds)
+    if _is_quicker_alone(images):
+        pairs = zip(images.split(1), flips.tolist(), strict=True)
+        return torch.cat([image.flip(3) if flip else image for image, flip in pairs])
+    return torch.where(flips.view(-1, 1, 1, 1), images.flip(3), images)
 
 # %% ../../nbs/api/data/07_augment.ipynb #4ba2e52c
 def random_shift(images: Tensor, seeds: Tensor, most: int) -> Tensor:
@@ -36,16 +45,30 @@ def random_shift(images: Tensor, seeds: Tensor, most: int) -> Tensor:
     return images.gather(3, columns[:, None, None, :].expand_as(images))
 
 # %% ../../nbs/api/data/07_augment.ipynb #f5b866c0
+def _span(share: Tensor, place: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    """The first pixel and the count of a `share` of `length` pixels, whose `place` runs from 0 to 1."""
+    count = (share * length).round().clamp(1, length)
+    return (place * (length - count + 1)).floor().minimum(length - count), count
+
+
+def _places(first: Tensor, count: Tensor, length: int, size: int) -> Tensor:
+    """Where `interpolate` would sample each span, on `grid_sample`'s scale of -1 to 1."""
+    centres = (torch.arange(size, device=count.device) + 0.5) * count[:, None] / size
+    return (first[:, None] + centres.clamp(min=0.5).minimum(count[:, None] - 0.5)) * (2 / length) - 1
+
+
 def random_crop(images: Tensor, seeds: Tensor, aspects: Tensor, size: int, least_area: float = 0.35) -> Tensor:
-    """A random part of each image, resampled to float32 [N, C, size, size]."""
+    """A random part of each image, cut along whole pixels and resampled to [N, C, size, size]."""
     area, shape, across, down = uniform(seeds, 4, "crop")
     area = least_area + (1 - least_area) * area
     ratio = torch.exp((2 * shape - 1) * math.log(4 / 3)) / aspects  # of the crop's sides, in the squeezed image
     width = (area * ratio).sqrt().minimum(ratio).clamp(max=1)
-    height = width / ratio
-    centres = (2 * torch.arange(size, device=images.device) + 1) / size - 1
-    xs = ((2 * across - 1) * (1 - width))[:, None] + width[:, None] * centres
-    ys = ((2 * down - 1) * (1 - height))[:, None] + height[:, None] * centres
+    rows, columns = _span(width / ratio, down, images.shape[2]), _span(width, across, images.shape[3])
+    if _is_quicker_alone(images):
+        boxes = zip(images.split(1), torch.stack([*rows, *columns], dim=1).long().tolist(), strict=True)
+        parts = (image[:, :, top : top + high, left : left + wide] for image, (top, high, left, wide) in boxes)
+        return torch.cat([functional.interpolate(part, size, mode="bilinear") for part in parts])
+    ys, xs = _places(*rows, images.shape[2], size), _places(*columns, images.shape[3], size)
     grid = torch.stack(torch.broadcast_tensors(xs[:, None, :], ys[:, :, None]), dim=3)
     return functional.grid_sample(images.float(), grid, padding_mode="border", align_corners=False)
 
@@ -62,7 +85,7 @@ def random_turn(images: Tensor, seeds: Tensor) -> Tensor:
 def random_lighting(images: Tensor, seeds: Tensor, most: float) -> Tensor:
     """Brightness, contrast and saturation, each times a factor within `most` of 1."""
     brightness, contrast, saturation = (1 + most * (2 * uniform(seeds, 3, "lighting") - 1)).view(3, -1, 1, 1, 1)
-    images = images.float() * brightness
+    images = images.contiguous().float() * brightness  # a mean's rounding follows the layout, which must not matter
     images = images.mean((1, 2, 3), keepdim=True).lerp(images, contrast)
     return images.mean(1, keepdim=True).lerp(images, saturation).clamp_(0, 255)
 

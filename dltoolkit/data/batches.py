@@ -9,6 +9,7 @@ __all__ = ['Batch', 'Batches']
 import collections
 import copy
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,6 +22,7 @@ from torch import Tensor
 from dltoolkit.data.sampler import ShardedBatchSampler, Share
 
 _READ_AHEAD = 3
+_RESIDENT_BYTES = 2**30
 
 # %% ../../nbs/api/data/05_batches.ipynb #e53148f8
 @dataclass
@@ -42,7 +44,7 @@ class Batch:
     @property
     def size(self) -> int:
         """How many samples this process holds."""
-        return len(self.indices)
+        return self.indices.shape[0]
 
     def split(self, count: int) -> list[Self]:
         """`count` micro-batches, of sizes as even as can be. If the samples run out, the rest are fillers."""
@@ -68,10 +70,10 @@ def _rows_of(data: Any, rows: slice, size: int) -> Any:
 
 
 def _map_items(function: Callable[[Any], Any], data: Any) -> Any:
-    if isinstance(data, Mapping):
-        return {key: function(value) for key, value in data.items()}
     if isinstance(data, list | tuple):
         return getattr(data, "_make", type(data))(map(function, data))
+    if isinstance(data, Mapping):
+        return {key: function(value) for key, value in data.items()}
     return data
 
 # %% ../../nbs/api/data/05_batches.ipynb #3c3cb08b
@@ -92,6 +94,7 @@ class Batches:
         self.sampler = ShardedBatchSampler(lengths.pop(), batch_size, shuffle=shuffle, seed=seed)
         self._length = self.sampler.steps_per_epoch
         self._mix: Callable[[Batch, Batch, int], Any] | None = None
+        self._resident: dict[torch.device, tuple[Tensor, ...]] = {}
 
     def __len__(self) -> int:
         return self._length
@@ -122,18 +125,27 @@ class Batches:
         shares: Iterator[Share] = itertools.islice(self.sampler.shares(epoch, start), len(self) - start)
         if self._mix:
             shares = (each for share in shares for each in (share, share.partners()))
-        ready = ((share, self._finish(share, data, torch.device(device))) for share, data in self._fetch(shares))
+        device = torch.device(device)
+        ready = ((share, self._finish(share, data, device)) for share, data in self._fetch(shares, device))
         for share, batch in ready:
             if self._mix:
                 batch.data = self._mix(batch, next(ready)[1], share.seed)
             yield batch
 
-    def _fetch(self, shares: Iterator[Share]) -> Iterator[tuple[Share, Any]]:
+    def _fetch(self, shares: Iterator[Share], device: torch.device) -> Iterator[tuple[Share, Any]]:
+        in_memory = all(isinstance(column, Tensor) for column in self.columns)
+        is_resident = (
+            in_memory and device.type != "cpu" and sum(each.nbytes for each in self.columns) <= _RESIDENT_BYTES
+        )
+        if is_resident and device not in self._resident:
+            self._resident[device] = tuple(column.to(device) for column in self.columns)
+        columns = self._resident[device] if is_resident else self.columns
+
         def read(share: Share) -> tuple[Share, Any]:
             indices = share.or_filler().indices
-            return share, tuple(column[indices] for column in self.columns)
+            indices = _send(indices, device) if is_resident else indices
+            return share, tuple(_taken(column, indices) for column in columns)
 
-        in_memory = all(isinstance(column, Tensor) for column in self.columns)
         return map(read, shares) if in_memory else _read_ahead(read, shares)
 
     def _finish(self, share: Share, data: Any, device: torch.device) -> Batch:
@@ -142,7 +154,7 @@ class Batches:
             _send(data, device),
             _send(held.seeds, device),
             held.indices,
-            len(share.all_indices),
+            share.all_indices.shape[0],
             is_filler=held is not share,
         )
         if self.transform:
@@ -150,11 +162,32 @@ class Batches:
         return batch
 
 # %% ../../nbs/api/data/05_batches.ipynb #c1c6b368
+def _taken(column: Any, indices: Tensor) -> Any:
+    is_plain = isinstance(column, Tensor) and column.is_contiguous() and column.device == indices.device
+    return column.index_select(0, indices) if is_plain else column[indices]  # the first is several times quicker
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _overlapped(data: Tensor, device: torch.device) -> Tensor:
+    computing = torch.cuda.current_stream(device)
+    with torch.cuda.stream(copying := _copy_stream(computing.device)):
+        sent = data.contiguous().pin_memory().to(device, non_blocking=True)
+    computing.wait_stream(copying)
+    sent.record_stream(computing)  # or its memory could be used for the next copy too soon
+    return sent
+
+
 def _send(data: Any, device: torch.device) -> Any:
     if not isinstance(data, Tensor):
         return _map_items(lambda item: _send(item, device), data)
-    if device.type == "cuda" and data.device.type == "cpu":
-        return data.contiguous().pin_memory().to(device, non_blocking=True)
+    if data.device == device:
+        return data
+    if device.type == "cuda" and data.is_cpu:
+        return _overlapped(data, device)
     return data.to(device)
 
 

@@ -28,14 +28,18 @@ from dltoolkit.runs.devices import core_count
 from dltoolkit.usercode.unpacking import Portable
 
 # %% ../../nbs/api/data/22_datasets.ipynb #170112cb
+def _is_arrays(given: Any) -> bool:
+    return isinstance(given, Tensor) or (
+        isinstance(given, tuple) and bool(given) and all(hasattr(item, "shape") for item in given)
+    )
+
+
 def as_dataset(given: Any, option: str) -> Any:
     """The dataset that the value of `option` stands for."""
     if isinstance(given, type) or (callable(given) and not hasattr(given, "__getitem__")):
         with own_randomness(0):
             given = given()
-    if isinstance(given, Tensor) or (
-        isinstance(given, tuple) and given and all(hasattr(item, "shape") for item in given)
-    ):
+    if _is_arrays(given):
         columns = [torch.as_tensor(column) for column in (given if isinstance(given, tuple) else [given])]
         if len({len(column) for column in columns}) > 1:
             raise InputError(f"The arrays in {option} differ in length: {[len(column) for column in columns]}.")
@@ -49,6 +53,14 @@ def as_dataset(given: Any, option: str) -> Any:
     if not len(given):
         raise InputError(f"{option} is empty.")
     return given
+
+
+def is_fixed(options: Any, source: dict[str, Any]) -> bool:
+    """Whether a manifest's `source` gives the same images at every epoch, which a Dataset's own code need not."""
+    if "option" not in source:
+        return True
+    given = getattr(options, source["option"])
+    return _is_arrays(given) or type(given) is TensorDataset
 
 
 def planned_dataset(given: Any, source: dict[str, Any]) -> Any:
@@ -123,7 +135,7 @@ class DatasetBatches(Batches):
             generator=torch.Generator(),  # or it would draw from the global one
         )
 
-    def _fetch(self, shares: Iterator[Share]) -> Iterator[tuple[Share, Any]]:
+    def _fetch(self, shares: Iterator[Share], device: torch.device) -> Iterator[tuple[Share, Any]]:
         ours, self._requests.shares = itertools.tee(shares)
         yield from zip(ours, self._loader, strict=True)
 

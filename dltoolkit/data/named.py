@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/data/13_named.ipynb #d3a1f22e
+import importlib.util
 import sys
 import zlib
 from contextlib import redirect_stdout, suppress
@@ -90,14 +91,22 @@ def named_samples(name: str, part: str, root: str | None) -> tuple[Samples, list
     return Samples(source, [f"{part}/{index}" for index in range(len(loaded.labels))], loaded.labels), loaded.classes
 
 # %% ../../nbs/api/data/13_named.ipynb #f12998dc
-def _digits(part: str) -> Part:
+def _digit_rows() -> np.ndarray:
+    """Each digit's 64 pixels and its class. scikit-learn takes a second to import, so its file is tried first."""
+    with suppress(OSError):
+        package = Path(str(getattr(importlib.util.find_spec("sklearn"), "origin", ""))).parent
+        return np.loadtxt(package / "datasets/data/digits.csv.gz", delimiter=",")
     from sklearn.datasets import load_digits
 
-    digits = load_digits()
-    everything = Samples({}, [str(index) for index in range(len(digits.target))], digits.target.tolist())
+    return np.column_stack(load_digits(return_X_y=True))
+
+
+def _digits(part: str) -> Part:
+    rows = _digit_rows()
+    everything = Samples({}, [str(index) for index in range(len(rows))], rows[:, 64].astype(int).tolist())
     train, test = stratified_cut(everything, fraction=0.2, seed=0)
     chosen = train if part == "train" else test
-    images = (digits.images[[int(index) for index in chosen.ids], None] * 255 / 16).round().astype(np.uint8)
+    images = (rows[[int(index) for index in chosen.ids], :64].reshape(-1, 1, 8, 8) * 255 / 16).round().astype(np.uint8)
     return Part(torch.from_numpy(images), chosen.labels, [str(digit) for digit in range(10)])
 
 # %% ../../nbs/api/data/13_named.ipynb #d26bfde9

@@ -52,8 +52,10 @@ class Preprocessing:
 
     def normalize(self, images: Tensor) -> Tensor:
         """Pixels from 0 to 255 as float32 model input, channels last. Grey is repeated for a colour model."""
-        scale, shift = _scale_and_shift(tuple(self.mean), tuple(self.std), images.device)
-        return torch.addcmul(shift, images.float(), scale).contiguous(memory_format=torch.channels_last)
+        scale, shift = _scale_and_shift(tuple(self.mean), tuple(self.std), images.shape[3], images.device)
+        shape = len(images), max(self.channels, images.shape[1]), *images.shape[2:]
+        inputs = torch.empty(shape, dtype=torch.float32, device=images.device, memory_format=torch.channels_last)
+        return inputs.copy_(images).mul_(scale).add_(shift)
 
     def _resize(self, images: Tensor, height: int, width: int) -> Tensor:
         images = in_channels(images, 1) if self.channels == 1 else images
@@ -63,8 +65,14 @@ class Preprocessing:
 
 
 @functools.lru_cache(maxsize=16)  # a fresh copy to a GPU would make the host wait at every step
-def _scale_and_shift(mean: tuple[float, ...], std: tuple[float, ...], device: torch.device) -> tuple[Tensor, Tensor]:
-    means, stds = (torch.tensor(values, dtype=torch.float32, device=device).view(1, -1, 1, 1) for values in (mean, std))
+def _scale_and_shift(
+    mean: tuple[float, ...], std: tuple[float, ...], width: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    # Written out for a whole row, so that a CPU's inner loop is long and not three channels.
+    means, stds = (
+        torch.tensor(values, dtype=torch.float32, device=device).repeat(1, 1, width, 1).permute(0, 3, 1, 2)
+        for values in (mean, std)
+    )
     return 1 / (255 * stds), -means / stds
 
 # %% ../../nbs/api/data/06_preprocessing.ipynb #196754b0

@@ -16,6 +16,8 @@ from torch import Tensor
 
 from dltoolkit.data.seeds import derive_seed, split_mix
 
+_ALL = slice(0, None, 1)  # the share of a process that is alone
+
 # %% ../../nbs/api/data/04_sampler.ipynb #9e4e85fe
 def _batch_edges(size: int, batch_size: int) -> list[int]:
     edges = [*range(0, size, batch_size), size]
@@ -34,11 +36,11 @@ class Share:
 
     @property
     def indices(self) -> Tensor:
-        return self.all_indices[self.mine]
+        return self.all_indices if self.mine == _ALL else self.all_indices[self.mine]
 
     @property
     def seeds(self) -> Tensor:
-        return self.all_seeds[self.mine]
+        return self.all_seeds if self.mine == _ALL else self.all_seeds[self.mine]
 
     @property
     def seed(self) -> int:
@@ -47,7 +49,7 @@ class Share:
 
     def or_filler(self) -> "Share":
         """This share, or if it is empty, the batch's first sample."""
-        return self if len(self.indices) else Share(self.all_indices, self.all_seeds, slice(1))
+        return self if self.indices.shape[0] else Share(self.all_indices, self.all_seeds, slice(1))
 
     def partners(self) -> "Share":
         """Each sample's neighbour in the global batch, whichever process that belongs to."""
@@ -88,8 +90,9 @@ class ShardedBatchSampler:
         if self.shuffle:
             order = order[split_mix(derive_seed(self.seed, epoch, "order"), positions).argsort()]
         seeds = split_mix(derive_seed(self.seed, epoch, "samples"), positions) & (2**63 - 1)
-        for begin, end in itertools.pairwise(self._edges[start:]):
-            yield Share(order[begin:end], seeds[begin:end], slice(self.rank, None, self.world_size))
+        cuts, mine = self._edges[1:-1], slice(self.rank, None, self.world_size)
+        for pair in zip(order.tensor_split(cuts)[start:], seeds.tensor_split(cuts)[start:], strict=True):
+            yield Share(*pair, mine)
 
     def _drawn(self, epoch: int) -> Tensor:
         """The `size` samples of `epoch`, before they are shuffled."""

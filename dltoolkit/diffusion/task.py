@@ -25,6 +25,7 @@ from dltoolkit.errors import InputError, JobError
 from dltoolkit.fidelity.measuring import ImageSet
 from dltoolkit.fidelity.scorer import Scorer
 from dltoolkit.options.diffusion import DenoisingOptions, NoiseOptions, SamplingOptions
+from dltoolkit.training.allocator import keeping_memory
 from dltoolkit.training.task import Conclusion, Result, Task
 
 _MOST_PREVIEW_STEPS = 50  # one process draws the previews, and the others wait
@@ -128,7 +129,8 @@ class Denoising(Task):
         denoiser = self.denoiser(None if labels is None else labels.to(self.device), sampling.guidance)
         denoiser = clipped(denoiser) if self.states_are_pixels and sampling.clip is not False else denoiser
         seeds, levels = image_seeds(seed, numbers).to(self.device), levels_for(sampling, self.schedule)
-        states = draw(denoiser, seeds, self.shape, levels, sampling, frames, called, self.lift)
+        with keeping_memory(self.device):
+            states = draw(denoiser, seeds, self.shape, levels, sampling, frames, called, self.lift)
         if not states.isfinite().all():
             raise JobError("The samples are not finite. Try a lower sigma_max or guidance, or another sampler.")
         return as_pixels(self.decode(states.flatten(0, 1))).unflatten(0, states.shape[:2]).cpu()

@@ -23,11 +23,12 @@ class AverageMeter(SumMeter):
     def update(self, values: Tensor | float, weights: Tensor | float | None = None) -> None:
         """Count `values`, each once or with `weights` that broadcast to them. A weight of 0 hides even a NaN."""
         sums = self._sums_on(values.device) if isinstance(values, Tensor) else self._sums
-        values = _like(sums, values)
-        if weights is None:
-            sums[0].add_(values.sum())
-            sums[1].add_(values.numel())
+        if weights is None and isinstance(values, Tensor):  # every training step comes this way
+            total, count = sums.unbind()
+            total.add_(values.detach().sum(dtype=sums.dtype))
+            count.add_(values.numel())
         else:
+            values, weights = _like(sums, values), 1 if weights is None else weights
             weights = _like(sums, weights).expand_as(values)
             sums[0].add_(torch.where(weights == 0, 0, values * weights).sum())
             sums[1].add_(weights.sum())

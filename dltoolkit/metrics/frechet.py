@@ -46,8 +46,10 @@ def frechet_distance(mean1: Any, cov1: Any, mean2: Any, cov2: Any) -> float:
     mean1, cov1, mean2, cov2 = given = _finite(mean1, cov1, mean2, cov2)
     if (shapes := [list(each.shape) for each in given]) != [[size := mean1.numel()], [size, size]] * 2:
         raise InputError(f"Expected two means of shape [D] and two covariances of shape [D, D], not {shapes}.")
-    variances, axes = torch.linalg.eigh(cov1)
-    root = axes * variances.clamp(min=0).sqrt()
+    root, is_singular = torch.linalg.cholesky_ex(cov1)  # any root will do, and this is by far the quickest
+    if is_singular:
+        variances, axes = torch.linalg.eigh(cov1)
+        root = axes * variances.clamp(min=0).sqrt()
     shared = torch.linalg.eigvalsh(root.T @ cov2 @ root).clamp(min=0).sqrt().sum()
     return max(0.0, float((mean1 - mean2).square().sum() + cov1.trace() + cov2.trace() - 2 * shared))
 

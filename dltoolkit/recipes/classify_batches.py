@@ -24,11 +24,12 @@ from dltoolkit.data.balancing import (
     make_resampler,
 )
 from dltoolkit.data.batches import Batch, Batches
-from dltoolkit.data.datasets import DatasetBatches, planned_dataset
+from dltoolkit.data.datasets import DatasetBatches, is_fixed, planned_dataset
 from dltoolkit.data.images import Reading, in_channels
+from dltoolkit.data.keeping import kept_images
 from dltoolkit.data.labelled import Items, as_input
 from dltoolkit.data.mixing import mix
-from dltoolkit.data.pixels import open_images, pixels_of
+from dltoolkit.data.pixels import open_images
 from dltoolkit.data.preprocessing import Preprocessing
 from dltoolkit.data.randomness import own_randomness
 from dltoolkit.data.sampler import ShardedBatchSampler
@@ -115,14 +116,16 @@ def build_batches(recipe: "Classify", plan: Plan, split: str, training: bool) ->
         recipe.transform if training else recipe.val_transform or recipe.transform,
         label_array(samples.labels),
     )
-    if transform or "option" in own.source:
-        items = Items(read_inputs(recipe, samples), labels, transform, view, plan.facts["input_shape"][0])
-        batches: Batches = DatasetBatches(
+    read, kept = read_inputs(recipe, samples), None
+    if preprocessing and not transform and is_fixed(recipe, own.source):
+        kept = kept_images(samples, read, view, [view.__name__, settings, recipe.bit_depth, recipe.center_crop])
+    if kept:
+        batches = Batches(*kept, torch.tensor(labels), **order, transform=prepare)
+    else:
+        items = Items(read, labels, transform, view, plan.facts["input_shape"][0])
+        batches = DatasetBatches(
             items, **order, transform=prepare, workers=recipe.workers, start_method=recipe.worker_start_method
         )
-    else:
-        pixels = pixels_of(samples, read_inputs(recipe, samples), view)
-        batches = Batches(pixels.in_memory_if_small(), pixels.aspects, torch.tensor(labels), **order, transform=prepare)
     if training and (sampler := training_sampler(recipe, samples, plan.facts["classes"])) is not None:
         batches = batches.drawn_by(sampler)
     if training and (recipe.mixup or recipe.cutmix):

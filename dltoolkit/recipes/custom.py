@@ -60,16 +60,19 @@ class Custom(Recipe):
         return task
 
     def build_batches(self, plan: Plan, split: str, training: bool) -> "Batches | None":
-        from dltoolkit.data.datasets import DatasetBatches, planned_dataset
+        from dltoolkit.data.batches import Batches
+        from dltoolkit.data.datasets import DatasetBatches, is_fixed, planned_dataset
 
         if split not in plan.manifest:
             return None
         source = plan.manifest[split]["source"]
+        dataset = planned_dataset(getattr(self, source["option"]), source)
+        order: dict[str, Any] = {"batch_size": self.batch_size or 1, "shuffle": training, "seed": self.seed * training}
+        if is_fixed(self, source) and not self.collate_fn:
+            return Batches(*dataset.tensors, **order)
         return DatasetBatches(
-            planned_dataset(getattr(self, source["option"]), source),
-            batch_size=self.batch_size or 1,
-            shuffle=training,
-            seed=self.seed if training else 0,
+            dataset,
+            **order,
             collate_fn=self.collate_fn,
             workers=self.workers,
             start_method=self.worker_start_method,

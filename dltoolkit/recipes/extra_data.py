@@ -11,8 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 from dltoolkit.data.folders import folder_names
 from dltoolkit.data.samples import Samples, Splits
-from dltoolkit.data.sources import add_split
-from dltoolkit.data.splits import check_apart
 from dltoolkit.errors import InputError
 
 if TYPE_CHECKING:
@@ -23,6 +21,10 @@ EXTRA = "extra"
 # %% ../../nbs/api/recipes/29_extra_data.ipynb #46440f00
 def add_extra(recipe: "Classify", splits: Splits) -> None:
     """Add the located `extra_data` to `splits`."""
+    # These bring in pandas, which is slow to import and of no use to a rank.
+    from dltoolkit.data.sources import add_split
+    from dltoolkit.data.splits import check_apart
+
     if not (place := Path(str(recipe.extra_data))).is_absolute():
         raise InputError(f"extra_data should be class folders or a label table, not the set {recipe.extra_data!r}.")
     spellings = zip(splits.classes, folder_names(splits.classes), strict=True)

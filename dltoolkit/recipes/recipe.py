@@ -48,7 +48,10 @@ class Recipe(TrainingOptions):
 
     batch_size: Count | None = Field(None, description="Samples in each step, over all processes together.")
     workers: int | None = Field(
-        None, ge=0, le=256, description="Loader workers in each process, for your own Dataset or transform."
+        None,
+        ge=0,
+        le=256,
+        description="Loader workers in each process, for your own Dataset or transform, or data too large to keep.",
     )
     worker_start_method: Literal["fork", "spawn", "forkserver"] | None = Field(
         None, description="fork, spawn or forkserver; by default the system's."

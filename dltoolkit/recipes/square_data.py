@@ -9,7 +9,6 @@ __all__ = []
 import dataclasses
 import functools
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
@@ -19,10 +18,10 @@ from dltoolkit.data.augment import random_flip
 from dltoolkit.data.balancing import WeightedBatchSampler
 from dltoolkit.data.batches import Batch, Batches
 from dltoolkit.data.checking import check_splits, settle_problems
-from dltoolkit.data.datasets import DatasetBatches
+from dltoolkit.data.datasets import DatasetBatches, is_fixed
 from dltoolkit.data.images import centre, in_channels
+from dltoolkit.data.keeping import file_stamps, kept_images
 from dltoolkit.data.labelled import Items
-from dltoolkit.data.pixels import pixels_of
 from dltoolkit.data.preprocessing import Preprocessing
 from dltoolkit.data.randomness import own_randomness
 from dltoolkit.data.samples import Samples, Splits
@@ -125,14 +124,12 @@ def build_batches(
         return states.contiguous() if callable(getattr(recipe, "model", None)) else states, batch[-1]
 
     order: dict[str, Any] = batch_order(recipe, training) | {"transform": prepare}
-    if "option" in samples.source or (training and recipe.resize == "patch"):
-        items = Items(read, samples.labels, None, view, preprocessing.channels)
-        batches: Batches = DatasetBatches(
-            items, **order, workers=recipe.workers, start_method=recipe.worker_start_method
-        )
+    can_keep = is_fixed(recipe, samples.source) and not (training and recipe.resize == "patch")
+    if kept := can_keep and kept_images(samples, read, view, [framing_of(dict(recipe)), recipe.bit_depth]):
+        batches = Batches(kept[0], torch.tensor(samples.labels), **order)
     else:
-        pixels = pixels_of(samples, read, view)
-        batches = Batches(pixels.in_memory_if_small(), torch.tensor(samples.labels), **order)
+        items = Items(read, samples.labels, None, view, preprocessing.channels)
+        batches = DatasetBatches(items, **order, workers=recipe.workers, start_method=recipe.worker_start_method)
     return weighted(batches, recipe, samples, training)
 
 # %% ../../nbs/api/recipes/13_square_data.ipynb #8da2e35d
@@ -151,8 +148,7 @@ def real_images(recipe: "SquareRecipe", samples: Samples, name: str) -> ImageSet
             images = [read(number) for number in numbers.tolist()]
         return [_framed(preprocessing_of(recipe), image[None])[0] for image in images] if framing else images
 
-    files = [Path(source["folder"], path).stat() for path in samples.paths] if "folder" in source else []
-    stamps = [(file.st_size, file.st_mtime_ns, file.st_ctime_ns) for file in files]
+    stamps = file_stamps(samples) if "folder" in source else []
     key = None if "option" in source else [source, samples.paths, stamps, recipe.bit_depth, framing]
     return ImageSet({"source": name, "image_size": recipe.image_size, "framing": framing}, len(samples), prepared, key)
 

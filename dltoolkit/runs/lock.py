@@ -41,7 +41,7 @@ class Lock:
         self.descriptor = descriptor
 
     @classmethod
-    def take(cls, path: Path, patience: float = 1.0, any_owner: bool = False) -> Self | None:
+    def take(cls, path: Path, patience: float = 1.0, any_owner: bool = False, shared: bool = False) -> Self | None:
         """Lock `path`, or return None if it is still held after `patience` seconds. `any_owner` may have made it."""
         try:
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
@@ -50,7 +50,7 @@ class Lock:
                 raise
             descriptor = os.open(path, os.O_RDONLY)
         deadline = time.monotonic() + patience  # a reader that looks at the lock holds it for an instant
-        while _try_lock(descriptor, shared=False) is False:
+        while _try_lock(descriptor, shared) is False:
             if time.monotonic() >= deadline:
                 os.close(descriptor)
                 return None

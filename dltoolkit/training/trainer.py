@@ -22,6 +22,7 @@ from dltoolkit.data.seeds import derive_seed
 from dltoolkit.errors import InputError
 from dltoolkit.metrics.meter import gather
 from dltoolkit.options.training import TrainingOptions
+from dltoolkit.training.allocator import keeping_memory
 from dltoolkit.training.averaging import MovingAverage
 from dltoolkit.training.observers import BarObserver, Observer, Pacer
 from dltoolkit.training.optimizers import make_optimizer, peak_lr, rates_by_parameter
@@ -108,7 +109,12 @@ class Trainer:
         self._pacer = Pacer(self._wants_stop, 60 * self.options.checkpoint_minutes, self.progress.step)
         self._tell("started", self.progress, self._selection.monitor, self._selection.best)
         try:
-            with own_randomness(0, self.device), kernel_choice(self.options.deterministic), torch.enable_grad():
+            with (
+                own_randomness(0, self.device),
+                kernel_choice(self.options.deterministic),
+                keeping_memory(self.device),
+                torch.enable_grad(),
+            ):
                 self.task.train()
                 self._tell("entered", "training")
                 self._loop()

@@ -39,8 +39,9 @@ class _ObjectiveModule(nn.Module):
         results.append(result := as_result(returned, batch))
         losses, weights = result.losses.float() if self.dtype else result.losses, result.weights
         # Padded batches differ in length between processes, so the weighted scale must not involve the shape.
-        total = losses.mean() * batch.size if weights is None else torch.where(weights == 0, 0, losses * weights).sum()
-        return total * (0 if batch.is_filler else self.processes / batch.global_size)
+        total = losses.mean() if weights is None else torch.where(weights == 0, 0, losses * weights).sum()
+        share = 0 if batch.is_filler else (batch.size if weights is None else 1) * self.processes / batch.global_size
+        return total if share == 1 else total * share
 
 # %% ../../nbs/api/training/05_updater.ipynb #c02f8e4a
 @dataclass
@@ -69,9 +70,11 @@ class Updater:
         self._device = self._parameters[0].device
         self._inputs = None if is_alone else self._parameters  # naming them rules out reentrant checkpointing
         self._scaler = torch.amp.GradScaler(self._device.type, enabled=options.precision == "fp16")
-        self._module: Any = _ObjectiveModule(objective, self._parameters, options.precision)
-        if world_size() > 1:
-            self._module = DistributedDataParallel(self._module, find_unused_parameters=options.find_unused_parameters)
+        self._processes, self._is_second_order = world_size(), getattr(optimizer, "is_second_order", False)
+        module = _ObjectiveModule(objective, self._parameters, options.precision)
+        self._module: Any = module.forward
+        if self._processes > 1:
+            self._module = DistributedDataParallel(module, find_unused_parameters=options.find_unused_parameters)
 
     def step(self, batch: Batch, seed: int, wants_norm: bool = False) -> Step:
         """Take one step on `batch`. Micro-batch k draws its dropout from `seed + k`."""
@@ -88,20 +91,20 @@ class Updater:
     def _find_gradients(self, batch: Batch, seed: int, wants_norm: bool = False) -> Step:
         self._forget_gradients()
         # The same count in every process, since SyncBatchNorm makes them take each micro-batch together.
-        largest_share = -(-batch.global_size // world_size())
+        largest_share = -(-batch.global_size // self._processes)
         parts = batch.split(-(-largest_share // (self._options.micro_batch_size or largest_share)))
         losses, results = [], list[Result]()
         for number, part in enumerate(parts):
             seed_globals(seed + number, self._device)
-            with self._module.no_sync() if world_size() > 1 and number < len(parts) - 1 else nullcontext():
+            with self._module.no_sync() if self._processes > 1 and number < len(parts) - 1 else nullcontext():
                 loss = self._module(part, results)
-                self._scaler.scale(loss).backward(
-                    inputs=self._inputs, create_graph=getattr(self.optimizer, "is_second_order", False)
-                )
+                self._scaler.scale(loss).backward(inputs=self._inputs, create_graph=self._is_second_order)
             losses.append(loss.detach())
         self._scaler.unscale_(self.optimizer)
         counted = [result for result, part in zip(results, parts, strict=True) if not part.is_filler]
         done = Step(sum(losses[1:], losses[0]), counted)
+        if results[0].weights is None and not (wants_norm or self._options.max_grad_norm):
+            return done
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
         if results[0].weights is not None:
             weights = [result.weights.sum(dtype=torch.float32) for result in counted if result.weights is not None]

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/worker/02_agent.ipynb #2366c5ea
+import gc
 import json
 import os
 import signal
@@ -45,10 +46,13 @@ def _meeting(where: Placement, name: str, scratch: str) -> tuple[list[str], dict
 
 # %% ../../nbs/api/worker/02_agent.ipynb #32a0a041
 def _run_ranks(folder: Path, where: Placement, devices: list[str], reaper: Reaper) -> Failure | None:
+    gc.disable()  # importing torch makes many objects and no garbage
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+    gc.freeze()
+    gc.enable()
     reaper.start()
     try:
         with tempfile.TemporaryDirectory(prefix="dltoolkit-", ignore_cleanup_errors=True) as scratch:

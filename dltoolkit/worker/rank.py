@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/api/worker/03_rank.ipynb #b0313fb0
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -43,6 +44,8 @@ def _work(folder: Path, meeting: str, rank: int, device_name: str, interrupted: 
     from dltoolkit.training.world import joined
     from dltoolkit.usercode.unpacking import adopt
 
+    gc.freeze()
+    gc.enable()
     device, size = torch.device(device_name), int(os.environ["WORLD_SIZE"])
     store = next(dist.rendezvous("env://"))[0] if meeting == "network" else dist.FileStore(_store_file(meeting), size)
     with joined(store, rank, size, device):
@@ -61,6 +64,7 @@ def main() -> None:
     _die_with(int(agent))
     failure_file(Path(folder), attempt, rank).unlink(missing_ok=True)  # from before a restart
     faulthandler.enable()
+    gc.disable()  # until torch is imported, which makes many objects and no garbage
     interrupted = threading.Event()
     for stop_signal in (signal.SIGTERM, signal.SIGINT):
         signal.signal(stop_signal, lambda *_: interrupted.set())
