@@ -186,3 +186,14 @@ def test_jobs_fill_one_cache_together_and_one_may_be_killed():
             job.kill()
     kept, _ = squares(200, "shared", read=lambda number: pytest.fail(f"{number} was decoded again"))
     assert torch.equal(kept[torch.arange(200)], torch.arange(200).byte().view(-1, 1, 1, 1).expand(-1, 3, 32, 32))
+
+
+def test_decoding_threads_leave_torch_s_own_alone():
+    before, seen = torch.get_num_threads(), set()
+
+    def read(number):
+        seen.add(torch.get_num_threads())
+        return torch.zeros(1, 2, 2)
+
+    Pixels(read, 8, view=lambda images: images, threads=2)[torch.arange(8)]
+    assert seen == {1} and torch.get_num_threads() == before

@@ -129,6 +129,8 @@ def test_the_cpu_s_way_for_large_images_gives_what_the_batched_way_does(channels
     assert torch.equal(random_flip(images, seeds), random_flip(images.float(), seeds).byte())
     alone, batched = (random_crop(each, seeds, 0.5 + seeds / 20, 64, 0.08) for each in (images, images.float()))
     assert alone.dtype == torch.uint8 and (alone - batched).abs().max() < 1.05
+    for given, crops in [(images, alone), (images.float(), batched)]:
+        assert torch.equal(random_crop(given, seeds, 0.5 + seeds / 20, 64, 0.08, flip=True), random_flip(crops, seeds))
 
 
 def test_neighbouring_seeds_give_uniform_independent_numbers():

@@ -74,7 +74,7 @@ def workloads(settings: Settings) -> Iterator[Workload]:
     entries = {OURS: lambda: 1e3 * seconds(build_trainer(plan, device, [], validates=False).fit) / steps}
     entries["diffusers with Accelerate"] = functools.partial(train, False)
     entries["diffusers with Accelerate, tuned"] = functools.partial(train, True)
-    yield Workload(f"Diffusion training: 32 px, batch {BATCH}", "ms a step", entries)
+    yield Workload(f"Diffusion training: 32 px, batch {BATCH}", "ms a step", entries, rounds=9)
 
     def ours() -> float:
         with evaluating(task := plan.recipe.build_task(plan, fresh=True).to(device)):
@@ -84,4 +84,4 @@ def workloads(settings: Settings) -> Iterator[Workload]:
         return 1e3 * _sample_peer(network(is_tuned).eval(), steps, device) / steps
 
     entries = {OURS: ours, "diffusers": lambda: sample(False), "diffusers, tuned": lambda: sample(True)}
-    yield Workload(f"DDIM sampling: 32 px, batch {BATCH}", "ms a step", entries)
+    yield Workload(f"DDIM sampling: 32 px, batch {BATCH}", "ms a step", entries, rounds=9)

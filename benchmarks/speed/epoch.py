@@ -71,13 +71,13 @@ def _workload(title: str, images: Tensor, classes: Tensor, device: torch.device)
     entries["Lightning"] = functools.partial(peer, with_lightning, False, 0)
     for workers in sorted({0, core_count() // 2}):
         entries[f"Lightning, tuned, num_workers={workers}"] = functools.partial(peer, with_lightning, True, workers)
-    return Workload(f"{title}: {count:,} images", "µs an image", entries, rounds=3)
+    return Workload(f"{title}: {count:,} images", "µs an image", entries)
 
 
 def on_fashion(settings: Settings) -> Iterator[Workload]:
     part, count = load_part("fashion-mnist", "train", settings.data_root), 256 if settings.small else 12_800
     yield _workload(
-        "An epoch of Fashion-MNIST", part.images[:count], torch.tensor(part.labels[:count]), settings.device
+        "An epoch over part of Fashion-MNIST", part.images[:count], torch.tensor(part.labels[:count]), settings.device
     )
 
 

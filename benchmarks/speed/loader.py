@@ -15,6 +15,7 @@ from torchvision import datasets, transforms
 import dltoolkit as dl
 from dltoolkit.runs.devices import core_count
 from dltoolkit.runs.files import cache_folder
+from dltoolkit.training.allocator import keeping_memory
 
 from .timing import OURS, Settings, Workload, seconds
 
@@ -39,10 +40,12 @@ def workloads(settings: Settings) -> Iterator[Workload]:
         folder, transforms.Compose([*random, transforms.ToTensor(), transforms.Normalize(0.5, 0.25)])
     )
 
+    @keeping_memory(settings.device)  # as the trainer does
     def first() -> float:
         shutil.rmtree(cache_folder("images"), ignore_errors=True)
         return 1e6 * seconds(lambda: finish(plan.recipe.build_batches(plan, "train", training=True).epoch())) / count
 
+    @keeping_memory(settings.device)
     def later() -> float:
         finish((batches := plan.recipe.build_batches(plan, "train", training=True)).epoch())
         return 1e6 * seconds(lambda: [finish(batches.epoch(number)) for number in range(1, 6)]) / (5 * count)
@@ -50,6 +53,7 @@ def workloads(settings: Settings) -> Iterator[Workload]:
     def image_folder(workers: int) -> float:
         return 1e6 * seconds(lambda: finish(DataLoader(photos, 32, shuffle=True, num_workers=workers))) / len(photos)
 
+    @keeping_memory(settings.device)
     def bare() -> float:
         decoded = torch.randint(256, (count, 256, 256, 3), dtype=torch.uint8).permute(0, 3, 1, 2)
         resize = functools.partial(torch.nn.functional.interpolate, size=224, mode="bilinear")
@@ -61,4 +65,4 @@ def workloads(settings: Settings) -> Iterator[Workload]:
 
     entries = {f"{OURS}, later epochs": later, f"{OURS}, first epoch": first, "bare resizing of decoded images": bare}
     entries |= {f"ImageFolder, num_workers={each}": functools.partial(image_folder, each) for each in (0, core_count())}
-    yield Workload("Loader alone: JPEG to 224 px crops", "µs an image", entries)
+    yield Workload("Loader alone: JPEG to 224 px crops", "µs an image", entries, rounds=9)

@@ -28,7 +28,7 @@ class Classifying(dl.Task):
 
 
 def workloads(settings: Settings) -> Iterator[Workload]:
-    steps, device = 20 if settings.small else 2000, settings.device
+    steps, device = 20 if settings.small else 1000, settings.device
     inputs, classes = torch.randn(32 * steps, 784), torch.randint(10, (32 * steps,))
     ready = list(zip(inputs.to(device).split(32), classes.to(device).split(32), strict=True))
 
@@ -53,4 +53,4 @@ def workloads(settings: Settings) -> Iterator[Workload]:
     entries["bare loop, usual AdamW"] = functools.partial(peer, plain, False)
     for name, train in [("Ignite", with_ignite), ("Accelerate", with_accelerate), ("Lightning", with_lightning)]:
         entries |= {name: functools.partial(peer, train, False), f"{name}, tuned": functools.partial(peer, train, True)}
-    yield Workload("Loop overhead: 784-128-10, batch 32", "µs a step", entries)
+    yield Workload("Loop overhead: 784-128-10, batch 32", "µs a step", entries, rounds=11)

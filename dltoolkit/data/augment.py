@@ -51,24 +51,32 @@ def _span(share: Tensor, place: Tensor, length: int) -> tuple[Tensor, Tensor]:
     return (place * (length - count + 1)).floor().minimum(length - count), count
 
 
+def _cut(image: Tensor, size: int, top: int, height: int, left: int, width: int, flips: int) -> Tensor:
+    part = functional.interpolate(image[:, :, top : top + height, left : left + width], size, mode="bilinear")
+    return part.flip(3) if flips else part
+
+
 def _places(first: Tensor, count: Tensor, length: int, size: int) -> Tensor:
     """Where `interpolate` would sample each span, on `grid_sample`'s scale of -1 to 1."""
     centres = (torch.arange(size, device=count.device) + 0.5) * count[:, None] / size
     return (first[:, None] + centres.clamp(min=0.5).minimum(count[:, None] - 0.5)) * (2 / length) - 1
 
 
-def random_crop(images: Tensor, seeds: Tensor, aspects: Tensor, size: int, least_area: float = 0.35) -> Tensor:
+def random_crop(
+    images: Tensor, seeds: Tensor, aspects: Tensor, size: int, least_area: float = 0.35, flip: bool = False
+) -> Tensor:
     """A random part of each image, cut along whole pixels and resampled to [N, C, size, size]."""
     area, shape, across, down = uniform(seeds, 4, "crop")
     area = least_area + (1 - least_area) * area
     ratio = torch.exp((2 * shape - 1) * math.log(4 / 3)) / aspects  # of the crop's sides, in the squeezed image
     width = (area * ratio).sqrt().minimum(ratio).clamp(max=1)
     rows, columns = _span(width / ratio, down, images.shape[2]), _span(width, across, images.shape[3])
+    flips = is_flipped(seeds) & flip
     if _is_quicker_alone(images):
-        boxes = zip(images.split(1), torch.stack([*rows, *columns], dim=1).long().tolist(), strict=True)
-        parts = (image[:, :, top : top + high, left : left + wide] for image, (top, high, left, wide) in boxes)
-        return torch.cat([functional.interpolate(part, size, mode="bilinear") for part in parts])
+        cuts = torch.stack([*rows, *columns, flips.float()], dim=1).long().tolist()
+        return torch.cat([_cut(image, size, *cut) for image, cut in zip(images.split(1), cuts, strict=True)])
     ys, xs = _places(*rows, images.shape[2], size), _places(*columns, images.shape[3], size)
+    xs = torch.where(flips[:, None], xs.flip(1), xs)
     grid = torch.stack(torch.broadcast_tensors(xs[:, None, :], ys[:, :, None]), dim=3)
     return functional.grid_sample(images.float(), grid, padding_mode="border", align_corners=False)
 
@@ -107,17 +115,20 @@ def random_cutout(images: Tensor, seeds: Tensor, side: float = 0.25) -> Tensor:
 CROPPING = ("crop", "imagenet")  # these start from a squeezed image, not a framed one
 
 
-def augmented(name: str | None, images: Tensor, seeds: Tensor, aspects: Tensor, size: int) -> Tensor:
-    """Pixels from 0 to 255, after the augmentation called `name`."""
+def augmented(
+    name: str | None, images: Tensor, seeds: Tensor, aspects: Tensor, size: int, flip: bool = False
+) -> Tensor:
+    """Pixels from 0 to 255, after the augmentation called `name` and perhaps a random `flip`."""
+    images = random_flip(images, seeds) if flip and name not in CROPPING else images
     match name:
         case "shift":
             return random_shift(images, seeds, most=max(1, size // 10))
         case "crop":
-            return random_crop(images, seeds, aspects, size)
+            return random_crop(images, seeds, aspects, size, flip=flip)
         case "small":
             return random_cutout(random_shift(images, seeds, most=max(1, size // 8)), seeds)
         case "imagenet":
-            return random_lighting(random_crop(images, seeds, aspects, size, least_area=0.08), seeds, most=0.4)
+            return random_lighting(random_crop(images, seeds, aspects, size, 0.08, flip), seeds, most=0.4)
         case "xray":
             return random_turn(random_lighting(images, seeds, most=0.15), seeds)
     return images

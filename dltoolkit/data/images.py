@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
 from dltoolkit.errors import InputError
@@ -36,7 +36,9 @@ def likely_depth(peak: int) -> int:
 def to_pixels(image: Image.Image, bit_depth: int | None = None) -> Tensor:
     """A PIL image as uint8 [3, H, W]."""
     is_negative = getattr(image, "tag_v2", {}).get(262) == 0  # a TIFF whose 0 is white; Pillow sees to 8-bit ones
-    image = ImageOps.exif_transpose(image)
+    image.load()
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # or it would be copied for nothing
+        image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I") or image.mode == "F":
         values = np.asarray(image)
         white = 1 if image.mode == "F" else 2 ** (bit_depth or likely_depth(values.max())) - 1
@@ -47,7 +49,7 @@ def to_pixels(image: Image.Image, bit_depth: int | None = None) -> Tensor:
         image = Image.fromarray(((white - values if is_negative else values) * (255 / white)).round().astype(np.uint8))
     elif image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)
+    return torch.from_numpy(np.array(image if image.mode == "RGB" else image.convert("RGB"))).permute(2, 0, 1)
 
 # %% ../../nbs/api/data/01_images.ipynb #4ea4fe06
 class ImageError(InputError):

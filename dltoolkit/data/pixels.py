@@ -6,11 +6,13 @@
 __all__ = []
 
 # %% ../../nbs/api/data/21_pixels.ipynb #5525b04c
+import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from dltoolkit.data.images import Reading
@@ -36,6 +38,17 @@ def open_images(samples: Samples, reading: Reading) -> Callable[[int], Tensor]:
     return lambda index: reading.read(Path(source["folder"], samples.paths[index]))
 
 # %% ../../nbs/api/data/21_pixels.ipynb #47c512ab
+@functools.cache
+def _openmp() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="openmp")
+
+
+def _work_alone(openmp: ThreadpoolController) -> None:
+    """Keep this thread from starting a team of its own for each resize. Other threads are not affected."""
+    torch.get_num_threads()  # torch sets a thread's count at its first call, and would undo this
+    openmp.limit(limits=1)
+
+
 class Pixels:
     """`count` images from `read`, each passed through `view`. Index it with a tensor of sample numbers."""
 
@@ -51,7 +64,7 @@ class Pixels:
     def __getitem__(self, indices: Tensor) -> Tensor:
         if self._threads == 1:
             return torch.cat([self._load(index) for index in indices.tolist()])
-        with ThreadPoolExecutor(self._threads) as pool:
+        with ThreadPoolExecutor(self._threads, initializer=_work_alone, initargs=(_openmp(),)) as pool:
             return torch.cat(list(pool.map(self._load, indices.tolist())))
 
     def _load(self, index: int) -> Tensor:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dltoolkit.data.augment import CROPPING, augmented, random_flip
+from dltoolkit.data.augment import CROPPING, augmented
 from dltoolkit.data.balancing import (
     ResampledBatchSampler,
     WeightedBatchSampler,
@@ -100,11 +100,12 @@ def build_batches(recipe: "Classify", plan: Plan, split: str, training: bool) ->
 
     def prepare(batch: Batch) -> tuple[Tensor, Tensor]:
         images, aspects, labels = batch
-        if training and recipe.flip:
-            images = random_flip(images, batch.seeds)
         if preprocessing:
             aspects = torch.ones_like(aspects) if preprocessing.is_whole else aspects
-            images = preprocessing.normalize(augmented(augment, images, batch.seeds, aspects, preprocessing.size))
+            images = augmented(
+                augment, images, batch.seeds, aspects, preprocessing.size, training and bool(recipe.flip)
+            )
+            images = preprocessing.normalize(images)
         return images if isinstance(recipe.model, str) else images.contiguous(), labels
 
     order: dict[str, Any] = {
