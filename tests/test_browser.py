@@ -23,11 +23,24 @@ def lab(tmp_path):
         yield lab
 
 
-def test_the_quickstart_s_curves_advance_while_another_cell_runs(lab):
+UNHURRIED = """
+import os, time, torch
+
+def unhurried(scores, targets):
+    time.sleep(0.4 * os.path.exists({flag!r}))
+    return torch.nn.functional.cross_entropy(scores, targets, reduction="none")
+
+recipe = recipe.replace(loss=unhurried)
+run = dl.launch("""
+
+
+def test_the_quickstart_s_curves_advance_while_another_cell_runs(lab, tmp_path):
+    (looking := tmp_path / "looking").touch()  # holds the job back, or a quick machine would finish it first
     notebook = nbformat.read(PROJECT / "nbs/tutorials/quickstart.ipynb", as_version=4)
     for cell in notebook.cells:
         if cell.cell_type == "code":
             cell.outputs = []
+            cell.source = cell.source.replace("run = dl.launch(", UNHURRIED.format(flag=str(looking)))
     lab.open(notebook)
     lab.command("notebook:run-all-cells")
     launching, waiting = lab.cell("dl.launch("), lab.cell("run.wait()")
@@ -44,6 +57,7 @@ def test_the_quickstart_s_curves_advance_while_another_cell_runs(lab):
         if len(pictures) < 3:
             expect(curves).not_to_have_attribute("src", source)
     lab.screenshot("quickstart-live")
+    looking.unlink()
 
     expect(lab.cell(".predict(").locator("table")).to_be_visible()
     lab.wait_for_kernel()
