@@ -9,7 +9,7 @@ QUARTO := .quarto-env/bin/quarto
 WITH_QUARTO := micromamba run -p "$(CURDIR)/.quarto-env"
 endif
 
-.PHONY: demo lab test test-all check export docs bench gpu-check
+.PHONY: demo lab test test-all test-oldest check export docs bench gpu-check
 
 demo: $(READY)  ## Train on the built-in digits, and print the scores
 	"$(BIN)/dltoolkit" train classify --data digits --epochs 10
@@ -24,8 +24,14 @@ test: $(READY)  ## Run the notebooks and the quicker tests
 test-all: test  ## Also the slow tests: accuracy targets, several machines, the wheel
 	"$(BIN)/pytest" -m slow
 
+test-oldest:  ## Run the quicker tests with every requirement at its lower bound
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --editable ".[dev]" $$($(PYTHON) tools/oldest.py)
+	.venv-oldest/bin/pytest -m "not slow" $(ARGS)
+
 check: $(READY)  ## Check the export, style, types and import layers
 	"$(BIN)/python" tools/check_export.py
+	"$(BIN)/python" tools/readme.py --check
 	"$(BIN)/ruff" check
 	"$(BIN)/ruff" format --check
 	"$(BIN)/mypy"
@@ -35,9 +41,11 @@ export: $(READY)  ## Format and clean the notebooks, and export them to dltoolki
 	"$(BIN)/ruff" format
 	"$(BIN)/nbdev-clean"
 	"$(BIN)/nbdev-export"
+	"$(BIN)/python" tools/readme.py
 
 docs: $(READY) $(QUARTO)  ## Render the site into _docs/
 	$(WITH_QUARTO) "$(BIN)/nbdev-docs"
+	"$(BIN)/python" tools/check_site.py _docs
 
 bench: $(READY)  ## Time dltoolkit beside its peers; ARGS="--help" lists the options
 	"$(BIN)/python" -m pip install --quiet --editable ".[bench]"

@@ -19,6 +19,7 @@ setup(
     keywords=settings["keywords"].split(),
     python_requires=f">={settings['min_python']}",
     packages=find_packages(include=["dltoolkit", "dltoolkit.*"]),
+    package_data={"dltoolkit": ["py.typed"]},
     install_requires=settings["requirements"].split(),
     extras_require=extras,
     entry_points={

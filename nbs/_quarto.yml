@@ -1,6 +1,8 @@
 project:
   type: website
 
+filters: [links.lua]
+
 format:
   html:
     theme: cosmo
@@ -29,6 +31,7 @@ website:
       - tutorials/spiking.ipynb
       - section: Guide
         contents:
+          - guide/installing.qmd
           - guide/data.qmd
           - guide/tables.qmd
           - guide/imbalance.qmd
@@ -41,14 +44,18 @@ website:
           - guide/options.ipynb
           - guide/training.qmd
           - guide/own_code.qmd
+          - guide/tasks.qmd
           - guide/runs.qmd
           - guide/panels.qmd
           - guide/sweeps.qmd
           - guide/resume.qmd
           - guide/machines.qmd
           - guide/scores.qmd
+          - guide/export.qmd
           - guide/cli.qmd
           - guide/figures.qmd
+          - guide/papers.qmd
+          - guide/architecture.qmd
           - guide/contributing.qmd
       - section: Modules
         contents:

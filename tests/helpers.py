@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -107,3 +108,7 @@ def find_splits(data, **options):
 
 def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def code_on(page):
+    return re.findall(r"(?s)```python\n(.*?)```", (PROJECT / f"nbs/guide/{page}.qmd").read_text())

@@ -21,9 +21,9 @@ def test_ranks_share_out_the_batches_that_one_process_would_see(size, batch_size
     def pairs(share):
         return list(zip(share.indices.tolist(), share.seeds.tolist(), strict=True))
 
-    alone = [pairs(share) for share in ShardedBatchSampler(size, batch_size).shares(epoch)]
+    alone = [pairs(share) for share in ShardedBatchSampler(size, batch_size)._shares(epoch)]
     samplers = [ShardedBatchSampler(size, batch_size, rank=rank, world_size=world_size) for rank in range(world_size)]
-    for whole, *shares in zip(alone, *(sampler.shares(epoch) for sampler in samplers), strict=True):
+    for whole, *shares in zip(alone, *(sampler._shares(epoch) for sampler in samplers), strict=True):
         assert sorted(whole) == sorted(pair for share in shares for pair in pairs(share))
         assert min(size, batch_size // 2) <= len(whole) <= batch_size
     indices, seeds = zip(*(pair for whole in alone for pair in whole), strict=True)
@@ -33,7 +33,7 @@ def test_ranks_share_out_the_batches_that_one_process_would_see(size, batch_size
 
 
 def test_each_epoch_and_seed_has_an_order_of_its_own():
-    shares = [next(ShardedBatchSampler(50, 50, seed=seed).shares(epoch)) for seed in (0, 1) for epoch in (0, 1)]
+    shares = [next(ShardedBatchSampler(50, 50, seed=seed)._shares(epoch)) for seed in (0, 1) for epoch in (0, 1)]
     assert len({tuple(share.indices.tolist()) for share in shares}) == 4
 
 

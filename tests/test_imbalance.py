@@ -12,7 +12,7 @@ from torch.nn import functional
 from torchvision.ops import sigmoid_focal_loss
 
 import dltoolkit as dl
-from dltoolkit.cli.main import make_parser
+from dltoolkit.cli.parser import make_parser
 from dltoolkit.data import BalancedBatchSampler, Batches, ResampledBatchSampler, WeightedBatchSampler
 from dltoolkit.data.cuts import fold_cut, stratified_cut
 from dltoolkit.data.samples import Samples, marks_of
@@ -75,7 +75,7 @@ def test_with_several_labels_a_sample_goes_by_its_rarest():
     ],
 )
 def test_ranks_share_one_draw_and_resume_it(make):
-    whole, ranks = list(make().shares(3)), [make(rank=rank, world_size=3).shares(3, start=2) for rank in range(3)]
+    whole, ranks = list(make()._shares(3)), [make(rank=rank, world_size=3)._shares(3, start=2) for rank in range(3)]
     for alone, *shares in zip(whole[2:], *ranks, strict=True):
         assert sorted(alone.indices.tolist()) == sorted(torch.cat([share.indices for share in shares]).tolist())
     seeds = torch.cat([share.seeds for share in whole])

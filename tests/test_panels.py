@@ -22,7 +22,7 @@ from tasks import Plain, points
 from torch import nn
 
 import dltoolkit as dl
-from dltoolkit.cli.main import make_parser
+from dltoolkit.cli.parser import make_parser
 from dltoolkit.panels import picker
 from dltoolkit.panels.live import RunPanel
 from dltoolkit.runs.curves import smoothed, to_png

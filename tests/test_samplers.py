@@ -11,10 +11,10 @@ from dltoolkit.data.seeds import normal
 from dltoolkit.diffusion import (
     NoiseSchedule,
     as_denoiser,
+    classifier_free_guided,
     ddim,
     ddpm,
     dpmpp_2m,
-    guided,
     heun,
     noise_levels,
     noise_schedule,
@@ -138,7 +138,9 @@ def test_min_snr_weights():
 
 def test_guidance_extrapolates_from_the_unconditional_estimate():
     conditional, unconditional = (lambda x, sigma: x + 3), (lambda x, sigma: x + 1)
-    assert [guided(conditional, unconditional, scale)(torch.zeros(()), 1.0) for scale in (0, 1, 2.5)] == [1, 3, 6]
+    assert [
+        classifier_free_guided(conditional, unconditional, scale)(torch.zeros(()), 1.0) for scale in (0, 1, 2.5)
+    ] == [1, 3, 6]
 
 
 @pytest.mark.parametrize("levels", [[], [1.0], [1.0, 2.0], [1.0, -1.0], [math.nan, 0.0], [1.0, 1.0, 0.0]])

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 import dltoolkit as dl
 from dltoolkit.data.seeds import uniform
+from dltoolkit.training.fused_step import stepper
 
 
 class PowerCut(Exception):
@@ -218,3 +219,22 @@ def test_fit_load_and_evaluate_leave_global_state_alone():
         trained.model.train()
         assert trained.evaluate() == trained.evaluate()
         assert state() == before and trained.model.training
+
+
+@pytest.mark.parametrize("settings", [{}, {"maximize": True, "betas": (0.5, 0.9), "eps": 0.1}, {"amsgrad": True}])
+def test_the_direct_adamw_step_is_torch_s_own_while_gradients_come_and_go(settings):
+    def train(step_of):
+        generator = torch.Generator().manual_seed(0)
+        weights = [torch.nn.Parameter(torch.randn(3, 2, generator=generator)) for _ in range(3)]
+        groups = [{"params": weights[:2]}, {"params": weights[2:], "weight_decay": 0.5}]
+        step = step_of(optimizer := torch.optim.AdamW(groups, fused=True, **settings))
+        for number in range(20):
+            optimizer.param_groups[0]["lr"] = 0.1 / (number + 1)
+            for place, weight in enumerate(weights):
+                weight.grad = torch.randn(3, 2, generator=generator) if number % 4 >= place else None
+            step()
+            if number == 9:
+                optimizer.load_state_dict(optimizer.state_dict())
+        return weights, optimizer.state_dict()["state"]
+
+    torch.testing.assert_close(train(stepper), train(lambda optimizer: optimizer.step), rtol=0, atol=0)

@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
 
 from dltoolkit.errors import InputError, suggestion
+from dltoolkit.runs.differences import differences
 from dltoolkit.runs.folder import (
     CLAIM,
     CONFIG,
     check_not_needed,
     clear_run,
-    differences,
     lock_folder,
     make_folder,
     new_folder,

@@ -70,7 +70,7 @@ def _opened(source: Any, options: FidOptions) -> Any:
     if split not in (plan := Plan.read(path)).manifest:
         raise InputError(f"{whole} has no {split} split.")
     if options.data_root and "folder" in (held := plan.manifest[split]["source"]) and not Path(held["folder"]).exists():
-        plan = plan.recipe.with_other_data(plan, split, None, options.data_root)
+        plan = plan.recipe._with_other_data(plan, split, None, options.data_root)
     images = training_images(plan, split)
     images.about["source"] = source
     return images
@@ -186,9 +186,9 @@ def fid(a: Any, b: Any, **options: Any) -> dict[str, Any]:
     return distances(first, second, settings.kid)
 
 
-def save_statistics(source: Any, path: str | os.PathLike[str], **options: Any) -> Path:
+def save_statistics(source: Any, out: str | os.PathLike[str], **options: Any) -> Path:
     """Measure a `source` as `fid` would, and save the result as a `.npz` file that can stand in for it."""
-    if (file := Path(path).expanduser()).suffix != ".npz":
+    if (file := Path(out).expanduser()).suffix != ".npz":
         raise InputError(f"The name of a file of statistics should end in .npz, and {file.name!r} does not.")
     (found,) = _statistics([source], FidOptions(**options))
     try:

@@ -58,7 +58,7 @@ def load(
         say(f"{short_path(run)} has no best checkpoint, so this is its last.")
     plan, name = Plan.read(run.path) if model is None else None, run.config["recipe"]
     kind = type(plan.recipe) if plan else recipe_named(name) if name in BUILT_IN else Recipe
-    return kind.trained_class()(run, plan, read_checkpoint(path), torch.device(placed), ema, model)
+    return kind._trained_class()(run, plan, read_checkpoint(path), torch.device(placed), ema, model)
 
 # %% ../../nbs/api/api/07_loading.ipynb #96940c7a
 def _wait_for(run: Run, can_do_without: Callable[[], bool]) -> None:

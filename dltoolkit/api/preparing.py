@@ -104,7 +104,7 @@ def prepare(recipe: Recipe, must_travel: bool) -> Prepared:
     recipe, init_digest = _with_checked_start(
         _with_checked_optimizer(recipe.replace(**_DEBUG) if recipe.debug else recipe)
     )
-    objects = recipe.objects()
+    objects = recipe._objects()
     parcel = pack(objects, must_travel) if objects else None
     if parcel and must_travel:
         # Planning reads samples, which may open a dataset's files or fill its cache. Let that happen to a copy.

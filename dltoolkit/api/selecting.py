@@ -57,7 +57,9 @@ def _unit_features(trained: Any, count: int, image: Callable[[int], Any]) -> Ten
 
 
 def _centroids(trained: Any, data_root: str | None) -> Tensor:
-    plan = trained._plan.recipe.with_other_data(trained._plan, "train", None, data_root) if data_root else trained._plan
+    plan = (
+        trained._plan.recipe._with_other_data(trained._plan, "train", None, data_root) if data_root else trained._plan
+    )
     real = Samples.from_manifest(plan.manifest["train"])
     features, labels = _unit_features(trained, len(real), trained._reader(real)), torch.tensor(real.labels)
     return torch.stack([features[labels == number].mean(0) for number in range(len(trained.classes))])

@@ -22,8 +22,9 @@ from dltoolkit.api.preparing import Prepared, prepare
 from dltoolkit.errors import InputError
 from dltoolkit.recipes.recipe import Plan, Recipe
 from dltoolkit.runs.devices import Devices
+from dltoolkit.runs.differences import differences
 from dltoolkit.runs.files import write_json
-from dltoolkit.runs.folder import CONFIG, FORMAT, differences, lock_folder, make_folder, new_folder, taking_turns
+from dltoolkit.runs.folder import CONFIG, FORMAT, lock_folder, make_folder, new_folder, taking_turns
 from dltoolkit.runs.launcher import check_launch
 from dltoolkit.runs.progress import say
 from dltoolkit.runs.queueing import enqueue

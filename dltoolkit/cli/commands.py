@@ -163,6 +163,11 @@ def sample(run: str, checkpoint: Any, device: str | None, out: str, **what: Any)
     print(table([["images", len(files)], ["folder", out]]))
 
 
+def export(run: str, checkpoint: Any, out: str) -> None:
+    """Save a run's model as safetensors, with its classes and preprocessing."""
+    print(_load(run, checkpoint, "cpu").export(out))
+
+
 def select(samples: str, **what: Any) -> None:
     """Keep the samples that are nearest to real images of their class, as class folders."""
     from dltoolkit.api import selecting

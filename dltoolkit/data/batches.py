@@ -99,7 +99,7 @@ class Batches:
     def __len__(self) -> int:
         return self._length
 
-    def at_most(self, steps: int | None) -> Self:
+    def _at_most(self, steps: int | None) -> Self:
         """These batches, cut to `steps` an epoch. They are then shuffled, or sorted data would give one class."""
         if steps is None or steps >= len(self):
             return self
@@ -114,7 +114,7 @@ class Batches:
         redrawn.sampler, redrawn._length = sampler, sampler.steps_per_epoch
         return redrawn
 
-    def mixed(self, mix: Callable[[Batch, Batch, int], Any]) -> Self:
+    def _mixed(self, mix: Callable[[Batch, Batch, int], Any]) -> Self:
         """These batches, with their data replaced by `mix(batch, partners, seed of the global batch)`."""
         paired = copy.copy(self)
         paired._mix = mix
@@ -122,7 +122,7 @@ class Batches:
 
     def epoch(self, epoch: int = 0, start: int = 0, device: torch.device | str = "cpu") -> Iterator[Batch]:
         """The batches of `epoch` on `device`, from batch number `start`."""
-        shares: Iterator[Share] = itertools.islice(self.sampler.shares(epoch, start), len(self) - start)
+        shares: Iterator[Share] = itertools.islice(self.sampler._shares(epoch, start), len(self) - start)
         if self._mix:
             shares = (each for share in shares for each in (share, share.partners()))
         device = torch.device(device)

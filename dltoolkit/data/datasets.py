@@ -116,22 +116,22 @@ class DatasetBatches(Batches):
         transform: Callable[[Batch], Any] | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         workers: int | None = None,
-        start_method: str | None = None,
+        worker_start_method: str | None = None,
     ) -> None:
         super().__init__(dataset, batch_size=batch_size, shuffle=shuffle, seed=seed, transform=transform)
         if workers is None:
             spare_cores = core_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 2
             workers = 0 if type(dataset) is TensorDataset else max(0, min(8, spare_cores))
         self._requests = _Requests()
-        start_method = start_method or multiprocessing.get_all_start_methods()[0]
+        worker_start_method = worker_start_method or multiprocessing.get_all_start_methods()[0]
         self._loader = DataLoader(
             _Fetcher(dataset, collate_fn or default_collate),
             batch_size=None,
             sampler=self._requests,
             num_workers=workers,
             worker_init_fn=_settle_worker,
-            multiprocessing_context=start_method if workers else None,
-            persistent_workers=bool(workers) and start_method != "fork",  # forking again costs little
+            multiprocessing_context=worker_start_method if workers else None,
+            persistent_workers=bool(workers) and worker_start_method != "fork",  # forking again costs little
             generator=torch.Generator(),  # or it would draw from the global one
         )
 

@@ -7,19 +7,15 @@ __all__ = []
 
 # %% ../../nbs/api/data/23_labelled.ipynb #5c6a3c3a
 import operator
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 from tqdm import tqdm
 
-from dltoolkit.data.images import Reading, channels_first, in_channels, to_pixels
 from dltoolkit.data.randomness import own_randomness
 from dltoolkit.data.samples import Samples, marks_of
 from dltoolkit.errors import InputError
@@ -89,45 +85,3 @@ def class_names(dataset: Any, labels: list[Any]) -> list[str]:
     count = len(labels[0]) if isinstance(labels[0], str) else max(labels) + 1
     fits = named is not None and (len(named) == count if isinstance(labels[0], str) else len(named) >= count)
     return [str(name) for name in (named if named is not None and fits else range(count))]
-
-# %% ../../nbs/api/data/23_labelled.ipynb #c91be08d
-def as_input(value: Any, reading: Reading | None = None) -> Tensor:
-    """Pixels as uint8 [C, H, W]; anything else as a tensor, in float32 if it was float64."""
-    reading = reading or Reading()
-    if isinstance(value, Image.Image):
-        return reading.crop(to_pixels(value, reading.bit_depth)[: 1 if value.mode == "L" else 3])
-    tensor = (value if isinstance(value, Tensor) else torch.tensor(np.array(value))).as_subclass(Tensor)
-    if tensor.dtype == torch.uint8:
-        return reading.crop(channels_first(tensor))
-    return tensor.float() if tensor.dtype == torch.float64 else tensor
-
-
-def to_pil(pixels: Tensor) -> Image.Image:
-    """uint8 [C, H, W] as a PIL image, which is what torchvision's transforms start from."""
-    return Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).numpy())
-
-
-@dataclass
-class Items:
-    """A dataset of (input, aspect, label). `transform` is the user's; `view` brings pixels to one size."""
-
-    read: Callable[[int], Any]
-    labels: Any
-    transform: Callable[[Any], Any] | None = None
-    view: Callable[[Tensor], Tensor] | None = None
-    channels: int = 3
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor, Any]:
-        value = as_input(self.read(index))
-        if self.transform:
-            value = as_input(self.transform(to_pil(value) if value.dtype == torch.uint8 else value))
-        if value.dtype != torch.uint8 or self.view is None:
-            return value, torch.tensor(1.0), self.labels[index]
-        return (
-            in_channels(self.view(value[None])[0], self.channels),
-            torch.tensor(value.shape[2] / value.shape[1]),
-            self.labels[index],
-        )

@@ -84,7 +84,7 @@ class ShardedBatchSampler:
         """Iterate over `epoch` from now on, beginning with its batch number `start`."""
         self._epoch, self._start = epoch, start
 
-    def shares(self, epoch: int, start: int = 0) -> Iterator[Share]:
+    def _shares(self, epoch: int, start: int = 0) -> Iterator[Share]:
         """This process's share of each batch of `epoch`, from batch number `start`."""
         order, positions = self._drawn(epoch), torch.arange(self.size, device="cpu")
         if self.shuffle:
@@ -100,7 +100,7 @@ class ShardedBatchSampler:
 
     def __iter__(self) -> Iterator[list[int]]:
         """Index lists for a DataLoader. It cannot collate an empty share, so those are left out."""
-        return (share.indices.tolist() for share in self.shares(self._epoch, self._start) if len(share.indices))
+        return (share.indices.tolist() for share in self._shares(self._epoch, self._start) if len(share.indices))
 
     def __len__(self) -> int:
         return sum(end - begin > self.rank for begin, end in itertools.pairwise(self._edges[self._start :]))

@@ -20,7 +20,7 @@ from torch import Tensor
 from dltoolkit.data.datasets import as_dataset, planned_dataset
 from dltoolkit.data.folders import SPLIT_NAMES, files_under, is_image
 from dltoolkit.data.images import EXTENSIONS, Reading
-from dltoolkit.data.labelled import as_input
+from dltoolkit.data.inputs import as_input
 from dltoolkit.data.named import named_set
 from dltoolkit.data.pixels import open_images
 from dltoolkit.data.preprocessing import as_pixels

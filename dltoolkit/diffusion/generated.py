@@ -18,7 +18,7 @@ from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 from torch.nn import functional
 
-from dltoolkit.data.labelled import to_pil
+from dltoolkit.data.inputs import to_pil
 from dltoolkit.errors import InputError
 from dltoolkit.runs.files import replacing
 
@@ -66,18 +66,18 @@ class Generated(Tensor):
         made._columns = min(columns, len(frames))
         return made
 
-    def grid(self, count: int | None = None) -> Image.Image:
-        """The first `count` images as one picture; with a trajectory, a row for each, from noise to image."""
+    def grid(self, n: int | None = None) -> Image.Image:
+        """The first `n` images as one picture; with a trajectory, a row for each, from noise to image."""
         if self.trajectory is None:
-            return to_pil(grid(self[:count], self._columns))
-        return to_pil(grid(self.trajectory[:count].flatten(0, 1), self.trajectory.shape[1]))
+            return to_pil(grid(self[:n], self._columns))
+        return to_pil(grid(self.trajectory[:n].flatten(0, 1), self.trajectory.shape[1]))
 
-    def save_frames(self, folder: str | os.PathLike[str]) -> None:
-        """Write each step of each trajectory as `folder/IMAGE/FRAME.png`."""
+    def save_frames(self, out: str | os.PathLike[str]) -> None:
+        """Write each step of each trajectory as `out/IMAGE/FRAME.png`."""
         if self.trajectory is None:
             raise InputError("These samples have no trajectory. Draw them with trajectory=True.")
         for number, frames in enumerate(self.trajectory):
-            write_frames(Path(folder, f"{number:06d}").expanduser(), frames)
+            write_frames(Path(out, f"{number:06d}").expanduser(), frames)
 
     def _repr_png_(self) -> bytes:
         picture, buffer = self.grid(_MOST_SHOWN if self.trajectory is None else 16), io.BytesIO()

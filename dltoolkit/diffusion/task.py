@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from dltoolkit.data.batches import Batch
 from dltoolkit.data.preprocessing import as_pixels
 from dltoolkit.data.seeds import uniform
-from dltoolkit.diffusion.denoisers import Denoiser, as_denoiser, clipped, guided, prediction
+from dltoolkit.diffusion.denoisers import Denoiser, as_denoiser, classifier_free_guided, clipped, prediction
 from dltoolkit.diffusion.drawing import draw, image_seeds, levels_for, sampler_for, sampling_batch_size
 from dltoolkit.diffusion.latents import Latents
 from dltoolkit.diffusion.noising import Noiser, loss_weights
@@ -113,7 +113,7 @@ class Denoising(Task):
         with_class, without = (as_denoiser(self._network(each), self.schedule, *told) for each in (labels, None))
         if labels is None:
             return without
-        own = guided(with_class, without, guidance)
+        own = classifier_free_guided(with_class, without, guidance)
         return self.steer(own, labels) if self.steer else own
 
     def generate(

@@ -110,6 +110,15 @@ class Blueprint:
         if shape != (2, self.num_classes):
             raise InputError(f"{self.name} with model_args={self.arguments} does not give one score for each class.")
 
+    def for_timm(self) -> dict[str, Any] | None:
+        """The arguments of `timm.create_model`; None if the model is not timm's."""
+        if self.name == CONVNET or self.name in _FIXUPS:
+            return None
+        sized = {"img_size": self.size} if model_card(self.name).has_fixed_size else {}
+        return dict(
+            model_name=self.name, num_classes=self.num_classes, in_chans=self.channels, **sized | self.arguments
+        )
+
     def _create(self, pretrained: bool) -> nn.Module:
         shared: dict[str, Any] = {"num_classes": self.num_classes, "in_chans": self.channels}
         if self.name == CONVNET:
@@ -118,8 +127,7 @@ class Blueprint:
             return FixupResNet(_FIXUPS[self.name], **shared, **self.arguments)
         import timm
 
-        sized: dict[str, Any] = {"img_size": self.size} if model_card(self.name).has_fixed_size else {}
-        return timm.create_model(self.name, pretrained=pretrained, **shared, **sized | self.arguments)
+        return timm.create_model(pretrained=pretrained, **self.for_timm() or {})
 
     def _output_shape(self, device: str) -> Any:
         with torch.random.fork_rng(devices=[]), torch.device(device), torch.no_grad():

@@ -13,16 +13,28 @@ import pkgutil
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from dltoolkit.errors import InputError, headline, suggestion
+from dltoolkit.options.help import without_pydantic
 
 _LAUNCH_ARGUMENTS = ("nproc", "out", "devices", "device", "if_exists", "nnodes")
 
 # %% ../../nbs/api/options/01_declarations.ipynb #5de10bd5
-class Options(BaseModel):
+if TYPE_CHECKING:
+    from pydantic._internal._model_construction import ModelMetaclass
+else:
+    ModelMetaclass = type(BaseModel)  # it has no public name
+
+
+class _Listed(ModelMetaclass):
+    def __dir__(cls) -> list[str]:  # what `help` goes by
+        return without_pydantic(super().__dir__())
+
+
+class Options(BaseModel, metaclass=_Listed):
     """A set of checked options that cannot be changed once made."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, arbitrary_types_allowed=True)
@@ -41,6 +53,9 @@ class Options(BaseModel):
     def replace(self, **changes: Any) -> Self:
         """A checked copy with some options changed."""
         return type(self)(**{name: getattr(self, name) for name in self.model_fields_set} | changes)
+
+    def __dir__(self) -> list[str]:
+        return without_pydantic(super().__dir__())
 
     def __repr__(self) -> str:
         given = [f"{name}={value!r}" for name, value in self if name in self.model_fields_set]

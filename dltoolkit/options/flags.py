@@ -11,9 +11,8 @@ import functools
 from collections.abc import Collection
 from typing import get_args
 
-from pydantic.fields import FieldInfo
-
 from dltoolkit.options.declarations import Options
+from dltoolkit.options.help import declared, describe
 
 # %% ../../nbs/api/options/03_flags.ipynb #24d8560c
 def add_flags(parser: argparse.ArgumentParser, options: type[Options], without: Collection[str] = ()) -> None:
@@ -29,17 +28,3 @@ def add_flags(parser: argparse.ArgumentParser, options: type[Options], without: 
             add(f"--no-{flag}", action="store_false", help=argparse.SUPPRESS)
         else:
             add(f"--{flag}", action=argparse.BooleanOptionalAction if bool in kinds else "store", help=text)
-
-
-def declared(options: type[Options]) -> dict[str, FieldInfo]:
-    """The declarations of `options`: any set that has a required one, then its own, then those that it inherits."""
-    fields = options.model_fields
-    sets = [[name for name in vars(base).get("__annotations__", {}) if name in fields] for base in options.__mro__]
-    sets.sort(key=lambda names: not any(fields[name].is_required() for name in names))
-    return {name: fields[name] for names in sets for name in names}
-
-
-def describe(field: FieldInfo) -> str:
-    """An option's help, with its default if that is a fixed value."""
-    has_default = not field.is_required() and field.default not in (None, {}, [])
-    return (field.description or "") + (f" Default: {field.default}." if has_default else "")

@@ -22,7 +22,7 @@ from dltoolkit.api.launching import launch
 from dltoolkit.api.preparing import first_batch
 from dltoolkit.errors import InputError, suggestion
 from dltoolkit.options.config_files import read_options
-from dltoolkit.options.flags import declared
+from dltoolkit.options.help import declared, summary
 from dltoolkit.options.spelling import command_line
 from dltoolkit.panels.fields import OptionField
 from dltoolkit.panels.live import RunPanel
@@ -77,7 +77,7 @@ def _equivalents(recipe: Recipe, fields: list[OptionField], arguments: dict[str,
     inside = ", ".join(parts) if len(", ".join(parts)) < 70 else "".join(f"\n    {part}," for part in parts) + "\n"
     launching = "".join(f", {name}={value!r}" for name, value in arguments.items())
     python = f"recipe = {'dl.' * is_built_in}{kind.__name__}({inside})\nrun = dl.launch(recipe{launching})"
-    if not (is_built_in and kind.on_command_line) or any(field.variable for field in fields):
+    if not (is_built_in and kind._on_command_line) or any(field.variable for field in fields):
         return python, None
     options = {field.name: getattr(recipe, field.name) for field in fields}
     return python, command_line(kind, ["dltoolkit", "train", kind.name], options | arguments)
@@ -209,7 +209,7 @@ class LaunchPanel(Panel):
         boxes = [widgets.VBox([self._fields[name].widget for name in names]) for names in self._sections.values()]
         self._folds = widgets.Accordion(boxes[1:], layout={"margin": "6px 0"})
         self._about.value, self._form.children = (
-            as_text((kind.__doc__ or "").strip().partition("\n")[0].replace("`", "")),
+            as_text(summary(kind).replace("`", "")),
             [boxes[0], self._folds],
         )
         for part in [part for box in old for part in all_widgets(box)]:

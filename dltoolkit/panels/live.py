@@ -11,12 +11,13 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from dltoolkit.panels.curve_controls import CurveControls
 from dltoolkit.panels.page import classifier_html, is_classifier, options_html, save_html
 from dltoolkit.panels.panel import Panel
 from dltoolkit.panels.previews import Previews
 from dltoolkit.panels.sampling import SamplingForm
 from dltoolkit.panels.snapshot import Snapshot, trouble
-from dltoolkit.panels.style import CurveControls, button, set_shown, text_box
+from dltoolkit.panels.style import button, set_shown, text_box
 from dltoolkit.reports.text import as_text, pre_html
 from dltoolkit.runs.curves import metric_names
 from dltoolkit.runs.run import Run, short_path

@@ -6,8 +6,9 @@
 __all__ = []
 
 # %% ../../nbs/api/panels/10_overlay.ipynb #1c43a9f1
+from dltoolkit.panels.curve_controls import CurveControls
 from dltoolkit.panels.panel import Panel
-from dltoolkit.panels.style import CurveControls, text_box
+from dltoolkit.panels.style import text_box
 from dltoolkit.reports.comparison import compare
 from dltoolkit.reports.text import as_html
 from dltoolkit.runs.curves import metric_names, to_png

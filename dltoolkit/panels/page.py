@@ -54,10 +54,10 @@ def is_classifier(run: Run) -> bool:
     return bool(run.config.get("classes")) and (run.path / "evaluations/val.npz").exists()
 
 # %% ../../nbs/api/panels/05_page.ipynb #1302896b
-def save_html(run: Run | str | os.PathLike[str], path: str | os.PathLike[str] | None = None) -> Path:
+def save_html(run: Run | str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> Path:
     """Save a run's curves, report, newest previews, options and code as one page; by default as its `report.html`."""
     run = Run(run)
-    file = run.path / "report.html" if path is None else Path(path).expanduser()
+    file = run.path / "report.html" if out is None else Path(out).expanduser()
     sections = {
         "Report": classifier_html(run) if is_classifier(run) else "",
         "Previews": previews_html([*previews_by_step(run.path).values(), []][-2:][0]),

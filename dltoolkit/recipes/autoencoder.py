@@ -48,7 +48,7 @@ class Autoencoder(AutoencodingOptions, SquareRecipe):
         return build_task(self, plan)
 
     @classmethod
-    def trained_class(cls) -> type["Trained"]:
+    def _trained_class(cls) -> type["Trained"]:
         from dltoolkit.recipes.autoencoder_model import AutoencoderModel
 
         return AutoencoderModel

@@ -8,25 +8,22 @@ __all__ = ['Classifier']
 # %% ../../nbs/api/recipes/09_classifier.ipynb #0492a577
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 import torch
-from PIL import Image
 from torch import Tensor
 
-from dltoolkit.data.folders import files_under, is_image
-from dltoolkit.data.images import Reading, channels_first, in_channels
-from dltoolkit.data.labelled import as_input, to_pil
+from dltoolkit.data.given import each_image
+from dltoolkit.data.images import Reading, in_channels
+from dltoolkit.data.inputs import as_input, to_pil
 from dltoolkit.data.preprocessing import Preprocessing
 from dltoolkit.data.randomness import own_randomness
 from dltoolkit.data.samples import Samples
-from dltoolkit.data.tables import is_table
-from dltoolkit.errors import InputError, name_some
+from dltoolkit.errors import InputError
 from dltoolkit.models.catalogue import classifier_parameters
 from dltoolkit.recipes.classify_batches import read_inputs
 from dltoolkit.recipes.classify_data import same_files
@@ -41,40 +38,7 @@ from dltoolkit.reports.outputs import (
     given_thresholds,
 )
 from dltoolkit.reports.report import Report, described
-from dltoolkit.runs.progress import say
 from dltoolkit.training.scoring import evaluating
-
-# %% ../../nbs/api/recipes/09_classifier.ipynb #6ee7406c
-def each_image(given: Any, prepared_shape: tuple[int, ...] | None) -> Iterator[str | Image.Image | Tensor]:
-    if isinstance(given, pd.DataFrame) or (isinstance(given, str | os.PathLike) and is_table(os.fspath(given))):
-        raise InputError(
-            "predict takes images, not a table. Give its column of paths, or score it with evaluate(data=...)."
-        )
-    if isinstance(given, str | os.PathLike):
-        yield from _image_files(Path(given).expanduser())
-    elif isinstance(given, Image.Image):
-        yield given
-    elif isinstance(given, Tensor) or (isinstance(given, np.ndarray) and given.dtype.kind not in "OU"):
-        array = given.cpu() if isinstance(given, Tensor) else torch.from_numpy(given.copy())
-        if prepared_shape and array.dtype != torch.uint8:
-            yield from array if array.ndim > len(prepared_shape) else [array]
-        else:
-            is_grey_batch = array.ndim == 3 and len(array) not in (1, 3) and array.shape[2] > 4  # 4 would be RGBA
-            yield from map(channels_first, array if array.ndim == 4 or is_grey_batch else [array])
-    elif isinstance(given, Iterable) and not isinstance(given, bytes):
-        for item in given:
-            yield from each_image(item, prepared_shape)
-    else:
-        raise InputError(f"Cannot predict on a {type(given).__name__}. Give paths, PIL images or uint8 arrays.")
-
-
-def _image_files(path: Path) -> list[str]:
-    if not path.is_dir():
-        return [str(path)]
-    files = list(files_under(path))
-    if ignored := [str(file) for file in files if not is_image(file)]:
-        say(f"Ignored, as not images ({len(ignored):,}): {name_some(ignored)}.")
-    return [str(file) for file in files if is_image(file)]
 
 # %% ../../nbs/api/recipes/09_classifier.ipynb #27d8d86e
 class Classifier(Trained):
@@ -119,7 +83,7 @@ class Classifier(Trained):
         nproc: int = 1,
         thresholds: str | float | Mapping[str, float] | None = None,
         bootstrap: int = 0,
-        confidence: float = 0.95,
+        confidence_level: float = 0.95,
         seed: int = 0,
     ) -> Report:
         """`evaluate`, as a table and plots, with intervals from `bootstrap` draws if that is given.
@@ -131,10 +95,12 @@ class Classifier(Trained):
         if not (
             isinstance(bootstrap, int)
             and (bootstrap == 0 or 20 <= bootstrap <= 100_000)
-            and 0 < confidence < 1
+            and 0 < confidence_level < 1
             and seed >= 0
         ):
-            raise InputError("bootstrap is a number of draws from 20 to 100,000, and confidence a share such as 0.95.")
+            raise InputError(
+                "bootstrap is a number of draws from 20 to 100,000, and confidence_level a share such as 0.95."
+            )
         rule = "youden" if thresholds is None and self.multi_label else thresholds
         scores, evaluation, plan = self._evaluate(split, data, data_root, nproc)
         outputs = Outputs(evaluation.outputs["score"], evaluation.outputs["target"], self.classes)
@@ -143,8 +109,8 @@ class Classifier(Trained):
         is_validation = is_own_val if data is None else self._is_validation(plan.manifest[split])
         scores |= described(outputs, samples, rule, cuts) | {"chose_thresholds": rule in RULES and is_validation}
         if bootstrap:
-            scores["bootstrap"] = {"draws": bootstrap, "confidence": confidence, "seed": seed}
-            scores["intervals"] = bootstrap_intervals(outputs, samples.groups, cuts, bootstrap, confidence, seed)
+            scores["bootstrap"] = {"draws": bootstrap, "confidence_level": confidence_level, "seed": seed}
+            scores["intervals"] = bootstrap_intervals(outputs, samples.groups, cuts, bootstrap, confidence_level, seed)
         return self._report_class(
             scores, outputs, cuts, samples, functools.partial(read_inputs, cast(Any, plan.recipe))
         )

@@ -111,8 +111,8 @@ class Classify(InputOptions, DataOptions, Recipe):
             raise ValueError("resampler_args needs a resampler")
         return self
 
-    def objects(self) -> dict[str, Any]:
-        return without_frames(super().objects())
+    def _objects(self) -> dict[str, Any]:
+        return without_frames(super()._objects())
 
     def plan(self) -> Plan:
         from dltoolkit.recipes.classify_plan import make_plan
@@ -134,13 +134,13 @@ class Classify(InputOptions, DataOptions, Recipe):
 
         return build_batches(self, plan, split, training) if split in plan.manifest else None
 
-    def with_other_data(self, plan: Plan, split: str, data: Any, data_root: str | None) -> Plan:
+    def _with_other_data(self, plan: Plan, split: str, data: Any, data_root: str | None) -> Plan:
         from dltoolkit.recipes.classify_data import plan_other_data
 
         return plan_other_data(self, plan, split, data, data_root)
 
     @classmethod
-    def trained_class(cls) -> type["Trained"]:
+    def _trained_class(cls) -> type["Trained"]:
         from dltoolkit.recipes.classifier import Classifier
 
         return Classifier

@@ -26,8 +26,8 @@ from dltoolkit.data.balancing import (
 from dltoolkit.data.batches import Batch, Batches
 from dltoolkit.data.datasets import DatasetBatches, is_fixed, planned_dataset
 from dltoolkit.data.images import Reading, in_channels
+from dltoolkit.data.inputs import Items, as_input
 from dltoolkit.data.keeping import kept_images
-from dltoolkit.data.labelled import Items, as_input
 from dltoolkit.data.mixing import mix
 from dltoolkit.data.pixels import open_images
 from dltoolkit.data.preprocessing import Preprocessing
@@ -125,10 +125,10 @@ def build_batches(recipe: "Classify", plan: Plan, split: str, training: bool) ->
     else:
         items = Items(read, labels, transform, view, plan.facts["input_shape"][0])
         batches = DatasetBatches(
-            items, **order, transform=prepare, workers=recipe.workers, start_method=recipe.worker_start_method
+            items, **order, transform=prepare, workers=recipe.workers, worker_start_method=recipe.worker_start_method
         )
     if training and (sampler := training_sampler(recipe, samples, plan.facts["classes"])) is not None:
         batches = batches.drawn_by(sampler)
     if training and (recipe.mixup or recipe.cutmix):
-        batches = batches.mixed(functools.partial(mix, mixup=recipe.mixup, cutmix=recipe.cutmix))
+        batches = batches._mixed(functools.partial(mix, mixup=recipe.mixup, cutmix=recipe.cutmix))
     return batches

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import pandas as pd
 
-from dltoolkit.data.labelled import Items
+from dltoolkit.data.inputs import Items
 from dltoolkit.data.preprocessing import Preprocessing
 from dltoolkit.data.randomness import own_randomness
 from dltoolkit.data.samples import Samples, Splits

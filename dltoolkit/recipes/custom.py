@@ -25,7 +25,7 @@ class Custom(Recipe):
     """Train a `Task` of your own on a `Dataset` of your own."""
 
     name = "custom"
-    on_command_line: ClassVar[bool] = False
+    _on_command_line: ClassVar[bool] = False
 
     task: Code = Field(description="A dl.Task: its class, a function that makes one, or an instance.")
     task_args: Arguments = Field({}, description="Arguments for that class or function.")
@@ -75,10 +75,10 @@ class Custom(Recipe):
             **order,
             collate_fn=self.collate_fn,
             workers=self.workers,
-            start_method=self.worker_start_method,
+            worker_start_method=self.worker_start_method,
         )
 
-    def with_other_data(self, plan: Plan, split: str, data: Any, data_root: str | None) -> Plan:
+    def _with_other_data(self, plan: Plan, split: str, data: Any, data_root: str | None) -> Plan:
         recipe = self.replace(test_data=data)
         return Plan(recipe, manifest={split: recipe._listing("test_data")})
 

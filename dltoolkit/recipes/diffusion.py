@@ -51,7 +51,7 @@ class Diffusion(UNetOptions, DenoisingOptions, DrawingRecipe):
         return build_task(self, plan)
 
     @classmethod
-    def trained_class(cls) -> type["Trained"]:
+    def _trained_class(cls) -> type["Trained"]:
         from dltoolkit.recipes.generator import Generator
 
         return Generator

@@ -14,7 +14,7 @@ from dltoolkit.options.declarations import NameOrCode, Seed
 from dltoolkit.options.diffusion import SamplingOptions, ScoringOptions
 from dltoolkit.recipes.square_recipe import SquareRecipe
 
-# %% ../../nbs/api/recipes/30_drawing_recipe.ipynb #34c606a4
+# %% ../../nbs/api/recipes/30_drawing_recipe.ipynb #a7590cd6
 class DrawingRecipe(SamplingOptions, ScoringOptions, SquareRecipe):
     """A recipe whose runs draw previews, are scored on their samples, and can be sampled."""
 

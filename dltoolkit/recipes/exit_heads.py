@@ -51,8 +51,8 @@ class ExitHeads(InputOptions, DataOptions, Recipe):
     )
     classifier_steps: Count | None = Field(None, description="How many of the run's first steps go to that.")
 
-    def objects(self) -> dict[str, Any]:
-        return without_frames(super().objects())
+    def _objects(self) -> dict[str, Any]:
+        return without_frames(super()._objects())
 
     def _as_classify(self, **changes: Any) -> Classify:
         shared = Classify.model_fields.keys() - {"preset", "monitor", "init_from", "init_only"}
@@ -75,13 +75,13 @@ class ExitHeads(InputOptions, DataOptions, Recipe):
     def build_batches(self, plan: Plan, split: str, training: bool) -> "Batches | None":
         return self._as_classify().build_batches(plan, split, training)
 
-    def with_other_data(self, plan: Plan, split: str, data: Any, data_root: str | None) -> Plan:
+    def _with_other_data(self, plan: Plan, split: str, data: Any, data_root: str | None) -> Plan:
         from dltoolkit.recipes.classify_data import plan_other_data
 
         return plan_other_data(cast(Classify, self), plan, split, data, data_root)
 
     @classmethod
-    def trained_class(cls) -> type["Trained"]:
+    def _trained_class(cls) -> type["Trained"]:
         from dltoolkit.recipes.exit_classifier import ExitClassifier
 
         return ExitClassifier

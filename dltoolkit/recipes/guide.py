@@ -54,7 +54,7 @@ class Guide(UNetOptions, SquareRecipe):
         return build_task(self, plan)
 
     @classmethod
-    def trained_class(cls) -> type["Trained"]:
+    def _trained_class(cls) -> type["Trained"]:
         from dltoolkit.recipes.guide_model import GuideModel
 
         return GuideModel

@@ -18,6 +18,7 @@ from pydantic import BeforeValidator, Field
 
 from dltoolkit.errors import InputError, suggestion
 from dltoolkit.options.declarations import Count, Location, Names, listed
+from dltoolkit.options.help import document
 from dltoolkit.options.training import TrainingOptions
 from dltoolkit.runs.files import read_json
 from dltoolkit.runs.folder import MANIFEST, read_config
@@ -43,7 +44,7 @@ class Recipe(TrainingOptions):
     """One kind of experiment. A subclass with a `name` is registered under it."""
 
     name: ClassVar[str]
-    on_command_line: ClassVar[bool] = True
+    _on_command_line: ClassVar[bool] = True
     _usual: ClassVar[tuple[str, ...]] = ("model", "image_size", "epochs", "batch_size", "lr")  # first in the form
 
     batch_size: Count | None = Field(None, description="Samples in each step, over all processes together.")
@@ -85,7 +86,7 @@ class Recipe(TrainingOptions):
             raise InputError(f"In {path}, {' and '.join(missing)} came from cells. Give each to from_file again.")
         return kind(**options)
 
-    def objects(self) -> dict[str, Any]:
+    def _objects(self) -> dict[str, Any]:
         """The options that JSON cannot hold, and this class itself unless it is built in."""
         own_class = {} if type(self).__module__ == BUILT_IN.get(self.name) else {_OWN_CLASS: type(self)}
         return {name: value for name, value in self if not is_plain(value)} | own_class
@@ -95,6 +96,8 @@ class Recipe(TrainingOptions):
         super().__pydantic_init_subclass__(**kwargs)
         if isinstance(vars(cls).get("name"), str):
             _REGISTERED[cls.name] = cls
+            if cls.__module__ == BUILT_IN.get(cls.name):  # a user's class is left as it was written, as it is compared
+                document(cls)
 
     def plan(self) -> "Plan":
         """Check the inputs and resolve every option."""
@@ -114,12 +117,12 @@ class Recipe(TrainingOptions):
         """The batches of `split`, for training or for evaluation; None if there is no such split."""
         raise NotImplementedError(f"{type(self).__name__} needs a build_batches(plan, split, training).")
 
-    def with_other_data(self, plan: "Plan", split: str, data: Any, data_root: str | None) -> "Plan":
+    def _with_other_data(self, plan: "Plan", split: str, data: Any, data_root: str | None) -> "Plan":
         """A copy of `plan` in which `split` comes from elsewhere."""
         raise InputError(f"A {self.name} run can only be evaluated on its own data.")
 
     @classmethod
-    def trained_class(cls) -> type["Trained"]:
+    def _trained_class(cls) -> type["Trained"]:
         """What `dl.load` returns for a run of this recipe."""
         from dltoolkit.recipes.trained import Trained
 

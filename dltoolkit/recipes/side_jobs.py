@@ -29,7 +29,7 @@ REQUEST, WEIGHTS, RESULT = "request.json", "weights.pt", "result.pt"
 def side_job(plan: Plan, task: Task, request: dict[str, Any], nproc: int, devices: str) -> Iterator[Job]:
     """A job that has started on `request`. It ends with the block, as nobody would be left to read its result."""
     check_launch()
-    where, objects = placement(nproc, devices), plan.recipe.objects()
+    where, objects = placement(nproc, devices), plan.recipe._objects()
     parcel = pack(objects) if objects else None
     with tempfile.TemporaryDirectory(prefix="dltoolkit-job-") as name:
         job = Job(name)

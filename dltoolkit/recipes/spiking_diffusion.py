@@ -48,7 +48,7 @@ class SpikingDiffusion(NeuronOptions, SpikingLossOptions, LevelOptions, NoiseOpt
         return build_task(self, plan)
 
     @classmethod
-    def trained_class(cls) -> type["Trained"]:
+    def _trained_class(cls) -> type["Trained"]:
         from dltoolkit.recipes.spiking_generator import SpikingGenerator
 
         return SpikingGenerator

@@ -20,8 +20,8 @@ from dltoolkit.data.batches import Batch, Batches
 from dltoolkit.data.checking import check_splits, settle_problems
 from dltoolkit.data.datasets import DatasetBatches, is_fixed
 from dltoolkit.data.images import centre, in_channels
+from dltoolkit.data.inputs import Items
 from dltoolkit.data.keeping import file_stamps, kept_images
-from dltoolkit.data.labelled import Items
 from dltoolkit.data.preprocessing import Preprocessing
 from dltoolkit.data.randomness import own_randomness
 from dltoolkit.data.samples import Samples, Splits
@@ -129,7 +129,7 @@ def build_batches(
         batches = Batches(kept[0], torch.tensor(samples.labels), **order)
     else:
         items = Items(read, samples.labels, None, view, preprocessing.channels)
-        batches = DatasetBatches(items, **order, workers=recipe.workers, start_method=recipe.worker_start_method)
+        batches = DatasetBatches(items, **order, workers=recipe.workers, worker_start_method=recipe.worker_start_method)
     return weighted(batches, recipe, samples, training)
 
 # %% ../../nbs/api/recipes/13_square_data.ipynb #8da2e35d

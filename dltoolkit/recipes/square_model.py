@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dltoolkit.data.given import each_image
 from dltoolkit.data.images import Reading, in_channels
-from dltoolkit.data.labelled import as_input
+from dltoolkit.data.inputs import as_input
 from dltoolkit.data.preprocessing import Preprocessing, as_pixels
 from dltoolkit.diffusion.generated import Generated
 from dltoolkit.errors import InputError
-from dltoolkit.recipes.classifier import each_image
 from dltoolkit.recipes.latent_data import latents_of
 from dltoolkit.recipes.trained import Trained
 

@@ -54,8 +54,8 @@ class SquareRecipe(DataOptions, Recipe):
         """The options for which nothing should be picked."""
         return ["steps"] * bool(self.epochs)
 
-    def objects(self) -> dict[str, Any]:
-        return without_frames(super().objects())
+    def _objects(self) -> dict[str, Any]:
+        return without_frames(super()._objects())
 
     def build_batches(self, plan: Plan, split: str, training: bool) -> "Batches | None":
         from dltoolkit.recipes.latent_data import latent_batches
@@ -64,7 +64,7 @@ class SquareRecipe(DataOptions, Recipe):
         build = latent_batches if plan.facts.get("latent_shape") else build_batches
         return build(self, plan, split, training) if split in plan.manifest else None
 
-    def with_other_data(self, plan: Plan, split: str, data: Any, data_root: str | None) -> Plan:
+    def _with_other_data(self, plan: Plan, split: str, data: Any, data_root: str | None) -> Plan:
         from dltoolkit.recipes.square_data import with_other_data
 
         return with_other_data(self, plan, split, _several(data), data_root)

@@ -132,12 +132,18 @@ class Trained:
         """
         return self._evaluate(split, data, data_root, nproc)[0]
 
+    def export(self, out: str | os.PathLike[str]) -> Path:
+        """Save `model`'s weights as a `.safetensors` file, with the class names and the preprocessing."""
+        from dltoolkit.recipes.exporting import export_model
+
+        return export_model(self.model, self._facts, self.step, out)
+
     def _evaluate(self, split: str, data: Any, data_root: Any, nproc: int) -> tuple[dict[str, Any], Evaluation, Plan]:
         if split not in _SPLITS:
             raise InputError(f"There is no split {split!r}. {suggestion(str(split), _SPLITS)}")
         plan = self._plan
         if data is not None or data_root is not None:
-            plan = plan.recipe.with_other_data(plan, split, path_as_text(data), path_as_text(data_root))
+            plan = plan.recipe._with_other_data(plan, split, path_as_text(data), path_as_text(data_root))
         if nproc == 1:
             evaluation = _evaluate_here(plan, self._task, split, self.device)
         else:
@@ -175,7 +181,7 @@ def serve_request(folder: Path, device: torch.device) -> None:
     """One process's part in the side job in `folder`."""
     plan = Plan.read(folder)
     task = _restore_task(plan, read_checkpoint(folder / WEIGHTS), device)
-    result = plan.recipe.trained_class()._serve(plan, task, read_json(folder / REQUEST), device)
+    result = plan.recipe._trained_class()._serve(plan, task, read_json(folder / REQUEST), device)
     gather(None)  # the job is not finished until every process is
     if rank() == 0:
         save_checkpoint(folder / RESULT, result)

@@ -56,12 +56,12 @@ class DataReport:
         """A bar for each class."""
         return class_bars(self._counts)
 
-    def plot_images(self, count: int = 12, split: str = "train") -> Figure:
+    def plot_images(self, n: int = 12, split: str = "train") -> Figure:
         """Some images of `split` as they are read, with their labels."""
         if split not in self._counts:
             raise InputError(f"This data has no {split!r} split, only {name_some(self._counts)}.")
         samples, classes = self._splits.samples[split], self._splits.classes
-        some = samples.subset(_examples(samples, len(classes), count))
+        some = samples.subset(_examples(samples, len(classes), n))
         read = self._open_images(some)
         names = [
             [classes[label]]

@@ -100,7 +100,12 @@ def given_thresholds(given: float | Mapping[str, float], classes: list[str], mul
 
 # %% ../../nbs/api/reports/03_outputs.ipynb #12fe84b2
 def bootstrap_intervals(
-    outputs: Outputs, groups: list[str] | None, thresholds: Tensor | None, draws: int, confidence: float, seed: int
+    outputs: Outputs,
+    groups: list[str] | None,
+    thresholds: Tensor | None,
+    draws: int,
+    confidence_level: float,
+    seed: int,
 ) -> dict[str, Any]:
     """The percentile interval [low, high] of each score, laid out as the scores are."""
     unit_of = np.unique(groups, return_inverse=True)[1] if groups else np.arange(len(outputs.logits))
@@ -111,7 +116,7 @@ def bootstrap_intervals(
         drawn.append(np.array(list(scores.values())))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "All-NaN")
-        bounds = np.nanquantile(drawn, [(1 - confidence) / 2, (1 + confidence) / 2], axis=0).T.tolist()
+        bounds = np.nanquantile(drawn, [(1 - confidence_level) / 2, (1 + confidence_level) / 2], axis=0).T.tolist()
     intervals: dict[str, Any] = {"per_class": {label: {} for label in outputs.classes}}
     for (label, name), pair in zip(scores, bounds, strict=True):
         (intervals if label is None else intervals["per_class"][label])[name] = pair

@@ -47,9 +47,8 @@ def _sentences(scores: dict[str, Any]) -> list[str]:
         )
     if settings := scores.get("bootstrap"):
         unit = "groups" if scores["groups"] else "images"
-        found.append(
-            f"Intervals are {settings['confidence'] * 100:g}%, from {settings['draws']:,} bootstrap draws of {unit}."
-        )
+        level, draws = settings["confidence_level"], settings["draws"]
+        found.append(f"Intervals are {level * 100:g}%, from {draws:,} bootstrap draws of {unit}.")
     return found
 
 
@@ -128,12 +127,12 @@ class Report:
         """`scores` as JSON, with null for what is undefined."""
         return to_json(self.scores, indent=2)
 
-    def worst(self, count: int = 12) -> pd.DataFrame:
+    def worst(self, n: int = 12) -> pd.DataFrame:
         """The images whose truth the model found least likely. With several labels, each by its worst label."""
         odds, truths = self._outputs.by_label()
         counted = truths >= 0 if self._outputs.multi_label else truths == 1
         margins, labels = torch.where(counted, odds * (2 * truths - 1), math.inf).min(1)
-        rows = [row for row in margins.argsort(stable=True)[: max(0, count)].tolist() if counted[row].any()]
+        rows = [row for row in margins.argsort(stable=True)[: max(0, n)].tolist() if counted[row].any()]
         classes, some, labels = np.array(self._outputs.classes, object), self._samples.subset(rows), labels[rows]
         columns: dict[str, Any] = {"id": some.ids, "group": some.groups}
         if self._outputs.multi_label:
@@ -142,9 +141,9 @@ class Report:
             columns |= {"target": classes[labels.tolist()], "predicted": classes[self._decided[rows].tolist()]}
         return pd.DataFrame(columns | {"prob": odds[rows, labels].sigmoid().numpy()}, index=rows)
 
-    def plot_worst(self, count: int = 12) -> Figure:
+    def plot_worst(self, n: int = 12) -> Figure:
         """The `worst` images."""
-        table = self.worst(count)
+        table = self.worst(n)
         read = self._open_images(self._samples.subset(table.index.tolist()))
         captions = [
             [name, f"{'has' if row['target'] else 'no'} {row['label']}", f"p = {row['prob']:.3g}"]
@@ -189,16 +188,16 @@ class Report:
             for name in ("confusion", "roc", "precision_recall", "worst")
         }
 
-    def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Write `report.json`, `report.csv` and the plots into `folder`, and return it."""
+    def save(self, out: str | os.PathLike[str]) -> Path:
+        """Write `report.json`, `report.csv` and the plots into `out`, and return it."""
         files = self._files()
         try:
-            (path := Path(folder).expanduser()).mkdir(parents=True, exist_ok=True)
+            (path := Path(out).expanduser()).mkdir(parents=True, exist_ok=True)
             for name, content in files.items():
                 with replacing(path / name) as file:
                     file.write(content)
         except OSError as error:
-            raise InputError(f"Cannot write the report in {folder}: {error.strerror}.") from None
+            raise InputError(f"Cannot write the report in {out}: {error.strerror}.") from None
         return path
 
     def __repr__(self) -> str:

@@ -113,7 +113,7 @@ def _log_scale(axes: Axes) -> None:
 
 # %% ../../nbs/api/runs/15_curves.ipynb #c20d3a97
 def draw_curves(
-    columns: Columns, status: Status, metric: str | None = None, smoothing: float = 0, log: bool = False
+    columns: Columns, status: Status, metric: str | None = None, smoothing: float = 0, log_scale: bool = False
 ) -> Any:
     """The curves of one run."""
     for name, axes in _plots(metric, metric_names([*columns, *status.latest]), status.monitor).items():
@@ -121,7 +121,7 @@ def draw_curves(
         _line(axes, columns, f"train/{name}", smoothing, color=_TRAINING, label="training")
         _line(axes, columns, f"val/{name}", smoothing, color=_VALIDATION, label="validation")
         _mark_best(axes, name, status, "#b3261e", is_labelled=True)
-        if log:
+        if log_scale:
             _log_scale(axes)
         if status.total_steps and status.steps_per_epoch:
             shown_steps = min(status.total_steps, max(4 * status.step, 100))
@@ -134,7 +134,10 @@ def draw_curves(
 
 # %% ../../nbs/api/runs/15_curves.ipynb #534021f9
 def draw_overlay(
-    runs: Sequence[tuple[str, Columns, Status]], metric: str | None = None, smoothing: float = 0, log: bool = False
+    runs: Sequence[tuple[str, Columns, Status]],
+    metric: str | None = None,
+    smoothing: float = 0,
+    log_scale: bool = False,
 ) -> Any:
     """The curves of several runs, each given as its name, history and status."""
     known = metric_names(name for _, columns, _ in runs for name in columns)
@@ -153,7 +156,7 @@ def draw_overlay(
             )
             _line(axes, columns, f"val/{name}", smoothing, color=colour)
             _mark_best(axes, name, status, colour, is_labelled=False)
-        if log:
+        if log_scale:
             _log_scale(axes)
     lines = [axes.plot([], color=colours(number % colours.N))[0] for number in range(len(runs))]
     names = [f" {name if len(name) <= 48 else '…' + name[-47:]}".replace("$", r"\$") for name, *_ in runs]

@@ -147,32 +147,3 @@ def check_files(split: dict[str, Any]) -> None:
             raise InputError(
                 f"{folder / name} has changed or gone since this run was launched. Restore it, or start a new run."
             )
-
-# %% ../../nbs/api/runs/09_folder.ipynb #a6ce3afd
-def differences(folder: Path, config: dict[str, Any], manifest: dict[str, Any]) -> list[str]:
-    """How the run in `folder` differs from the one that `config` and `manifest` describe."""
-    held = read_config(folder)
-    if held["recipe"] != config["recipe"]:
-        return [f"its recipe is {held['recipe']}, not {config['recipe']}"]
-    digests, own = held.get("input_digests", {}), config.get("input_digests", {})
-    # An input is known by what it holds, so it may have moved.
-    wanted = {name: value for name, value in config["options"].items() if name not in own.keys() & digests.keys()}
-    found = min((_changed(options, wanted) for options in (held["options"], held["launched_with"])), key=len)
-    code, held_code = config.get("code", {}), held.get("code", {})
-    found = found or [
-        f"its {name.lstrip('$')} has changed since"
-        for name in code | held_code
-        if code.get(name) != held_code.get(name)
-    ]
-    if not found and held.get("init_digest") != config.get("init_digest"):
-        found.append("the weights in its init_from have changed since")
-    for name in (name for name, digest in own.items() if digests.get(name) != digest):
-        found = found or [f"its {name} has changed since"]
-    if not found and read_json(folder / MANIFEST) != manifest:
-        found.append("its data has changed since (images or labels added, removed or edited)")
-    return found
-
-
-def _changed(held: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
-    differing = [name for name, value in wanted.items() if held.get(name, value) != value and name not in ADJUSTABLE]
-    return [f"its {name} is {held[name]!r}, not {wanted[name]!r}" for name in differing]

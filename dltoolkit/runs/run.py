@@ -61,14 +61,14 @@ class Run(Job):
 
         return read_predictions(self.path, split, step)
 
-    def plot(self, metric: str | None = None, *, smoothing: float = 0, log: bool = False) -> "Figure":
+    def plot(self, metric: str | None = None, *, smoothing: float = 0, log_scale: bool = False) -> "Figure":
         """The curves of the loss and of `metric`, by default the monitored score. `smoothing` is from 0 to 1."""
         from dltoolkit.runs.curves import draw_curves, metric_names
 
         status = read_status(self.path)
         names = [name for name in status.latest if metric_names([name]) in (["loss"], [metric or status.monitor])]
         columns = self._columns(tuple(names) if metric is None or metric in metric_names(names) else ())
-        return draw_curves(columns, status, metric, smoothing, log)
+        return draw_curves(columns, status, metric, smoothing, log_scale)
 
     def resume(
         self,

@@ -6,11 +6,8 @@
 __all__ = ['Observer']
 
 # %% ../../nbs/api/training/12_observers.ipynb #5b12106a
-import time
-from collections.abc import Callable
 from typing import Any
 
-from dltoolkit.metrics.meter import gather
 from dltoolkit.runs.progress import ProgressBar, describe_scores, final_values, say
 from dltoolkit.training.scoring import Evaluation
 from dltoolkit.training.task import Progress
@@ -62,26 +59,3 @@ class BarObserver(Observer):
 
     def ended(self) -> None:
         self._bar.close()
-
-# %% ../../nbs/api/training/12_observers.ipynb #eb69acd0
-class Pacer:
-    """Decides, alike in every process, when to stop and when a checkpoint is overdue."""
-
-    _SECONDS_BETWEEN = 0.5
-
-    def __init__(self, wants_stop: Callable[[], bool], checkpoint_seconds: float, step: int) -> None:
-        self._wants_stop, self._checkpoint_seconds = wants_stop, checkpoint_seconds
-        self._met_step = self.next_step = step
-        self._met_at = self._saved_at = time.monotonic()
-
-    def meet(self, step: int) -> tuple[bool, bool]:
-        """Whether to stop, and whether to save. Every process must call this at `next_step`."""
-        now, steps = time.monotonic(), step - self._met_step
-        fitting = int(steps * self._SECONDS_BETWEEN / max(now - self._met_at, 1e-6))
-        votes = gather((self._wants_stop(), now - self._saved_at >= self._checkpoint_seconds, min(fitting, 2 * steps)))
-        stops, saves, gaps = zip(*votes, strict=True)
-        self._met_step, self._met_at, self.next_step = step, now, step + max(1, min(gaps))
-        return any(stops), any(saves)
-
-    def saved(self) -> None:
-        self._saved_at = time.monotonic()

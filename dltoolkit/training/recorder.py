@@ -13,7 +13,7 @@ from urllib.parse import quote
 
 from torch import Tensor
 
-from dltoolkit.data.labelled import to_pil
+from dltoolkit.data.inputs import to_pil
 from dltoolkit.runs.events import append_event
 from dltoolkit.runs.files import replacing, write_json
 from dltoolkit.runs.folder import BEST, FINAL

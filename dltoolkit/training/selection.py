@@ -10,17 +10,17 @@ import math
 from typing import Any
 
 from dltoolkit.errors import InputError, suggestion
+from dltoolkit.metrics.labels import RATIOS
 from dltoolkit.options.training import TrainingOptions
 from dltoolkit.training.task import Task
 
-_RATIOS = ("precision", "f1", "sensitivity", "specificity")
 _HIGHER_IS_BETTER = [
     "accuracy",
     "top5",
     "auroc",
     "average_precision",
     "balanced_accuracy",
-    *(f"{name}_{mean}" for name in _RATIOS for mean in ("macro", "weighted")),
+    *(f"{name}_{mean}" for name in RATIOS for mean in ("macro", "weighted")),
 ]
 
 # %% ../../nbs/api/training/09_selection.ipynb #af291f9a

@@ -24,8 +24,9 @@ from dltoolkit.metrics.meter import gather
 from dltoolkit.options.training import TrainingOptions
 from dltoolkit.training.allocator import keeping_memory
 from dltoolkit.training.averaging import MovingAverage
-from dltoolkit.training.observers import BarObserver, Observer, Pacer
+from dltoolkit.training.observers import BarObserver, Observer
 from dltoolkit.training.optimizers import make_optimizer, peak_lr, rates_by_parameter
+from dltoolkit.training.pacing import Pacer
 from dltoolkit.training.saving import Saver
 from dltoolkit.training.schedules import Schedule
 from dltoolkit.training.scoring import Evaluation, evaluate, evaluating
@@ -88,8 +89,8 @@ class Trainer:
         **options: Any,
     ) -> None:
         self.task, self.device, self.options = task, torch.device(device), TrainingOptions(**options)
-        self._train = train.at_most(self.options.max_steps_per_epoch)
-        self._val = val.at_most(self.options.max_val_steps) if val else None
+        self._train = train._at_most(self.options.max_steps_per_epoch)
+        self._val = val._at_most(self.options.max_val_steps) if val else None
         self._observers = [BarObserver()] if observers is None else list(observers)
         total_steps = self.options.steps or (self.options.epochs or 1) * len(self._train)
         self.progress = task.progress = Progress(0, total_steps, len(self._train))

@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from dltoolkit.data.batches import Batch
 from dltoolkit.data.randomness import seed_globals
 from dltoolkit.options.training import TrainingOptions
+from dltoolkit.training.fused_step import stepper
 from dltoolkit.training.schedules import Schedule
 from dltoolkit.training.task import Objective, Result, as_result
 from dltoolkit.training.world import world_size
@@ -71,6 +72,7 @@ class Updater:
         self._inputs = None if is_alone else self._parameters  # naming them rules out reentrant checkpointing
         self._scaler = torch.amp.GradScaler(self._device.type, enabled=options.precision == "fp16")
         self._processes, self._is_second_order = world_size(), getattr(optimizer, "is_second_order", False)
+        self._take_step = stepper(optimizer)
         module = _ObjectiveModule(objective, self._parameters, options.precision)
         self._module: Any = module.forward
         if self._processes > 1:
@@ -82,9 +84,11 @@ class Updater:
         with self.schedule.applied() as done.rate:
             if isinstance(self.optimizer, torch.optim.LBFGS):
                 self.optimizer.step(lambda: _sum_over_processes(self._find_gradients(batch, seed).loss) / world_size())
-            else:
+            elif self._scaler.is_enabled():
                 self._scaler.step(self.optimizer)
                 self._scaler.update()
+            else:
+                self._take_step()
         self._forget_gradients()
         return done
 
