@@ -19,7 +19,7 @@ class _PlainError(Exception):
 class InputError(_PlainError, ValueError):
     """Something that the user gave cannot be used. The message names the cause and the cure."""
 
-    by_option: Mapping[str, str] = MappingProxyType({})  # its parts, for a form to put beside each field
+    _by_option: Mapping[str, str] = MappingProxyType({})  # its parts, for a form to put beside each field
 
 
 class JobError(_PlainError, RuntimeError):

@@ -1,7 +1,9 @@
 """All that a user's program may rely on, as a set of facts for each name."""
 
 import argparse
+import dis
 import inspect
+import itertools
 import json
 import re
 import typing
@@ -48,13 +50,19 @@ def options(kind):
         yield from (f"{name} takes {choice!r}" for choice in choices(field.annotation))
 
 
+def assigned(classes):
+    made_by = [vars(kind)["__init__"].__code__ for kind in classes if "__init__" in vars(kind)]
+    pairs = (pair for code in made_by for pair in itertools.pairwise(dis.get_instructions(code)))
+    return [step.argval for owner, step in pairs if step.opname == "STORE_ATTR" and owner.argval == "self"]
+
+
 def members(name, thing):
     """The public members of a class or an object, without those that it has from torch."""
     ours = [
         base for base in (thing if isinstance(thing, type) else type(thing)).__mro__ if "dltoolkit" in base.__module__
     ]
     declared = {key for base in ours for key in (*vars(base), *vars(base).get("__annotations__", ()))}
-    declared |= set() if isinstance(thing, type) else set(vars(thing))
+    declared |= set(assigned(ours) if isinstance(thing, type) else vars(thing))
     is_recipe = dl.Recipe in ours
     public = {key for key in declared if key[0] != "_" and not (is_recipe and key not in dir(thing))}
     yield f"{name} members", public

@@ -41,7 +41,7 @@ def test_a_bad_file_names_its_fault(tmp_path, name, text, message):
 
 def test_a_run_s_config_describes_that_run_and_flags_override_it(digits_run, capsys):
     assert (
-        dl.Recipe.from_file(digits_run.path / "config.json").plan().config()["options"] == digits_run.config["options"]
+        dl.Recipe.from_file(digits_run.path / "config.json").plan()._config()["options"] == digits_run.config["options"]
     )
     arguments = ["train", "classify", "--config", str(digits_run.path / "config.json"), "--out", str(digits_run.path)]
     assert main([*arguments, "--steps", "5"]) == 2

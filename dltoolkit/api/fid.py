@@ -67,7 +67,7 @@ def _opened(source: Any, options: FidOptions) -> Any:
         raise InputError(f"{whole} is a run of {config['recipe']}, which draws no images.{hint}")
     if split is None:
         return load(path, checkpoint=options.checkpoint, device=options.device)
-    if split not in (plan := Plan.read(path)).manifest:
+    if split not in (plan := Plan._read(path)).manifest:
         raise InputError(f"{whole} has no {split} split.")
     if options.data_root and "folder" in (held := plan.manifest[split]["source"]) and not Path(held["folder"]).exists():
         plan = plan.recipe._with_other_data(plan, split, None, options.data_root)

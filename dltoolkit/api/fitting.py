@@ -103,7 +103,7 @@ def _fit_as_rank(recipe: Recipe, out: Any, devices: Devices, if_exists: IfExists
         if has_work:
             with deferred_interrupts() as interrupted:
                 try:
-                    train_run(folder, Plan.read(folder), device, interrupted, [BarObserver()])
+                    train_run(folder, Plan._read(folder), device, interrupted, [BarObserver()])
                 except Exception as error:
                     failure_from(error, rank()).save(folder, read_status(folder).attempt, rank())
                     raise

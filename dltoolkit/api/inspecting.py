@@ -59,7 +59,7 @@ def parameter_table(recipe: Recipe | Run) -> pd.DataFrame:
     """A row for each parameter of a recipe's or a run's model: where it starts from, and how it is trained."""
     if not isinstance(recipe, Recipe | Run):
         raise InputError(f"Expected a recipe or a run, not {recipe!r:.80}.")
-    plan = Plan.read(recipe.path) if isinstance(recipe, Run) else prepare(recipe, must_travel=False).plan
+    plan = Plan._read(recipe.path) if isinstance(recipe, Run) else prepare(recipe, must_travel=False).plan
     options = plan.recipe
     with own_randomness(options.seed):
         loaded = options._start(task := options.build_task(plan, fresh=False))

@@ -56,7 +56,7 @@ def load(
         )
     if checkpoint == "best" and path == last:
         say(f"{short_path(run)} has no best checkpoint, so this is its last.")
-    plan, name = Plan.read(run.path) if model is None else None, run.config["recipe"]
+    plan, name = Plan._read(run.path) if model is None else None, run.config["recipe"]
     kind = type(plan.recipe) if plan else recipe_named(name) if name in BUILT_IN else Recipe
     return kind._trained_class()(run, plan, read_checkpoint(path), torch.device(placed), ema, model)
 

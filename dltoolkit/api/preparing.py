@@ -73,7 +73,7 @@ class Prepared:
     init_digest: str | None
 
     def config(self) -> dict[str, Any]:
-        return self.plan.config() | {
+        return self.plan._config() | {
             "code": self.parcel.fingerprints if self.parcel else {},
             "init_digest": self.init_digest,
         }

@@ -154,7 +154,7 @@ def sweep(
     with taking_turns(folder), ExitStack() as held:
         entries = [{"name": name, "values": values} for name, values in zip(prepared, shown, strict=True)]
         fixed = {
-            name: value for name, value in Plan(recipe).config()["options"].items() if name not in {*grid, *length}
+            name: value for name, value in Plan(recipe)._config()["options"].items() if name not in {*grid, *length}
         }
         _record(folder, entries, {"options": fixed, "nproc": nproc, "devices": where.devices, "max_jobs": max_jobs})
         jobs = []

@@ -47,7 +47,7 @@ class Options(BaseModel, metaclass=_Listed):
         except ValidationError as error:
             problems = {_in_words(problem, type(self)): str((*problem["loc"], "")[0]) for problem in error.errors()}
             failure = InputError(" ".join(problems))
-            failure.by_option = {name: words for words, name in reversed(problems.items())}
+            failure._by_option = {name: words for words, name in reversed(problems.items())}
             raise failure from None
 
     def replace(self, **changes: Any) -> Self:

@@ -246,7 +246,7 @@ class LaunchPanel(Panel):
             recipe = self._kind(**options)
         except InputError as error:
             problems = {
-                name: text for name, text in error.by_option.items() if is_final or name in ("", *options)
+                name: text for name, text in error._by_option.items() if is_final or name in ("", *options)
             } | problems
         self._complain(problems)
         self._python, command = (
@@ -276,7 +276,7 @@ class LaunchPanel(Panel):
                 warnings.simplefilter("always", UserWarning)
                 yield
         except InputError as error:
-            if not error.by_option:
+            if not error._by_option:
                 self._complain(dict.fromkeys(self._blamed(str(error))[:1], str(error)))
             raise
         finally:

@@ -265,6 +265,6 @@ class Generator(SquareModel):
         numbers, task = request["numbers"][rank() :: world_size()], cast(Denoising, task)
         if "guide" in plan.inputs:
             guide = GuideModel._of_input(plan.inputs["guide"], "guide", device)
-            task.steer = guide._steering(plan.config(), request["files"]["made_by"]["guide_scale"])
+            task.steer = guide._steering(plan._config(), request["files"]["made_by"]["guide_scale"])
         _write(task, task.sampling, SampleFiles(**request["files"]), numbers, request["batch_size"])
         return {}

@@ -156,7 +156,7 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     inputs: dict[str, Path] = field(default_factory=dict)
 
-    def config(self) -> dict[str, Any]:
+    def _config(self) -> dict[str, Any]:
         """This plan's part of `config.json`."""
         options = {
             name: json.loads(json.dumps(value)) if is_plain(value) else placeholder(value)
@@ -165,7 +165,7 @@ class Plan:
         return {"recipe": self.recipe.name, "options": options, **self.facts, "notes": self.notes}
 
     @classmethod
-    def read(cls, folder: Path, **known: Any) -> Self:
+    def _read(cls, folder: Path, **known: Any) -> Self:
         """The plan of the run in `folder`. Its pickle is opened only for objects that are not `known` already."""
         config = read_config(folder)
         options = config.pop("options")

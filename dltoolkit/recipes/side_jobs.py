@@ -36,7 +36,7 @@ def side_job(plan: Plan, task: Task, request: dict[str, Any], nproc: int, device
         if parcel:
             write_code(job.path, parcel.files, parcel.index)
         keep_inputs(job.path, plan.inputs)
-        write_run(job.path, plan.config() | {"code": parcel.fingerprints if parcel else {}}, plan.manifest)
+        write_run(job.path, plan._config() | {"code": parcel.fingerprints if parcel else {}}, plan.manifest)
         write_json(job.path / REQUEST, request, indent=None)
         save_checkpoint(job.path / WEIGHTS, vars(task.progress) | task_weights(task))
         with lock_folder(job.path) as lock:

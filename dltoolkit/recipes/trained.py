@@ -108,7 +108,7 @@ class Trained:
 
     @functools.cached_property
     def _plan(self) -> Plan:
-        return Plan.read(self.run.path, **{"task" if isinstance(self._given, Task) else "model": self._given})
+        return Plan._read(self.run.path, **{"task" if isinstance(self._given, Task) else "model": self._given})
 
     @functools.cached_property
     def _task(self) -> Task:
@@ -162,7 +162,7 @@ class Trained:
     @classmethod
     def _of_input(cls, folder: Path, option: str, device: torch.device) -> Self:
         """The run in `folder`, which `option` names, at its best checkpoint."""
-        return cls(Run(folder), Plan.read(folder), read_checkpoint(chosen_checkpoint(folder, option)), device)
+        return cls(Run(folder), Plan._read(folder), read_checkpoint(chosen_checkpoint(folder, option)), device)
 
     def _is_validation(self, samples: dict[str, Any]) -> bool:
         """Whether other data has samples of the run's validation split."""
@@ -179,7 +179,7 @@ class Trained:
 # %% ../../nbs/api/recipes/02_trained.ipynb #698d05fa
 def serve_request(folder: Path, device: torch.device) -> None:
     """One process's part in the side job in `folder`."""
-    plan = Plan.read(folder)
+    plan = Plan._read(folder)
     task = _restore_task(plan, read_checkpoint(folder / WEIGHTS), device)
     result = plan.recipe._trained_class()._serve(plan, task, read_json(folder / REQUEST), device)
     gather(None)  # the job is not finished until every process is

@@ -54,7 +54,7 @@ def _work(folder: Path, meeting: str, rank: int, device_name: str, interrupted: 
         if (folder / REQUEST).exists():
             serve_request(folder, device)
         else:
-            train_run(folder, Plan.read(folder), device, interrupted)
+            train_run(folder, Plan._read(folder), device, interrupted)
 
 # %% ../../nbs/api/worker/03_rank.ipynb #41e327c3
 def main() -> None:
