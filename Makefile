@@ -43,8 +43,9 @@ export: $(READY)  ## Format and clean the notebooks, and export them to dltoolki
 	"$(BIN)/nbdev-export"
 	"$(BIN)/python" tools/readme.py
 
+# With more workers, Quarto compiles the theme again for every page.
 docs: $(READY) $(QUARTO)  ## Render the site into _docs/
-	$(WITH_QUARTO) "$(BIN)/nbdev-docs"
+	$(WITH_QUARTO) "$(BIN)/nbdev-docs" --n-workers 1
 	"$(BIN)/python" tools/check_site.py _docs
 
 bench: $(READY)  ## Time dltoolkit beside its peers; ARGS="--help" lists the options

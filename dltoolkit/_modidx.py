@@ -2494,6 +2494,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'dltoolkit/runs/progress.py'),
                                          'dltoolkit.runs.progress.follow_in_terminal': ( 'api/runs/progress.html#follow_in_terminal',
                                                                                          'dltoolkit/runs/progress.py'),
+                                         'dltoolkit.runs.progress.passing_bar': ( 'api/runs/progress.html#passing_bar',
+                                                                                  'dltoolkit/runs/progress.py'),
                                          'dltoolkit.runs.progress.say': ('api/runs/progress.html#say', 'dltoolkit/runs/progress.py')},
             'dltoolkit.runs.queueing': { 'dltoolkit.runs.queueing._is_running': ( 'api/runs/queueing.html#_is_running',
                                                                                   'dltoolkit/runs/queueing.py'),

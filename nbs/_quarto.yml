@@ -9,6 +9,7 @@ format:
     css: styles.css
     toc: true
     code-overflow: wrap
+    tbl-colwidths: false
     grid:
       body-width: 950px
 

@@ -4,10 +4,12 @@ import pydoc
 import subprocess
 import sys
 
+import nbformat
 import pytest
 from helpers import PROJECT, code_on
 from IPython.core.completer import IPCompleter, provisionalcompleter
 from IPython.core.interactiveshell import InteractiveShell
+from nbclient import NotebookClient
 
 import dltoolkit as dl
 
@@ -53,3 +55,14 @@ def test_the_site_check_finds_each_kind_of_fault(tmp_path):
     done = subprocess.run([sys.executable, PROJECT / "tools/check_site.py", tmp_path], capture_output=True, text=True)
     faults = ["broken link to good.html#gone", "broken link to lost.png", "widget", "local path", "wall of output"]
     assert done.returncode == 1 and done.stderr.splitlines() == [f"bad.html has a {fault}." for fault in faults]
+
+
+def test_slow_work_shows_its_bar_in_a_notebook_without_a_red_stripe_and_stays_out_of_logs():
+    code = (
+        "import time\nfrom dltoolkit.runs.progress import passing_bar\n"
+        "for _ in passing_bar('Waiting', range(3)): time.sleep(0.6)"
+    )
+    notebook = NotebookClient(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])).execute()
+    outputs = notebook.cells[0].outputs
+    assert {output.name for output in outputs} == {"stdout"} and "Waiting" in "".join(each.text for each in outputs)
+    assert subprocess.check_output([sys.executable, "-c", code], stderr=subprocess.STDOUT) == b""

@@ -14,6 +14,7 @@ from tasks import Plain, points
 
 import dltoolkit as dl
 from dltoolkit.cli.main import main
+from dltoolkit.runs import launcher
 from dltoolkit.runs.lock import Lock, is_locked
 from dltoolkit.runs.slots import slot_file
 from dltoolkit.runs.status import read_status
@@ -84,3 +85,11 @@ def test_a_resume_refuses_another_experiment_and_points_to_init_from(digits_run,
     (run.path / "config.json").write_text(json.dumps(edited))
     with pytest.raises(dl.InputError, match="cannot change batch_size"):
         run.resume(epochs=5)
+
+
+@pytest.mark.parametrize(
+    ("given", "spins"), [({}, "30000"), ({"GOMP_SPINCOUNT": "5"}, "5"), ({"OMP_WAIT_POLICY": "ACTIVE"}, None)]
+)
+def test_a_job_s_threads_spin_briefly_unless_the_user_has_chosen(monkeypatch, given, spins):
+    monkeypatch.setattr(launcher.os, "environ", given)
+    assert launcher._environment(nproc=1).get("GOMP_SPINCOUNT") == spins

@@ -23,6 +23,7 @@ from dltoolkit.errors import InputError, JobError
 from dltoolkit.recipes.recipe import Recipe
 from dltoolkit.runs.curves import Picture, to_png
 from dltoolkit.runs.devices import place
+from dltoolkit.runs.progress import passing_bar
 from dltoolkit.training.observers import Observer
 from dltoolkit.training.optimizers import peak_lr
 
@@ -103,7 +104,7 @@ def find_lr(
     schedule = {"scheduler": rising, "scheduler_args": {}, "scheduler_interval": "step"}
     search = plan.recipe.replace(**unset, **schedule, steps=steps, eval_every=steps, log_every=1, compile=False)
     (placed,) = place(1, "auto" if device is None else str(device))
-    with tqdm(total=steps, unit="step", delay=2, leave=False) as bar:
+    with passing_bar("Trying rates", total=steps, unit="step") as bar:
         follower = _Follower(bar)
         trainer = build_trainer(
             dataclasses.replace(plan, recipe=search), torch.device(placed), [follower], validates=False

@@ -17,7 +17,6 @@ import pandas as pd
 import torch
 from torch import Tensor
 from torch.nn import functional
-from tqdm import tqdm
 
 from dltoolkit.api.loading import load
 from dltoolkit.data.folders import files_under, folder_names, is_image
@@ -27,6 +26,7 @@ from dltoolkit.options.declarations import Count, Location, Options
 from dltoolkit.recipes.sample_files import record_of
 from dltoolkit.runs.files import replacing
 from dltoolkit.runs.inputs import earlier_run
+from dltoolkit.runs.progress import passing_bar
 
 # %% ../../nbs/api/api/12_selecting.ipynb #8d2233fb
 class _Selection(Options):
@@ -51,7 +51,7 @@ def _labelled(folder: Path, classes: list[str]) -> dict[Path, str]:
 
 # %% ../../nbs/api/api/12_selecting.ipynb #8d5efc2e
 def _unit_features(trained: Any, count: int, image: Callable[[int], Any]) -> Tensor:
-    chunks = tqdm(torch.arange(count).split(256), desc="Measuring", unit_scale=256, delay=2, leave=False, disable=None)
+    chunks = passing_bar("Measuring", torch.arange(count).split(256), unit_scale=256)
     features = [trained.features([image(number) for number in chunk.tolist()]) for chunk in chunks]
     return functional.normalize(torch.cat(features).double(), dim=1)
 

@@ -18,13 +18,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from PIL import ImageFile
-from tqdm import tqdm
 
 from dltoolkit.data.images import ImageError, likely_depth, verify_image
 from dltoolkit.data.samples import Problem, Samples, Splits
 from dltoolkit.errors import InputError, name_some
 from dltoolkit.runs.devices import core_count
 from dltoolkit.runs.files import cache_folder, read_json, write_json
+from dltoolkit.runs.progress import passing_bar
 
 _CHUNK = 32
 
@@ -76,7 +76,7 @@ def _check(folder: str, passed: dict[str, Any], decodes: bool, bit_depth: int | 
 
 def _verdicts(samples: Samples, split: str, decodes: bool, bit_depth: int | None) -> list[Any]:
     folder, paths, verdicts = samples.source["folder"], samples.paths, list[Any]()
-    bar = tqdm(desc=f"Checking {split}", total=len(paths), unit=" images", delay=1, leave=False)
+    bar = passing_bar(f"Checking {split}", total=len(paths), unit=" images")
     with _remembered(folder) as passed, bar:
         check, pool = functools.partial(_check, folder, passed, decodes, bit_depth), ThreadPoolExecutor(core_count())
         try:

@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
-from tqdm import tqdm
 
 from dltoolkit.data.randomness import own_randomness
 from dltoolkit.data.samples import Samples, marks_of
 from dltoolkit.errors import InputError
+from dltoolkit.runs.progress import passing_bar
 
 # %% ../../nbs/api/data/23_labelled.ipynb #0bd7ebf7
 def _as_label(value: Any) -> int | str | None:
@@ -66,10 +66,7 @@ def dataset_samples(dataset: Any, option: str) -> Samples:
             and None not in labels
             and all(_label(dataset, i, option) == labels[i] for i in range(0, count, -(-count // 16)))
         ):
-            labels = [
-                _label(dataset, index, option)
-                for index in tqdm(range(count), f"Labels of {option}", delay=3, leave=False)
-            ]
+            labels = [_label(dataset, index, option) for index in passing_bar(f"Labels of {option}", range(count))]
     if len({len(label) if isinstance(label, str) else 0 for label in labels}) > 1:
         raise InputError(
             f"The labels in {option} differ in length. Give each sample one class, or one vector of labels."

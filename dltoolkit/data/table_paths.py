@@ -11,11 +11,10 @@ import unicodedata
 from collections import defaultdict
 from pathlib import Path
 
-from tqdm import tqdm
-
 from dltoolkit.data.folders import files_under, is_image, split_in, visible_entries
 from dltoolkit.data.images import EXTENSIONS
 from dltoolkit.errors import InputError
+from dltoolkit.runs.progress import passing_bar
 
 TABLE_FOLDERS = ("annotations", "labels", "meta", "metadata", "splits", "lists")
 
@@ -71,7 +70,7 @@ def _rules(base: Path, names: list[str], split: str) -> list[tuple[str, int]]:
 # %% ../../nbs/api/data/19_table_paths.ipynb #9a73d64a
 def _searched(base: Path, names: list[str], split: str) -> list[str | None]:
     index = defaultdict(list)
-    for file in tqdm(files_under(base), "Looking for images", unit=" files", delay=3, leave=False):
+    for file in passing_bar("Looking for images", files_under(base), unit=" files"):
         path = file.relative_to(base).as_posix()
         for key in _keys(file.name) if is_image(file) else ():
             index[key].append((path, f"/{_folded(path)}".rpartition("/")[0]))
@@ -111,5 +110,5 @@ def find_images(names: list[str], table: Path | None, data_root: str | None, spl
             return base, [path or name for path, name in zip(searched, names, strict=True)]
     if other and not share and (rule := _best_rule(other, names, split))[0]:
         base, (share, start, drop) = other, rule
-    disk, expected = _Disk(base), (start + name[drop:] for name in tqdm(names, "Finding images", delay=3, leave=False))
+    disk, expected = _Disk(base), (start + name[drop:] for name in passing_bar("Finding images", names))
     return base, [disk.find(path) or path for path in expected]

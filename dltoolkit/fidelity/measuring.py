@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from dltoolkit.errors import InputError
 from dltoolkit.fidelity.extractors import Extractor
@@ -21,6 +20,7 @@ from dltoolkit.fidelity.statistics import Statistics
 from dltoolkit.metrics.frechet import MomentsMeter
 from dltoolkit.metrics.meter import gather
 from dltoolkit.runs.files import cache_file, mark_used
+from dltoolkit.runs.progress import passing_bar
 from dltoolkit.training.world import rank, world_size
 
 _KEPT_FOR_KID = 5000
@@ -44,7 +44,7 @@ def _measured(images: ImageSet, extractor: Extractor, each_round: Callable[[], N
     batches = torch.arange(images.count).split(min(images.batch_size, -(-images.count // world_size())))
     meter, kept, peak = MomentsMeter(extractor.size), dict[int, Tensor](), 0
     sides: set[int] = set()
-    with tqdm(desc="Measuring", total=images.count, unit=" images", delay=2, leave=False, disable=None) as bar:
+    with passing_bar("Measuring", total=images.count, unit=" images") as bar:
         for start in range(0, len(batches), world_size()):
             each_round()
             for numbers in batches[start + rank() : start + rank() + 1]:

@@ -164,7 +164,8 @@ class Classifier(Trained):
                 return preprocessing.frame(in_channels(value, preprocessing.channels)[None])[0]
             if value.dtype == torch.uint8:
                 raise InputError(
-                    "This run was trained on tensors that its Dataset prepared. Give tensors prepared in the same way."
+                    "This run was trained on tensors that its Dataset prepared. Give tensors prepared in the same way. "
+                    "To predict on images, train with a Dataset of PIL images, and give its steps as `transform`."
                 )
             return value
 

@@ -36,7 +36,7 @@ from dltoolkit.recipes.sample_files import SampleFiles
 from dltoolkit.recipes.side_jobs import side_job
 from dltoolkit.recipes.square_model import SquareModel
 from dltoolkit.runs.inputs import earlier_run
-from dltoolkit.runs.progress import say
+from dltoolkit.runs.progress import passing_bar, say
 from dltoolkit.runs.status import read_status
 from dltoolkit.training.scoring import evaluating
 from dltoolkit.training.task import Task
@@ -75,7 +75,7 @@ def _labels(label: Any, count: int, classes: list[str]) -> Tensor | None:
 
 
 def _bar(total: int, done: int = 0) -> "tqdm[Any]":
-    return tqdm(desc="Sampling", total=total, initial=done, unit=" images", delay=1, leave=False, dynamic_ncols=True)
+    return passing_bar("Sampling", total=total, initial=done, unit=" images")
 
 
 def _write(task: Denoising, options: SamplingOptions, files: SampleFiles, numbers: list[int], batch_size: int) -> None:

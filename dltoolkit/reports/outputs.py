@@ -18,11 +18,11 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from dltoolkit.errors import InputError, name_some
 from dltoolkit.metrics.labels import against_the_rest, class_scores, label_scores
 from dltoolkit.metrics.ranking import best_thresholds
+from dltoolkit.runs.progress import passing_bar
 
 RULES = ("youden", "f1")
 
@@ -110,7 +110,7 @@ def bootstrap_intervals(
     """The percentile interval [low, high] of each score, laid out as the scores are."""
     unit_of = np.unique(groups, return_inverse=True)[1] if groups else np.arange(len(outputs.logits))
     units, generator, drawn = int(unit_of.max()) + 1, np.random.default_rng(seed), []
-    for _ in tqdm(range(draws), "Bootstrap", delay=2, leave=False):
+    for _ in passing_bar("Bootstrap", range(draws)):
         times = np.bincount(generator.integers(units, size=units), minlength=units)
         scores = _flat(outputs.rows(np.arange(len(unit_of)).repeat(times[unit_of])).scores(thresholds))
         drawn.append(np.array(list(scores.values())))

@@ -38,7 +38,7 @@ def image_grid(images: Sequence[Tensor], captions: Sequence[Sequence[str]], colu
         axes.set_anchor("N")
     for axes, image, lines in zip(cells, images, captions, strict=False):
         axes.imshow(_viewable(image))
-        axes.set_title("\n".join(for_plot(line, 24) for line in lines), fontsize=8)
+        axes.set_title("\n".join(for_plot(line, 24) for line in lines), fontsize=7)  # 24 digits fit a cell
     return figure
 
 

@@ -22,6 +22,8 @@ from dltoolkit.runs.status import read_status
 # %% ../../nbs/api/runs/12_launcher.ipynb #a370f078
 def _environment(nproc: int) -> dict[str, str]:
     environment = {"OMP_NUM_THREADS": str(max(1, core_count() // nproc)), **os.environ}
+    if "OMP_WAIT_POLICY" not in environment:
+        environment.setdefault("GOMP_SPINCOUNT", "30000")  # a tenth of GNU OpenMP's default
     environment["PYTHONSAFEPATH"] = "1"  # a random.py beside the notebook must not replace Python's
     home = Path(str(sys.modules["dltoolkit"].__file__)).parents[1]
     if home.name not in ("site-packages", "dist-packages"):

@@ -9,7 +9,7 @@ __all__ = []
 import math
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -109,3 +109,9 @@ def follow_in_terminal(folder: Path) -> None:
 
 def _mark(row: Mapping[str, Any]) -> tuple[int, bool]:
     return row["step"], "val/loss" in row
+
+# %% ../../nbs/api/runs/10_progress.ipynb #f50f8425
+def passing_bar(name: str, items: Iterable[Any] | None = None, **options: Any) -> "tqdm[Any]":
+    """A tqdm bar over `items`, with more of tqdm's `options`."""
+    file, is_hidden = (sys.stdout, False) if in_kernel() else (sys.stderr, None)
+    return tqdm(items, name, file=file, disable=is_hidden, delay=1, leave=False, dynamic_ncols=True, **options)

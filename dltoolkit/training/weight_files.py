@@ -21,6 +21,7 @@ import torch
 from dltoolkit.errors import InputError, headline
 from dltoolkit.runs.files import cache_folder, replacing
 from dltoolkit.runs.folder import CONFIG, read_config
+from dltoolkit.runs.progress import passing_bar
 
 _HOLDERS = ("model", "state_dict", "model_state_dict", "model_state", "net", "network", "weights", "module")
 
@@ -59,17 +60,13 @@ def _downloaded(url: str) -> Path:
     import http.client
     import urllib.request
 
-    from tqdm import tqdm
-
     try:
         suffix = re.sub(r"[^\w.]", "", PurePosixPath(urlsplit(url).path).suffix)[:20]
         file = cache_folder("weights") / (hashlib.blake2b(url.encode(), digest_size=12).hexdigest() + suffix)
         if not file.exists():
             file.parent.mkdir(parents=True, exist_ok=True)
             with urllib.request.urlopen(url, timeout=60) as response, replacing(file) as copy:
-                with tqdm(
-                    desc="Downloading", total=response.length, unit="B", unit_scale=True, delay=1, leave=False
-                ) as bar:
+                with passing_bar("Downloading", total=response.length, unit="B", unit_scale=True) as bar:
                     while block := response.read(2**20):
                         bar.update(copy.write(block))
                 if response.length:
