@@ -17,6 +17,9 @@ demo: $(READY)  ## Train on the built-in digits, and print the scores
 lab: $(READY)  ## Open the quickstart in JupyterLab
 	"$(BIN)/jupyter" lab --ip=127.0.0.1 --allow-root nbs/tutorials/quickstart.ipynb
 
+# As in a launched job: threads that spin for long are many times slower on a busy machine.
+test test-all test-oldest: export GOMP_SPINCOUNT ?= 30000
+
 test: $(READY)  ## Run the notebooks and the quicker tests
 	"$(BIN)/nbdev-test" --n-workers 2
 	"$(BIN)/pytest" -m "not slow"

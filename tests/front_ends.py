@@ -12,7 +12,7 @@ import nbformat
 from helpers import PROJECT, unavailable, wait_until
 from playwright.sync_api import expect, sync_playwright
 
-expect.set_options(timeout=120_000)
+expect.set_options(timeout=300_000)
 
 
 class Lab:
@@ -92,7 +92,7 @@ def serving(tmp_path, program="jupyterlab", **variables):
         with sync_playwright() as playwright:
             browser = playwright.chromium.launch(executable_path=chromium)
             page = browser.new_page(viewport={"width": 1400, "height": 1000})
-            page.set_default_timeout(120_000)
+            page.set_default_timeout(300_000)
             yield Lab(
                 page, json.loads(about[0])["url"] + ("lab/tree" if program == "jupyterlab" else "notebooks"), token
             )

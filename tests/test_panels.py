@@ -129,7 +129,7 @@ def test_the_curves_follow_their_controls(digits_run):
     for control, value in [
         (controls.metric, "accuracy"),
         (controls.metric, "lr"),
-        (controls.log, True),
+        (controls.log_scale, True),
         (controls.smoothing, 0.9),
     ]:
         control.value = value
