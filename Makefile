@@ -1,4 +1,5 @@
 PYTHON ?= python3
+SLOW := slow
 BIN := $(CURDIR)/.venv/bin
 READY := .venv/.installed
 export PATH := $(BIN):$(PATH)
@@ -25,7 +26,7 @@ test: $(READY)  ## Run the notebooks and the quicker tests
 	"$(BIN)/pytest" -m "not slow"
 
 test-all: test  ## Also the slow tests: accuracy targets, several machines, the wheel
-	"$(BIN)/pytest" -m slow
+	"$(BIN)/pytest" -m "$(SLOW)"
 
 test-oldest:  ## Run the quicker tests with every requirement at its lower bound
 	$(PYTHON) -m venv .venv-oldest

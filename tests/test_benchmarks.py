@@ -9,6 +9,7 @@ from helpers import PROJECT
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_benchmark_runs_with_whichever_peers_are_installed(tmp_path):
     groups = ["loop", "epoch-32", "loader", "scores", "diffusion", "launch"]
     arguments = ["--small", "--rounds", "1", "--json", tmp_path / "bench.json", "--only", *groups]

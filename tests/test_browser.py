@@ -232,6 +232,7 @@ def test_a_failure_previews_a_sweep_and_what_a_reopened_notebook_shows(lab):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("program", "kernel"), [("notebook", 7), ("jupyterlab", 6)])
+@pytest.mark.long
 def test_two_live_views_beside_a_busy_cell_in_other_front_ends(tmp_path, program, kernel):
     older = [
         sys.executable,

@@ -22,6 +22,7 @@ def tiny(**options):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_600_default_steps_draw_the_digit_that_is_asked_for(tmp_path):
     done = cli("train", "diffusion", "--data", "digits", "--conditional", "--steps", 600, "--out", "run")
     assert done.returncode == 0, done.stderr

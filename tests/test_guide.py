@@ -134,6 +134,7 @@ def test_a_guide_that_does_not_fit_is_refused_with_the_difference(diffusion, gui
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_whole_pipeline_on_digits_draws_what_an_independent_classifier_agrees_with(tmp_path):
     for command in [
         "train autoencoder --data digits --width 16 --steps 400 --out autoencoder",

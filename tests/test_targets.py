@@ -14,6 +14,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 
 @pytest.mark.parametrize("nproc", [1, 2])
+@pytest.mark.long
 def test_three_default_epochs_reach_91_percent_on_fashion_mnist(fashion_root, nproc):
     options = [
         "--data",
@@ -33,6 +34,7 @@ def test_three_default_epochs_reach_91_percent_on_fashion_mnist(fashion_root, np
     assert scores["n"] == 10_000 and scores["accuracy"] >= 0.91
 
 
+@pytest.mark.long
 def test_a_chexpert_shaped_set_reaches_a_mean_auroc_of_95_percent(fashion_root, tmp_path):
     options = ["--data", make_chest(tmp_path, fashion_root), "--label-columns", ",".join(KINDS), "--epochs", 5]
     done = cli("train", "classify", *options, "--nproc", 2, "--devices", "cpu", "--out", "run")
@@ -41,6 +43,7 @@ def test_a_chexpert_shaped_set_reaches_a_mean_auroc_of_95_percent(fashion_root, 
     assert (scores["n"], scores["undefined"]) == (234, ["Fracture"]) and scores["auroc"] >= 0.95
 
 
+@pytest.mark.long
 def test_a_fixup_resnet_18_passes_95_percent_on_digits():
     options = ["--model", "fixup_resnet18", "--image-size", 32, "--augment", "shift"]
     done = cli("train", "classify", "--data", "digits", *options, "--out", "run")
@@ -63,7 +66,7 @@ def test_the_wheel_does_the_main_job_in_a_clean_environment(tmp_path):
     try:
         run(sys.executable, "-m", "build", "source", "--outdir", "dist")  # by way of the source archive
         shutil.rmtree("source")
-        run("clean/bin/pip", "install", "--quiet", *tmp_path.glob("dist/*.whl"))
+        run("clean/bin/pip", "install", "--quiet", "--no-compile", *tmp_path.glob("dist/*.whl"))
         assert not {"nbdev", "fastcore"} & set(run("clean/bin/pip", "list").split())
         assert run("clean/bin/python", "-c", "import dltoolkit; print(dltoolkit.__file__)").startswith(
             str(tmp_path / "clean")

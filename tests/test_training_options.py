@@ -316,6 +316,7 @@ def test_deterministic_holds_during_training_only():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_compiled_model_trains_alike_and_saves_plain_keys():
     losses = logged("train/loss", task := Plain(), steps=3, compile=True, checkpoints="checkpoints")
     assert task.model._compiled_call_impl is not None and losses == pytest.approx(

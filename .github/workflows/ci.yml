@@ -15,7 +15,7 @@ concurrency:
 jobs:
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 120
+    timeout-minutes: 180
     strategy:
       fail-fast: false
       matrix:
@@ -25,6 +25,7 @@ jobs:
       image: python:${{ matrix.python }}-bookworm
       options: --init --shm-size=2g
     env:
+      LONG_TESTS_START_BY: 180
       # The runner has no GPU, and too little disk for two CUDA builds of torch.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
