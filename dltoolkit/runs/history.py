@@ -50,7 +50,7 @@ class _Decoder:
     def decode(self, block: bytes) -> list[Any]:
         try:
             return self._decoder.decode_lines(block)
-        except ValueError:
+        except (ValueError, msgspec.DecodeError):  # in older msgspec, the second is no ValueError
             events = [event for event in map(parse_event, block.split(b"\n")) if event]
         for event in events:
             if isinstance(values := event.get("values"), dict):
@@ -65,7 +65,7 @@ class _Decoder:
     def _record(self, event: dict[str, Any]) -> Any:
         try:
             return msgspec.convert(event, self._decoder.type)
-        except ValueError:
+        except (ValueError, msgspec.DecodeError):
             return None
 
 
