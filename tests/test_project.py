@@ -27,3 +27,4 @@ def test_notebooks_keep_no_widget_state_and_no_local_path():
         outputs = json.dumps([cell.get("outputs") for cell in notebook["cells"]])
         assert "widgets" not in notebook["metadata"] and "jupyter.widget" not in outputs, path
         assert not re.search(rf"[ '\"](/tmp/|/home/|/root/|/Users/|{re.escape(str(PROJECT))})", outputs), path
+        assert "site-packages" not in outputs, path
