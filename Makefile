@@ -1,5 +1,6 @@
 PYTHON ?= python3
-SLOW := slow
+# Each worker has one compute thread and takes about 2 GB.
+WORKERS ?= 2
 BIN := $(CURDIR)/.venv/bin
 READY := .venv/.installed
 export PATH := $(BIN):$(PATH)
@@ -10,7 +11,7 @@ QUARTO := .quarto-env/bin/quarto
 WITH_QUARTO := micromamba run -p "$(CURDIR)/.quarto-env"
 endif
 
-.PHONY: demo lab test test-all test-oldest check export docs bench gpu-check
+.PHONY: demo lab test test-slow test-all test-oldest test-colab check export docs bench gpu-check
 
 demo: $(READY)  ## Train on the built-in digits, and print the scores
 	"$(BIN)/dltoolkit" train classify --data digits --epochs 10
@@ -18,20 +19,28 @@ demo: $(READY)  ## Train on the built-in digits, and print the scores
 lab: $(READY)  ## Open the quickstart in JupyterLab
 	"$(BIN)/jupyter" lab --ip=127.0.0.1 --allow-root nbs/tutorials/quickstart.ipynb
 
-# As in a launched job: threads that spin for long are many times slower on a busy machine.
-test test-all test-oldest: export GOMP_SPINCOUNT ?= 30000
+# Notebooks fill the cache as any user's code does, so they get one that is thrown away.
+OWN_CACHE := cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && DLTOOLKIT_CACHE="$$cache"
 
 test: $(READY)  ## Run the notebooks and the quicker tests
-	"$(BIN)/nbdev-test" --n-workers 2
-	"$(BIN)/pytest" -m "not slow"
+	$(OWN_CACHE) OMP_NUM_THREADS=1 "$(BIN)/nbdev-test" --n-workers $(WORKERS)
+	"$(BIN)/pytest" -n $(WORKERS) -m "not slow"
 
-test-all: test  ## Also the slow tests: accuracy targets, several machines, the wheel
-	"$(BIN)/pytest" -m "$(SLOW)"
+test-slow: $(READY)  ## Run the slow tests: accuracy targets, several machines, the wheel
+	"$(BIN)/pytest" -n $(WORKERS) -m slow
+
+test-all: test test-slow  ## Run both
 
 test-oldest:  ## Run the quicker tests with every requirement at its lower bound
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install --editable ".[dev]" $$($(PYTHON) tools/oldest.py)
-	.venv-oldest/bin/pytest -m "not slow" $(ARGS)
+	.venv-oldest/bin/pytest -n $(WORKERS) -m "not slow" $(ARGS)
+
+COLAB := "torch==2.11.*" timm==1.0.30 psutil==5.9.5 ipywidgets==7.7.1
+test-colab:  ## Run the quicker tests at Colab's versions; give PYTHON=python3.13
+	$(PYTHON) -m venv .venv-colab
+	.venv-colab/bin/pip install --editable ".[dev]" $(COLAB)
+	.venv-colab/bin/pytest -n $(WORKERS) -m "not slow" $(ARGS)
 
 check: $(READY)  ## Check the export, style, types and import layers
 	"$(BIN)/python" tools/check_export.py
@@ -49,17 +58,20 @@ export: $(READY)  ## Format and clean the notebooks, and export them to dltoolki
 
 # With more workers, Quarto compiles the theme again for every page.
 docs: $(READY) $(QUARTO)  ## Render the site into _docs/
-	$(WITH_QUARTO) "$(BIN)/nbdev-docs" --n-workers 1
+	$(OWN_CACHE) $(WITH_QUARTO) "$(BIN)/nbdev-docs" --n-workers 1
 	"$(BIN)/python" tools/check_site.py _docs
 
 bench: $(READY)  ## Time dltoolkit beside its peers; ARGS="--help" lists the options
 	"$(BIN)/python" -m pip install --quiet --editable ".[bench]"
+	"$(BIN)/python" -m benchmarks.operations
 	"$(BIN)/python" -m benchmarks.speed --json bench.json $(ARGS)
 
-gpu-check:  ## Test and time the GPU path, with the packages that are there already
+# The usual addopts need pytest-xdist, which a GPU machine may lack.
+gpu-check: export HF_HUB_OFFLINE = 1
+gpu-check:  ## Test and time the GPU path within ten minutes, with the packages that are there already
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'gpu-check needs a CUDA GPU.')"
-	PYTHONPATH="$(CURDIR):$$PYTHONPATH" $(PYTHON) -m pytest -m gpu tests/test_gpu.py
-	$(PYTHON) -m benchmarks.speed --device cuda --rounds 3 --json bench.json $(ARGS)
+	PYTHONPATH="$(CURDIR):$$PYTHONPATH" timeout 330 $(PYTHON) -m pytest -o addopts=-ra -m gpu tests/training/test_gpu.py
+	$(PYTHON) -m benchmarks.speed --device cuda --rounds 3 --minutes 3 --json bench.json $(ARGS)
 
 $(READY): settings.ini setup.py
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv

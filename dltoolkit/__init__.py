@@ -5,42 +5,39 @@
 # %% auto #0
 __all__ = ['Autoencoder', 'Classify', 'Custom', 'Diffusion', 'ExitHeads', 'Guide', 'InputError', 'JobError', 'LaunchPanel',
            'Objective', 'Observer', 'Plan', 'Recipe', 'Result', 'Run', 'RunBrowser', 'SpikingDiffusion', 'Sweep',
-           'Task', 'Trainer', 'check', 'compare', 'fid', 'find_lr', 'fit', 'inspect_data', 'launch', 'list_runs',
-           'load', 'parameter_table', 'save_html', 'save_statistics', 'select', 'sweep', 'watch']
+           'Task', 'Trained', 'Trainer', 'check', 'compare', 'fid', 'find_lr', 'fit', 'inspect_data', 'launch',
+           'list_runs', 'load', 'parameter_table', 'save_html', 'save_statistics', 'select', 'sweep', 'watch']
 
-# %% ../nbs/api/00_index.ipynb #fcf35744
+# %% ../nbs/api/00_index.ipynb #38ea4e91
 import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
+from dltoolkit.moved import MovedFinder
+
 __version__ = "0.1.0"
 
-# %% ../nbs/api/00_index.ipynb #0f7a17ab
+# %% ../nbs/api/00_index.ipynb #b1bcd8b8
 if TYPE_CHECKING:
-    from dltoolkit.api.fid import fid, save_statistics
     from dltoolkit.api.fitting import check, fit
     from dltoolkit.api.inspecting import inspect_data, parameter_table
     from dltoolkit.api.launching import launch
-    from dltoolkit.api.loading import load
     from dltoolkit.api.lr_finder import find_lr
-    from dltoolkit.api.selecting import select
     from dltoolkit.api.sweeping import sweep
+    from dltoolkit.classification.recipe import Classify, ExitHeads
     from dltoolkit.errors import InputError, JobError
+    from dltoolkit.generative.fid import fid, save_statistics
+    from dltoolkit.generative.recipe import Autoencoder, Diffusion, Guide, SpikingDiffusion
+    from dltoolkit.generative.selection import select
     from dltoolkit.panels.browser import RunBrowser
     from dltoolkit.panels.form import LaunchPanel
     from dltoolkit.panels.page import save_html
-    from dltoolkit.panels.watching import watch
-    from dltoolkit.recipes.autoencoder import Autoencoder
-    from dltoolkit.recipes.classify import Classify
+    from dltoolkit.panels.snapshot import watch
     from dltoolkit.recipes.custom import Custom
-    from dltoolkit.recipes.diffusion import Diffusion
-    from dltoolkit.recipes.exit_heads import ExitHeads
-    from dltoolkit.recipes.guide import Guide
     from dltoolkit.recipes.recipe import Plan, Recipe
-    from dltoolkit.recipes.spiking_diffusion import SpikingDiffusion
+    from dltoolkit.recipes.trained import Trained, load
     from dltoolkit.reports.comparison import compare
-    from dltoolkit.runs.listing import list_runs
-    from dltoolkit.runs.run import Run
+    from dltoolkit.runs.run import Run, list_runs
     from dltoolkit.runs.sweep import Sweep
     from dltoolkit.training.observers import Observer
     from dltoolkit.training.task import Objective, Result, Task
@@ -67,6 +64,7 @@ _all_ = [
     "SpikingDiffusion",
     "Sweep",
     "Task",
+    "Trained",
     "Trainer",
     "check",
     "compare",
@@ -85,14 +83,14 @@ _all_ = [
     "watch",
 ]
 
-# %% ../nbs/api/00_index.ipynb #0dee856f
+# %% ../nbs/api/00_index.ipynb #b74a4b96
 _HOMES = {
-    "Autoencoder": "recipes.autoencoder",
-    "Classify": "recipes.classify",
+    "Autoencoder": "generative.recipe",
+    "Classify": "classification.recipe",
     "Custom": "recipes.custom",
-    "Diffusion": "recipes.diffusion",
-    "ExitHeads": "recipes.exit_heads",
-    "Guide": "recipes.guide",
+    "Diffusion": "generative.recipe",
+    "ExitHeads": "classification.recipe",
+    "Guide": "generative.recipe",
     "InputError": "errors",
     "JobError": "errors",
     "LaunchPanel": "panels.form",
@@ -103,25 +101,26 @@ _HOMES = {
     "Result": "training.task",
     "Run": "runs.run",
     "RunBrowser": "panels.browser",
-    "SpikingDiffusion": "recipes.spiking_diffusion",
+    "SpikingDiffusion": "generative.recipe",
     "Sweep": "runs.sweep",
     "Task": "training.task",
+    "Trained": "recipes.trained",
     "Trainer": "training.trainer",
     "check": "api.fitting",
     "compare": "reports.comparison",
-    "fid": "api.fid",
+    "fid": "generative.fid",
     "find_lr": "api.lr_finder",
     "fit": "api.fitting",
     "inspect_data": "api.inspecting",
     "launch": "api.launching",
-    "list_runs": "runs.listing",
-    "load": "api.loading",
+    "list_runs": "runs.run",
+    "load": "recipes.trained",
     "parameter_table": "api.inspecting",
     "save_html": "panels.page",
-    "save_statistics": "api.fid",
-    "select": "api.selecting",
+    "save_statistics": "generative.fid",
+    "select": "generative.selection",
     "sweep": "api.sweeping",
-    "watch": "panels.watching",
+    "watch": "panels.snapshot",
 }
 _PACKAGES = ["data", "diffusion", "metrics"]
 
@@ -154,3 +153,6 @@ def _register_display() -> None:
 
 
 _register_display()
+
+# %% ../nbs/api/00_index.ipynb #0c05fbf7
+sys.meta_path.append(MovedFinder())

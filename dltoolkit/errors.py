@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['InputError', 'JobError']
 
-# %% ../nbs/api/01_errors.ipynb #7e0d12fb
+# %% ../nbs/api/01_errors.ipynb #f3dd39e3
 import difflib
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType

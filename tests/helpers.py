@@ -1,9 +1,11 @@
+import io
 import os
 import re
 import signal
 import subprocess
 import sys
 import time
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +15,14 @@ import torch
 from PIL import Image
 
 import dltoolkit as dl
+from dltoolkit.cli.main import main
 from dltoolkit.data import splits
 from dltoolkit.options.data import DataOptions
 from dltoolkit.runs.status import read_status
 from dltoolkit.training.observers import BarObserver
 
 PROJECT = Path(__file__).resolve().parents[1]
+FIXTURES = PROJECT / "tests/fixtures"
 TINY_UNET = {"width": 8, "batch_size": 16, "sampling_steps": 3, "preview_samples": 0}
 
 
@@ -55,9 +59,17 @@ def training(run, step=25):
     return agent, sorted(agent.children(), key=lambda rank: rank.environ()["RANK"])
 
 
-def cli(*arguments, **settings):
+def cli(*arguments):
+    """Run the command line in this process, which has torch imported already."""
+    with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
+        code = main(list(map(str, arguments)))
+    return subprocess.CompletedProcess(arguments, code, out.getvalue(), err.getvalue())
+
+
+def cli_process(*arguments):
+    """Run the command line as a user does, in a process of its own."""
     command = [sys.executable, "-m", "dltoolkit", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=1200, **settings)
+    return subprocess.run(command, capture_output=True, text=True, timeout=1200)
 
 
 def weights(run, name="last"):
@@ -112,3 +124,10 @@ def contents(folder):
 
 def code_on(page):
     return re.findall(r"(?s)```python\n(.*?)```", (PROJECT / f"nbs/guide/{page}.qmd").read_text())
+
+
+def run_cells(text):
+    """The namespace that `text` leaves, as the cells of a fresh kernel would."""
+    namespace = {"__name__": "__main__"}
+    exec(compile(text, "notebook.py", "exec"), namespace)
+    return namespace

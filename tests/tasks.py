@@ -9,8 +9,8 @@ from torch.nn import functional
 
 import dltoolkit as dl
 from dltoolkit.data import Batches
-from dltoolkit.data.seeds import uniform
 from dltoolkit.metrics import AverageMeter
+from dltoolkit.utils.rng import uniform
 
 CLASS_WEIGHTS = torch.tensor([0.2, 1.0, 5.0])
 

@@ -15,24 +15,23 @@ concurrency:
 jobs:
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 180
+    timeout-minutes: 120
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.11", "3.12"]
+        python: ["3.11", "3.14"]
     # .ci/run installs Debian's packages, and Ubuntu's Chromium is a snap.
     container:
       image: python:${{ matrix.python }}-bookworm
       options: --init --shm-size=2g
     env:
-      LONG_TESTS_START_BY: 180
       # The runner has no GPU, and too little disk for two CUDA builds of torch.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
-      - if: matrix.python == '3.12'
+      - if: matrix.python == '3.11'
         uses: actions/upload-pages-artifact@v3
         with:
           path: _docs

@@ -5,91 +5,115 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/api/02_claiming.ipynb #30702f4d
+# %% ../../nbs/api/api/02_claiming.ipynb #a28a2a88
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
+from dltoolkit.api.differences import differences
+from dltoolkit.api.preparing import Prepared
 from dltoolkit.errors import InputError, suggestion
-from dltoolkit.runs.differences import differences
-from dltoolkit.runs.folder import (
-    CLAIM,
-    CONFIG,
-    check_not_needed,
-    clear_run,
-    lock_folder,
-    make_folder,
-    new_folder,
-    read_config,
-    taking_turns,
-)
-from dltoolkit.runs.lock import LOCK, Lock
-from dltoolkit.runs.progress import say
+from dltoolkit.runs.contents import check_is_run_or_empty, check_not_needed, is_empty
+from dltoolkit.runs.folder import ADJUSTABLE, CLAIM, CONFIG, launch_lock, lock_folder, make_folder, new_folder
+from dltoolkit.runs.resuming import check_resumable, resumed_options
 from dltoolkit.runs.run import Run, short_path
-
-if TYPE_CHECKING:
-    from dltoolkit.api.preparing import Prepared
+from dltoolkit.runs.status import has_begun, read_status, repair_status
+from dltoolkit.utils.files import full_path, write_json, writing_in
+from dltoolkit.utils.lock import Lock
+from dltoolkit.utils.messages import say
 
 IfExists = Literal["reuse", "resume", "new", "overwrite", "error"]
 
-# %% ../../nbs/api/api/02_claiming.ipynb #6abb2237
+# %% ../../nbs/api/api/02_claiming.ipynb #6cad63b9
+class Claim(NamedTuple):
+    """A run, with its `lock` if there is work to do. Its objects with `other_start` began from other weights."""
+
+    run: Run
+    lock: Lock | None
+    is_new: bool = False
+    other_start: tuple[str, ...] = ()
+
+
 @contextmanager
 def claim_folder(
-    prepared: "Prepared", out: str | os.PathLike[str] | None, if_exists: IfExists
-) -> Iterator[tuple[Run, Lock | None]]:
-    """The run, with its lock if there is work to do. Begin the attempt inside the block; the lock is then yours."""
+    prepared: Prepared, out: str | os.PathLike[str] | None, if_exists: IfExists, is_here: bool = False
+) -> Iterator[Claim]:
+    """Begin the attempt inside the block; the lock is then yours. A job that `is_here` needs no pickle."""
     if if_exists not in get_args(IfExists):
         raise InputError(f"if_exists cannot be {if_exists!r}. {suggestion(str(if_exists), get_args(IfExists))}")
-    default = f"runs/{prepared.plan.recipe.name}-{time.strftime('%Y%m%d-%H%M%S')}"
-    folder = Path(default if out is None else out).expanduser().resolve()
-    if out is None or (not make_folder(folder) and if_exists == "new" and not _is_empty(folder)):
+    folder = full_path(f"runs/{prepared.plan.recipe.name}-{time.strftime('%Y%m%d-%H%M%S')}" if out is None else out)
+    is_made = out is not None and make_folder(folder)
+    if out is None or (if_exists == "new" and not is_empty(folder)):
         folder = new_folder(folder)
+        is_made = True
+    if not (folder / CLAIM).exists():  # else another launch may be writing the run just now
+        check_is_run_or_empty(folder)
+    with launch_lock(folder), writing_in(folder):
+        check_is_run_or_empty(folder)
+        if if_exists == "overwrite" or not has_begun(folder):
+            claim = _write(prepared, folder, is_made)
+        else:
+            claim = _find(prepared, Run(folder), if_exists, is_here)
+        with _closed_on_error(claim.lock):
+            yield claim
+
+
+@contextmanager
+def _closed_on_error(lock: Lock | None) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        if lock:
+            lock.close()
+        raise
+
+# %% ../../nbs/api/api/02_claiming.ipynb #93554a56
+def _write(prepared: Prepared, folder: Path, is_made: bool) -> Claim:
     if (folder / CONFIG).exists():
-        read_config(folder)
-    elif not _is_empty(folder) and not (folder / CLAIM).exists():
-        raise InputError(
-            f"{folder} exists and is not a run, so nothing was written. Choose a new or empty folder as `out`."
-        )
-    with taking_turns(folder):
-        is_new = if_exists == "overwrite" or not (folder / CONFIG).exists()
-        if is_new:
-            check_not_needed(folder, dict(prepared.plan.recipe))
-        lock = lock_folder(folder) if is_new or _goes_on(prepared, Run(folder), if_exists) else None
-        try:
-            if is_new:
-                clear_run(folder)
-                prepared.write(folder)
-                for note in prepared.plan.notes:
-                    say(note)
-            yield Run(folder), lock
-        except BaseException:
-            if lock:
-                lock.close()
-            raise
+        check_not_needed(folder, dict(prepared.plan.recipe))
+    try:
+        with _closed_on_error(lock := lock_folder(folder)):
+            prepared.write(folder)
+    except InputError:
+        if is_made and is_empty(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
+    for note in prepared.plan.notes:
+        say(note)
+    return Claim(Run(folder), lock, is_new=True)
 
-
-def _is_empty(folder: Path) -> bool:
-    return folder.is_dir() and all(
-        entry.name in (LOCK, CLAIM, ".ipynb_checkpoints", ".DS_Store") for entry in folder.iterdir()
-    )
-
-# %% ../../nbs/api/api/02_claiming.ipynb #50cd4eab
-def _goes_on(prepared: "Prepared", run: Run, if_exists: IfExists) -> bool:
+# %% ../../nbs/api/api/02_claiming.ipynb #0eec67bd
+def _find(prepared: Prepared, run: Run, if_exists: IfExists, is_here: bool) -> Claim:
     cure = "Choose another `out`, or set if_exists to 'new' or 'overwrite'."
-    if found := differences(run.path, prepared.config(), prepared.plan.manifest):
-        raise InputError(f"{short_path(run)} holds a different run: {'; '.join(found)}. {cure}")
+    if (found := differences(run.path, prepared)).reasons:
+        raise InputError(f"{short_path(run)} holds a different run: {'; '.join(found.reasons)}. {cure}")
     if if_exists == "error":
         raise InputError(f"{short_path(run)} already holds this run. {cure}")
-    return if_exists == "resume" and run.status in ("stopped", "failed")
+    repair_status(run.path)
+    status = read_status(run.path)
+    config = run.config
+    if if_exists != "resume" or status.state not in ("stopped", "failed"):
+        return Claim(run, None, other_start=found.other_start)
+    options = resumed_options(run.path, config, status, {name: prepared.given.get(name) for name in ADJUSTABLE})
+    check_resumable(run.path, config, is_here)
+    with _closed_on_error(lock := lock_folder(run.path)):
+        write_json(run.path / CONFIG, config | {"options": options})
+    return Claim(run, lock, other_start=found.other_start)
 
 
-def say_reused(run: Run) -> None:
+def reusable(out: str | os.PathLike[str] | None, if_exists: IfExists) -> str | os.PathLike[str] | None:
+    """`out`, if a run that is in it would be returned."""
+    return out if if_exists in ("reuse", "resume") else None
+
+
+def say_reused(claim: Claim) -> None:
     """Tell the user that nothing was started."""
-    hint = " To go on with it, resume it." if (state := run.status) in ("stopped", "failed") else ""
-    stored = [run.config["options"].get(name) for name in ("model", "task")]
-    if any(isinstance(value, dict) and value.get("$code", "").startswith("a ") for value in stored):
-        hint += " The module's starting weights were not compared."
-    say(f"{short_path(run)} already holds this run ({state}), so nothing was started.{hint}")
+    state = claim.run.status
+    hint = " To go on with it, resume it." if state in ("stopped", "failed") else ""
+    for name in claim.other_start:
+        hint += f" Its {name.lstrip('$')} had other starting weights, as it does each time it is made afresh."
+    say(f"{short_path(claim.run)} already holds this run ({state}), so nothing was started.{hint}")

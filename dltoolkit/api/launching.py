@@ -5,19 +5,19 @@
 # %% auto #0
 __all__ = ['launch']
 
-# %% ../../nbs/api/api/04_launching.ipynb #127a21fb
+# %% ../../nbs/api/api/04_launching.ipynb #c661c560
 import os
 
-from dltoolkit.api.claiming import IfExists, claim_folder, say_reused
+from dltoolkit.api.claiming import IfExists, claim_folder, reusable, say_reused
 from dltoolkit.api.preparing import prepare
 from dltoolkit.errors import InputError
 from dltoolkit.recipes.recipe import Recipe
-from dltoolkit.runs.devices import Devices
+from dltoolkit.runs.devices import Devices, outside_rank, placement
 from dltoolkit.runs.launcher import check_launch, join_job, start_job
-from dltoolkit.runs.placement import outside_rank, placement
 from dltoolkit.runs.run import Run
+from dltoolkit.runs.slurm import SlurmOptions
 
-# %% ../../nbs/api/api/04_launching.ipynb #43d63836
+# %% ../../nbs/api/api/04_launching.ipynb #8ac83549
 def launch(
     recipe: Recipe,
     *,
@@ -28,6 +28,7 @@ def launch(
     nnodes: int = 1,
     rdzv_endpoint: str | None = None,
     max_restarts: int | None = None,
+    slurm: SlurmOptions | None = None,
 ) -> Run:
     """Start `recipe` as a detached job, and return without waiting for it.
 
@@ -36,21 +37,24 @@ def launch(
     If it holds this same run, that is returned; `if_exists` may also be "resume", "new", "overwrite" or "error".
     `nnodes` machines meet at `rdzv_endpoint`, "HOST:PORT". After a lost process, the job restarts from its last
     checkpoint up to `max_restarts` times. Under torchrun or srun, this is `fit`.
+    With `slurm`, sbatch's options as in {"partition": "gpu", "time": "4:00:00"}, the job is submitted to Slurm.
     """
     if outside_rank():
         from dltoolkit.api.fitting import fit
 
         return fit(recipe, out=out, devices=devices, if_exists=if_exists)
     check_launch()
-    where = placement(nproc, devices, nnodes, rdzv_endpoint, max_restarts)
-    if nnodes > 1 and (out is None or if_exists not in ("reuse", "resume")):
+    where = placement(nproc, devices, nnodes, rdzv_endpoint, max_restarts, slurm)
+    if rdzv_endpoint and (out is None or if_exists not in ("reuse", "resume")):
         raise InputError(
             "Several machines need one `out`, in a folder that they share, and if_exists 'reuse' or 'resume'."
         )
-    with claim_folder(prepare(recipe, must_travel=True), out, if_exists) as (run, lock):
-        if lock:
-            start_job(run.path, lock, where)
-            lock.close()
-        elif not join_job(run.path, where):
-            say_reused(run)
-    return run
+    with claim_folder(
+        prepare(recipe, must_travel=True, where=where, earlier=reusable(out, if_exists)), out, if_exists
+    ) as claim:
+        if claim.lock:
+            start_job(claim.run.path, claim.lock, where)
+            claim.lock.close()
+        elif not join_job(claim.run.path, where):
+            say_reused(claim)
+    return claim.run

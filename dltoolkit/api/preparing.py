@@ -5,93 +5,163 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/api/01_preparing.ipynb #7497b567
+# %% ../../nbs/api/api/01_preparing.ipynb #f54c6724
+import dataclasses
 import importlib.metadata
-import pickle
 import platform
 import sys
+import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dltoolkit.api.earlier_data import DATA_READER, plan_or_stored
 from dltoolkit.errors import InputError
-from dltoolkit.options.declarations import imported
-from dltoolkit.recipes.recipe import Plan, Recipe
-from dltoolkit.runs.folder import write_code, write_run
-from dltoolkit.runs.inputs import keep_inputs
+from dltoolkit.models.registry import keeping_registry
+from dltoolkit.options.declarations import imported, is_picked
+from dltoolkit.recipes.recipe import Plan, Recipe, as_stored
+from dltoolkit.runs.contents import drafting
+from dltoolkit.runs.devices import OPEN_PRECISIONS, Placement, emulation_warning, pick_precision
+from dltoolkit.runs.folder import MANIFEST, keep_inputs, write_code, write_run
 from dltoolkit.runs.status import STATUS, read_status
-from dltoolkit.usercode.fingerprint import fingerprint
-from dltoolkit.usercode.packing import Parcel, pack
+from dltoolkit.usercode.fingerprint import first_fingerprint
+from dltoolkit.usercode.packing import Fingerprints, PackedCode, pack
+from dltoolkit.usercode.pickling import cannot_travel, loads_as_a_job_would
 from dltoolkit.usercode.sources import local_file
+from dltoolkit.utils.files import full_path, read_json, writing_in
 
 if TYPE_CHECKING:
     from dltoolkit.data.batches import Batch
 
 _DEBUG = {"epochs": None, "steps": 4, "eval_every": 2, "log_every": 1, "max_val_steps": 2}
 
-# %% ../../nbs/api/api/01_preparing.ipynb #29ff616e
+# %% ../../nbs/api/api/01_preparing.ipynb #f2bbee20
 def _with_checked_optimizer(recipe: Recipe) -> Recipe:
     import torch
 
-    from dltoolkit.training.optimizers import make_optimizer
-    from dltoolkit.training.schedules import Schedule
+    from dltoolkit.training.optim import Schedule, make_optimizer
     from dltoolkit.training.task import Progress
 
     for name in ("optimizer", "scheduler", "sampler"):
         if isinstance(path := getattr(recipe, name, None), str) and ("." in path or ":" in path):
             found = imported(path)
-            recipe = recipe.replace(**{name: found}) if local_file(found.__module__) else recipe
+            if local_file(found.__module__):
+                recipe = recipe.replace(**{name: found})
     if recipe.model_fields_set & {"optimizer", "optimizer_args", "scheduler", "scheduler_args", "scheduler_interval"}:
         optimizer = make_optimizer([{"params": [torch.nn.Parameter(torch.zeros(2, 2))]}], recipe)
         if not any(isinstance(value, list) for value in recipe.scheduler_args.values()):  # those may be one to a group
             Schedule(optimizer, recipe, Progress(total_steps=1000), higher_is_better=False)
     return recipe
 
-# %% ../../nbs/api/api/01_preparing.ipynb #a508324c
+# %% ../../nbs/api/api/01_preparing.ipynb #c3e7071a
 def _with_checked_start(recipe: Recipe) -> tuple[Recipe, str | None]:
     if recipe.init_from is None:
         if recipe.init_only:
             raise InputError("init_only names what to take from init_from, which is not set.")
         return recipe, None
-    from dltoolkit.training.weight_files import is_url, starting_weights
+    from dltoolkit.training.warm_start import is_url, starting_weights
 
     if is_url(recipe.init_from):
-        return recipe, fingerprint(starting_weights(recipe.init_from))
-    path = Path(recipe.init_from).expanduser().resolve()
+        return recipe, first_fingerprint(starting_weights(recipe.init_from)[:2])
+    path = full_path(recipe.init_from)
     if (path / STATUS).exists() and read_status(path).is_live:
         raise InputError(f"init_from is {recipe.init_from}, which is still running. Wait for it first.")
-    return recipe.replace(init_from=str(path)), fingerprint(starting_weights(recipe.init_from))
+    return recipe.replace(init_from=str(path)), first_fingerprint(starting_weights(recipe.init_from)[:2])
 
-# %% ../../nbs/api/api/01_preparing.ipynb #bc5d4134
-@dataclass(frozen=True)
-class Prepared:
-    """A plan, and the parcel of its objects if it has any."""
+# %% ../../nbs/api/api/01_preparing.ipynb #d8fc05bc
+def _leaks_from_start(plan: Plan, code: dict[str, str]) -> list[str]:
+    from dltoolkit.data.duplicates import seen_before
+    from dltoolkit.data.samples import Samples
+    from dltoolkit.training.warm_start import starting_config, starting_file
 
-    plan: Plan
-    parcel: Parcel | None
-    init_digest: str | None
-
-    def config(self) -> dict[str, Any]:
-        return self.plan._config() | {
-            "code": self.parcel.fingerprints if self.parcel else {},
-            "init_digest": self.init_digest,
+    def listed(manifest: dict[str, Any], *names: str) -> dict[str, Samples]:
+        entries = {name: manifest.get(name) for name in names}
+        return {
+            name: Samples.from_manifest(each)
+            for name, each in entries.items()
+            if isinstance(each, dict) and each.keys() >= {"source", "ids", "labels"}
         }
 
+    found, visited = [], set()
+    start = plan.recipe.init_from
+    with suppress(InputError):  # an earlier one may have been deleted
+        while (
+            start
+            and not start.lower().startswith("http")
+            and start not in visited
+            and (config := starting_config(start))
+        ):
+            visited.add(start)
+            folder = starting_file(start).parents[1]
+            trained = listed(read_json(folder / MANIFEST), "train", "extra").values()
+            for split, samples in listed(plan.manifest, "val", "test").items():
+                option = samples.source.get("option", "")
+                is_same_object = config.get("code", {}).get(option) == code.get(option)
+                if is_same_object and (count := sum(seen_before(each, samples) for each in trained)):
+                    found.append(
+                        f"init_from has weights from {folder}, which trained on {count:,} of the {len(samples):,} "
+                        f"{'validation' if split == 'val' else split} images of this run. That flatters the scores."
+                    )
+            start = config["options"].get("init_from")
+    return found
+
+# %% ../../nbs/api/api/01_preparing.ipynb #cd635ab3
+def _precisions_for(recipe: Recipe) -> list[str]:
+    own_code = [name for name in recipe._objects() if not name.endswith(("data", "transform", "metrics", "resampler"))]
+    is_usual = str(recipe.optimizer).lower() in ("adamw", "adam", "sgd")
+    return [*recipe._half_precisions, "tf32"] if is_usual and not own_code else ["tf32"]
+
+
+def _with_precision(plan: Plan, given: Recipe, where: Placement | None) -> Plan:
+    if where is None or not where.uses_gpus:
+        return plan
+    is_open = "precision" not in given.model_fields_set and is_picked(type(given).model_fields["precision"])
+    if not is_open or plan.recipe.precision != "fp32":
+        if warning := emulation_warning(plan.recipe.precision, where.major):
+            warnings.warn(warning, stacklevel=4)
+        return plan
+    if where.major is None:
+        return dataclasses.replace(plan, facts=plan.facts | {OPEN_PRECISIONS: _precisions_for(given)})
+    precision, note = pick_precision(_precisions_for(given), where.major)
+    facts = plan.facts | {"picked": plan.facts.get("picked", {}) | {"precision": "the GPU"}}
+    recipe = plan.recipe.replace(precision=precision)
+    return dataclasses.replace(plan, recipe=recipe, facts=facts, notes=[*plan.notes, note])
+
+# %% ../../nbs/api/api/01_preparing.ipynb #8b02531f
+@dataclass(frozen=True)
+class Prepared:
+    """A plan, the options that were `given` for it, and its `objects` with their parcel if it has any."""
+
+    plan: Plan
+    given: dict[str, Any]
+    objects: dict[str, Any]
+    packed: PackedCode | None
+    init_digest: str | None
+
+    @property
+    def fingerprints(self) -> Fingerprints:
+        return self.packed.fingerprints if self.packed else Fingerprints()
+
+    def config(self) -> dict[str, Any]:
+        own = {"given": self.given, "init_digest": self.init_digest, "data_reader": DATA_READER}
+        return self.plan._config() | self.fingerprints.config() | own
+
     def write(self, folder: Path) -> None:
-        """Describe the run in `folder`, with the versions that made it."""
+        """Describe the run in `folder`, with the versions that made it, in the place of any run that is there."""
         versions = {"python": platform.python_version(), "dltoolkit": sys.modules["dltoolkit"].__version__}
         for package in ("torch", "torchvision", "timm"):
             with suppress(importlib.metadata.PackageNotFoundError):
                 versions[package] = importlib.metadata.version(package)
-        if self.parcel:
-            write_code(folder, self.parcel.files, self.parcel.index)
-        keep_inputs(folder, self.plan.inputs)
-        write_run(folder, self.config() | {"versions": versions}, self.plan.manifest)
+        with writing_in(folder), drafting(folder) as draft:
+            if self.packed:
+                write_code(draft, *self.packed.contents())
+            keep_inputs(draft, self.plan.inputs)
+            write_run(draft, self.config() | {"versions": versions}, self.plan.manifest)
 
 
-def prepare(recipe: Recipe, must_travel: bool) -> Prepared:
-    """Check and plan `recipe`. If it `must_travel`, its objects have to be fit to send to other processes."""
+def _checked(recipe: Recipe) -> tuple[Recipe, str | None]:
+    from dltoolkit.recipes.trained import trained_class_of
     from dltoolkit.training.trackers import check_trackers
 
     if not isinstance(recipe, Recipe):
@@ -100,25 +170,60 @@ def prepare(recipe: Recipe, must_travel: bool) -> Prepared:
         raise InputError(
             f"{type(recipe).__name__} needs a name of its own for its runs: add name = '...' to the class."
         )
+    if not isinstance(recipe.trained_class, str):
+        trained_class_of(type(recipe))  # a mistake should not wait for the run's end
     check_trackers(recipe.trackers)
-    recipe, init_digest = _with_checked_start(
-        _with_checked_optimizer(recipe.replace(**_DEBUG) if recipe.debug else recipe)
-    )
-    objects = recipe._objects()
-    parcel = pack(objects, must_travel) if objects else None
-    if parcel and must_travel:
-        # Planning reads samples, which may open a dataset's files or fill its cache. Let that happen to a copy.
-        copies = pickle.loads(parcel.files["objects.pkl"])
-        recipe = recipe.replace(**{name: copy for name, copy in copies.items() if name.endswith("data")})
-    return Prepared(recipe.plan(), parcel, init_digest)
+    return _with_checked_start(_with_checked_optimizer(recipe.replace(**_DEBUG) if recipe.debug else recipe))
 
-# %% ../../nbs/api/api/01_preparing.ipynb #9fc4b0ca
+
+def planned(recipe: Recipe) -> Plan:
+    """Check and plan `recipe`, for a look at it that makes no run."""
+    return _checked(recipe)[0].plan()
+
+
+def prepare(given: Recipe, must_travel: bool, where: Placement | None = None, earlier: Any = None) -> Prepared:
+    """Check, pack and plan a recipe. If it `must_travel`, its objects have to be fit to send to other processes.
+
+    `earlier` is a folder that may hold its run already.
+    """
+    from dltoolkit.utils.rng import fork_rng
+
+    recipe, init_digest = _checked(given)
+    objects = recipe._objects()
+    packed = None
+    if objects:
+        with fork_rng(0), keeping_registry():  # packing imports the local modules again
+            packed = pack(objects, must_travel, dict(recipe))
+    if packed and packed.pickled and must_travel:
+        try:
+            copies = loads_as_a_job_would(packed.pickled)
+        except Exception as error:
+            raise cannot_travel(objects, error) from None
+        # Planning reads samples, which may open a dataset's files or fill its cache. Let that happen to a copy.
+        recipe = recipe.replace(**{name: copy for name, copy in copies.items() if name.endswith(("data", "transform"))})
+    plan = plan_or_stored(recipe, earlier)
+    if recipe.init_from and (leaks := _leaks_from_start(plan, packed.fingerprints.code if packed else {})):
+        plan = dataclasses.replace(plan, facts=plan.facts | {"warnings": [*plan.facts.get("warnings", []), *leaks]})
+        for leak in leaks:
+            warnings.warn(leak, stacklevel=3)
+    asked = {name: value for name, value in given if name in given.model_fields_set}
+    # None leaves an option open, unless its default is something else.
+    asked = {
+        name: value
+        for name, value in asked.items()
+        if value is not None or type(given).model_fields[name].default is not None
+    }
+    asked |= {name: value for name, value in plan.recipe if name in given._derived()}
+    plan = _with_precision(plan, given, where)
+    return Prepared(plan, {name: as_stored(value) for name, value in asked.items()}, objects, packed, init_digest)
+
+# %% ../../nbs/api/api/01_preparing.ipynb #9a57259a
 def first_batch(recipe: Recipe) -> tuple[Plan, "Batch"]:
     """The plan of `recipe`, and a training batch like those that it would give."""
-    from dltoolkit.data.randomness import own_randomness
     from dltoolkit.data.samples import Samples
+    from dltoolkit.utils.rng import fork_rng
 
-    small = plan = prepare(recipe, must_travel=False).plan
+    small = plan = planned(recipe)
     if "labels" in plan.manifest.get("train", {}):
         few = {split: Samples.from_manifest(entry).spread(200).manifest() for split, entry in plan.manifest.items()}
         plain = plan.recipe.replace(
@@ -131,7 +236,7 @@ def first_batch(recipe: Recipe) -> tuple[Plan, "Batch"]:
         )
         # Images are shown, not an autoencoder's latents.
         small = Plan(plain, plan.facts | {"latent_shape": None}, few)
-    with own_randomness(plan.recipe.seed):
+    with fork_rng(plan.recipe.seed):
         batches = small.recipe.build_batches(small, "train", training=True)
         if batches is None:
             raise InputError(f"{type(recipe).__name__}.build_batches returned no training batches.")

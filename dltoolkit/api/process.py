@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/api/03_process.ipynb #79ef1ef4
+# %% ../../nbs/api/api/03_process.ipynb #fb14d88b
+import dataclasses
 import faulthandler
+import math
 import signal
 import threading
 import time
@@ -17,34 +19,36 @@ from typing import IO, Any
 
 import torch
 
-from dltoolkit.data.randomness import own_randomness
 from dltoolkit.options.training import TrainingOptions
 from dltoolkit.recipes.recipe import Plan
+from dltoolkit.runs.attempt import Lease
 from dltoolkit.runs.events import append_event
-from dltoolkit.runs.progress import say
-from dltoolkit.runs.status import pulse_file, read_status, stacks_file
-from dltoolkit.training.observers import Observer
-from dltoolkit.training.recorder import Recorder
+from dltoolkit.runs.folder import amend_option, read_config
+from dltoolkit.runs.resuming import check_last_checkpoint
+from dltoolkit.runs.status import pulse_file, stacks_file
+from dltoolkit.training.observers import Observer, Recorder
 from dltoolkit.training.trackers import Mirror
-from dltoolkit.training.trainer import Trainer
-from dltoolkit.training.world import rank
+from dltoolkit.training.trainer import SPLIT_HINT, Trainer
+from dltoolkit.utils.allocator import release_gpu_memory
+from dltoolkit.utils.distributed import rank, world_size
+from dltoolkit.utils.messages import say
+from dltoolkit.utils.rng import fork_rng
 
-# %% ../../nbs/api/api/03_process.ipynb #5ebf33a5
+# %% ../../nbs/api/api/03_process.ipynb #d333e71b
 def build_trainer(
     plan: Plan, device: torch.device, observers: Sequence[Observer], folder: Path | None = None, validates: bool = True
 ) -> Trainer:
     """The trainer for `plan`, going on from the last checkpoint in `folder` if there is one."""
-    recipe, fresh = plan.recipe, folder is None or not (folder / "checkpoints/last.pt").exists()
-    with own_randomness(recipe.seed, device):
+    recipe = plan.recipe
+    fresh = folder is None or not (folder / "checkpoints/last.pt").exists()
+    with fork_rng(recipe.seed, device):
         _announce(folder, "phase", phase="building the model")
         task = recipe.build_task(plan, fresh)
         if fresh and (loaded := recipe._start(task)) and rank() == 0 and str(loaded) not in plan.notes:
             say(str(loaded))
         _announce(folder, "phase", phase="loading the data")
-        train, val = (
-            recipe.build_batches(plan, "train", training=True),
-            recipe.build_batches(plan, "val", training=False) if validates else None,
-        )
+        train = recipe.build_batches(plan, "train", training=True)
+        val = recipe.build_batches(plan, "val", training=False) if validates else None
     if train is None:
         raise ValueError(f"{type(recipe).__name__}.build_batches returned no training batches.")
     private = () if recipe.track_own_images else task.previews_of_data
@@ -65,40 +69,85 @@ def _announce(folder: Path | None, kind: str, **fields: Any) -> None:
     if folder and rank() == 0:
         append_event(folder, kind, **fields)
 
-# %% ../../nbs/api/api/03_process.ipynb #18ec5bb3
+# %% ../../nbs/api/api/03_process.ipynb #908e1c2e
 class _Pulse(Observer):
-    def __init__(self, folder: Path, log: IO[bytes], stall_seconds: float) -> None:
-        self._file, self._log, self._seconds, self._next = pulse_file(folder), log, stall_seconds, 0.0
+    def __init__(self, lease: Lease, log: IO[bytes], stall_seconds: float) -> None:
+        self._lease = lease
+        self._log = log
+        self._seconds = stall_seconds
+        self._next = 0.0
         self.advanced()
 
     def advanced(self) -> None:
         if (now := time.monotonic()) >= self._next:
             self._next = now + min(1, self._seconds / 10)
+            self._lease.check()
             faulthandler.dump_traceback_later(self._seconds, file=self._log)
             if rank() == 0:
-                self._file.touch()
+                pulse_file(self._lease.folder).touch()
+
+# %% ../../nbs/api/api/03_process.ipynb #dcebdb53
+_OUT_OF_MEMORY = "Memory ran out"
+
+
+def _halve_micro_batch(folder: Path, trainer: Trainer) -> None:
+    share = math.ceil(trainer._train.sampler.batch_size / world_size())
+    size = min(share, trainer.options.micro_batch_size or share)
+    if size > 1:
+        half = math.ceil(size / 2)
+        note = f"{_OUT_OF_MEMORY}, so micro_batch_size became {half}. Any BatchNorm now sees that many samples at once."
+        amend_option(folder, "micro_batch_size", half, note)
+        say(note)
 
 
 def train_run(
-    folder: Path, plan: Plan, device: torch.device, interrupted: threading.Event, observers: Sequence[Observer] = ()
+    lease: Lease, plan: Plan, device: torch.device, interrupted: threading.Event, observers: Sequence[Observer] = ()
 ) -> None:
-    """Train the run in `folder` until it is finished or asked to stop."""
-    with stacks_file(folder, read_status(folder).attempt, rank()).open("ab") as log:
+    """Train the run that `lease` is for, until it is finished or asked to stop."""
+    while True:
         try:
-            pulse = _Pulse(folder, log, 60 * plan.recipe.stall_minutes)
+            _train(lease, plan, device, interrupted, observers)
+            return
+        except torch.OutOfMemoryError:
+            size = read_config(lease.folder)["options"]["micro_batch_size"]
+            if size == plan.recipe.micro_batch_size or world_size() > 1:
+                raise
+        plan = dataclasses.replace(plan, recipe=plan.recipe.replace(micro_batch_size=size))
+        release_gpu_memory()
+
+
+def _train(
+    lease: Lease, plan: Plan, device: torch.device, interrupted: threading.Event, observers: Sequence[Observer]
+) -> None:
+    lease.check()
+    folder = lease.folder
+    if rank() == 0 and not (folder / "checkpoints/last.pt").exists():
+        check_last_checkpoint(folder)
+        (folder / "checkpoints/best.pt").unlink(missing_ok=True)  # of a first evaluation that is now done again
+    with lease.guarding(), stacks_file(folder, lease.attempt, rank()).open("ab") as log:
+        try:
+            pulse = _Pulse(lease, log, 60 * plan.recipe.stall_minutes)
             trainer = build_trainer(plan, device, [Recorder(folder, interrupted), pulse, *observers], folder)
-            is_finished, progress = trainer.fit(), trainer.progress
+            is_finished = trainer.fit()
+            progress = trainer.progress
+        except torch.OutOfMemoryError as error:
+            if SPLIT_HINT in getattr(error, "__notes__", ()):
+                _halve_micro_batch(folder, trainer)
+            raise
         finally:
             faulthandler.cancel_dump_traceback_later()
-    is_early = is_finished and progress.step < progress.total_steps
-    reason = f"It finished early, after {plan.recipe.patience} evaluations with no new best." if is_early else None
-    _announce(folder, "end", state="finished" if is_finished else "stopped", step=progress.step, reason=reason)
+        reasons = [note for note in read_config(folder).get("notes", []) if note.startswith(_OUT_OF_MEMORY)][-1:]
+        if is_finished and progress.step < progress.total_steps:
+            reasons.append(f"It finished early, after {plan.recipe.patience} evaluations with no new best.")
+        state = "finished" if is_finished else "stopped"
+        _announce(folder, "end", state=state, step=progress.step, reason=" ".join(reasons) or None)
 
-# %% ../../nbs/api/api/03_process.ipynb #28684263
+# %% ../../nbs/api/api/03_process.ipynb #49c36346
 @contextmanager
 def deferred_interrupts() -> Iterator[threading.Event]:
     """An event that the first SIGINT or SIGTERM sets. That signal takes effect when the block ends."""
-    interrupted, caught = threading.Event(), list[int]()
+    interrupted = threading.Event()
+    caught = list[int]()
     is_main = threading.current_thread() is threading.main_thread()
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
 
@@ -109,7 +158,8 @@ def deferred_interrupts() -> Iterator[threading.Event]:
     def note(number: int, _frame: object) -> None:
         caught.append(number)
         interrupted.set()
-        restore()
+        if number == signal.SIGINT:
+            restore()
 
     for number in handlers:
         signal.signal(number, note)

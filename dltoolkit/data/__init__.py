@@ -6,12 +6,16 @@
 __all__ = ['BalancedBatchSampler', 'Batch', 'Batches', 'DatasetBatches', 'ResampledBatchSampler', 'ShardedBatchSampler',
            'WeightedBatchSampler', 'read_image']
 
-# %% ../../nbs/api/data/00_index.ipynb #9a9dc110
-from .balancing import BalancedBatchSampler, ResampledBatchSampler, WeightedBatchSampler
+# %% ../../nbs/api/data/00_index.ipynb #36bdab2a
 from .batches import Batch, Batches
 from .datasets import DatasetBatches
 from .images import read_image
-from .sampler import ShardedBatchSampler
+from dltoolkit.data.samplers import (
+    BalancedBatchSampler,
+    ResampledBatchSampler,
+    ShardedBatchSampler,
+    WeightedBatchSampler,
+)
 
 _all_ = [
     BalancedBatchSampler,

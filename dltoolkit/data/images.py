@@ -5,25 +5,32 @@
 # %% auto #0
 __all__ = ['read_image']
 
-# %% ../../nbs/api/data/01_images.ipynb #8a058349
+# %% ../../nbs/api/data/01_images.ipynb #9c3cd73d
 import functools
+import hashlib
 import importlib.util
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
+from dltoolkit.data.bands import Raster, read_raster, shown_bands
+from dltoolkit.data.dicom import DICOM, READS_DICOM, is_dicom, read_dicom
 from dltoolkit.errors import InputError
+from dltoolkit.moved import forwarder
 
 HEIC = (".heic", ".heif")
 HEIC_CURE = 'HEIC needs an extra: pip install "dltoolkit[heic]"'
 EXTENSIONS: tuple[str, ...] = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif")
+EXTENSIONS += (".ppm", ".pgm", ".pbm", ".pnm")
+EXTENSIONS += DICOM if READS_DICOM else ()
 EXTENSIONS += HEIC if importlib.util.find_spec("pillow_heif") else ()
 MOST_PIXELS = 80_000_000
 
@@ -33,23 +40,55 @@ def likely_depth(peak: int) -> int:
     return 12 if peak < 2**12 else 16
 
 
-def to_pixels(image: Image.Image, bit_depth: int | None = None) -> Tensor:
-    """A PIL image as uint8 [3, H, W]."""
+def _eight_bits(values: np.ndarray, bit_depth: int | None, is_negative: bool = False) -> np.ndarray:
+    if values.dtype == np.uint8:
+        return values
+    is_float = values.dtype.kind == "f"
+    white = 1 if is_float else 2 ** (bit_depth or likely_depth(values.max())) - 1
+    if not 0 <= values.min() <= values.max() <= white:
+        is_deeper = not is_float and values.min() >= 0 and values.max() < 2**16
+        cure = f"bit_depth={bit_depth} is too few for it" if is_deeper else "convert it to 8 or 16 bits"
+        raise ValueError(f"its values lie outside 0 to {white}, so {cure}")
+    return ((white - values if is_negative else values) * (255 / white)).round().astype(np.uint8)
+
+
+def _upright_rgb(image: Image.Image, bit_depth: int | None) -> Image.Image:
     is_negative = getattr(image, "tag_v2", {}).get(262) == 0  # a TIFF whose 0 is white; Pillow sees to 8-bit ones
     image.load()
     if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # or it would be copied for nothing
         image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I") or image.mode == "F":
-        values = np.asarray(image)
-        white = 1 if image.mode == "F" else 2 ** (bit_depth or likely_depth(values.max())) - 1
-        if not 0 <= values.min() <= values.max() <= white:
-            is_deeper = image.mode != "F" and values.min() >= 0 and values.max() < 2**16
-            cure = f"bit_depth={bit_depth} is too few for it" if is_deeper else "convert it to 8 or 16 bits"
-            raise ValueError(f"its values lie outside 0 to {white}, so {cure}")
-        image = Image.fromarray(((white - values if is_negative else values) * (255 / white)).round().astype(np.uint8))
+        image = Image.fromarray(_eight_bits(np.asarray(image), bit_depth, is_negative))
     elif image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return torch.from_numpy(np.array(image if image.mode == "RGB" else image.convert("RGB"))).permute(2, 0, 1)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def to_pixels(image: Image.Image, bit_depth: int | None = None) -> Tensor:
+    """A PIL image as uint8 [3, H, W]."""
+    return torch.from_numpy(np.array(_upright_rgb(image, bit_depth))).permute(2, 0, 1)
+
+# %% ../../nbs/api/data/01_images.ipynb #7cadf1b9
+def _from_raster(raster: Raster, bit_depth: int | None, bands: Sequence[int]) -> Image.Image:
+    values = shown_bands(raster, bands)
+    pixels = _eight_bits(values, bit_depth)
+    if raster.has_alpha and not bands:
+        alpha = raster.values[..., -1:]
+        pixels = np.concatenate([pixels, _eight_bits(alpha, None if alpha.max() > 255 else 8)], axis=2)
+    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    image.getexif()[ExifTags.Base.Orientation] = raster.orientation
+    image.info["has_spare_band"] = not bands and not raster.has_alpha and raster.values.shape[2] == 4
+    if values.dtype.kind in "iu" and values.itemsize > 1:
+        image.info["peak"] = int(values.max())
+    return image
+
+
+def _with_bands(image: Image.Image, bit_depth: int | None, bands: Sequence[int]) -> Image.Image:
+    if not bands:
+        return image
+    upright = ImageOps.exif_transpose(image)
+    values = np.atleast_3d(np.asarray(upright.convert("RGB") if upright.mode in ("P", "1", "CMYK") else upright))
+    return _from_raster(Raster(values), bit_depth, bands)
 
 # %% ../../nbs/api/data/01_images.ipynb #4ea4fe06
 class ImageError(InputError):
@@ -60,7 +99,7 @@ class ImageError(InputError):
 
 @functools.cache
 def _formats() -> list[str]:
-    usual = ["JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF"]
+    usual = ["JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM"]
     if HEIC[0] not in EXTENSIONS:
         return usual
     import pillow_heif
@@ -70,13 +109,19 @@ def _formats() -> list[str]:
 
 
 @contextmanager
-def _opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
+def _opened(path: str | os.PathLike[str], reading: "ImageReader") -> Iterator[Image.Image]:
+    bit_depth, bands = reading.bit_depth, reading.bands
     file = Path(path).expanduser()
     try:
-        with Image.open(file, formats=_formats()) as image:
-            if image.width * image.height > MOST_PIXELS:
-                raise ValueError(f"it is {image.width}×{image.height}, above the limit of {MOST_PIXELS:,} pixels")
-            yield image
+        if is_dicom(file):
+            yield _with_bands(Image.fromarray(read_dicom(file, MOST_PIXELS)), bit_depth, bands)
+        elif not reading.legacy_pixels and (raster := read_raster(file, MOST_PIXELS, wants_bands=bool(bands))):
+            yield _from_raster(raster, bit_depth, bands)
+        else:
+            with Image.open(file, formats=_formats()) as image:
+                if image.width * image.height > MOST_PIXELS:
+                    raise ValueError(f"it is {image.width}×{image.height}, above the limit of {MOST_PIXELS:,} pixels")
+                yield _with_bands(image, bit_depth, bands)
         return
     except Image.UnidentifiedImageError:
         lacks_extra = file.suffix.lower() in set(HEIC) - set(EXTENSIONS)
@@ -89,33 +134,33 @@ def _opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
     failure.reason = reason
     raise failure
 
-# %% ../../nbs/api/data/01_images.ipynb #17633433
-def read_image(path: str | os.PathLike[str], *, bit_depth: int | None = None) -> Tensor:
-    """The image in a file, as uint8 [3, H, W]. Of an animation or a stack, the first frame.
-
-    `bit_depth` is how many bits of a 16-bit grey file are in use: by default 12 if its values allow that, else 16.
-    """
-    with _opened(path) as image:
-        return to_pixels(image, bit_depth)
-
 # %% ../../nbs/api/data/01_images.ipynb #5a928503
-def verify_image(path: str | os.PathLike[str], bit_depth: int | None = None) -> int | None:
-    """Raise `ImageError` if `read_image` would. For a 16-bit grey file, returns its highest value."""
-    with _opened(path) as image:
-        image.draft(None, (1, 1))
-        to_pixels(image, bit_depth)
-        return int(np.asarray(image).max()) if image.mode.startswith("I") else None
-
-# %% ../../nbs/api/data/01_images.ipynb #b35b7956
 @dataclass(frozen=True)
-class Reading:
+class ImageReader:
     """The options of those names."""
 
     bit_depth: int | None = None
     center_crop: int | None = None
+    bands: tuple[int, ...] = ()
+    legacy_pixels: bool = False
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> Self:
+        """The reader of a recipe's or a run's `options`."""
+        bands = tuple(options.get("bands") or ())
+        return cls(options.get("bit_depth"), options.get("center_crop"), bands, bool(options.get("legacy_pixels")))
 
     def read(self, path: str | os.PathLike[str]) -> Tensor:
-        return self.crop(read_image(path, bit_depth=self.bit_depth))
+        with _opened(path, self) as image:
+            return self.crop(to_pixels(image, self.bit_depth))
+
+    def convert(self, image: Image.Image) -> Tensor:
+        """The same for an image that is open already. One that is grey stays so."""
+        try:
+            pixels = to_pixels(_with_bands(image, self.bit_depth, self.bands), self.bit_depth)
+        except ValueError as error:
+            raise InputError(f"Cannot use a PIL image: {error}.") from None
+        return self.crop(pixels[:1] if image.mode == "L" else pixels)
 
     def crop(self, pixels: Tensor) -> Tensor:
         """The central square of [C, H, W]. Of an image that is too small, the largest that it has."""
@@ -127,8 +172,46 @@ class Reading:
 
 def centre(images: Tensor, height: int, width: int) -> Tensor:
     """The middle of [..., H, W]."""
-    top, left = round((images.shape[-2] - height) / 2), round((images.shape[-1] - width) / 2)
+    top = round((images.shape[-2] - height) / 2)
+    left = round((images.shape[-1] - width) / 2)
     return images[..., top : top + height, left : left + width]
+
+# %% ../../nbs/api/data/01_images.ipynb #89647403
+def read_image(path: str | os.PathLike[str], *, bit_depth: int | None = None, bands: Sequence[int] = ()) -> Tensor:
+    """The image in a file, as uint8 [3, H, W]. Of an animation or a stack, the first frame.
+
+    `bit_depth` is how many bits of a 16-bit file are in use: by default 12 if its values allow that, else 16.
+    `bands` are the one or three bands to show, counted from 0.
+    """
+    return ImageReader(bit_depth, bands=tuple(bands)).read(path)
+
+# %% ../../nbs/api/data/01_images.ipynb #01a7b91e
+THUMBNAIL = 8
+
+
+class Verified(NamedTuple):
+    """The `peak` value of a 16-bit image, a `digest` of the pixels, and a grey `thumbnail` as hexadecimal text."""
+
+    peak: int | None
+    digest: str
+    thumbnail: str
+    has_spare_band: bool
+
+
+def verify_image(path: str | os.PathLike[str], reading: ImageReader) -> Verified:
+    """Raise `ImageError` if `reading` would."""
+    bit_depth = reading.bit_depth
+    with _opened(path, reading) as image:
+        size = image.size
+        drafted = image.draft(None, (32, 32))
+        shown = _upright_rgb(image, bit_depth)
+        peak = int(np.asarray(image).max()) if image.mode.startswith("I") else image.info.get("peak")
+        # A draft lacks the fine detail, which the file's last scan has, without any of its metadata.
+        detail = Path(path).read_bytes().rpartition(b"\xff\xda")[2] if image.size != size else b""
+        digest = hashlib.sha256(str(shown.size).encode() + shown.tobytes() + detail).hexdigest()[:16]
+        box = drafted[1] if drafted and shown.size == image.size else None  # a draft's last pixels hang over the edge
+        thumbnail = shown.convert("L").resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BILINEAR, box)
+        return Verified(peak, digest, thumbnail.tobytes().hex(), bool(image.info.get("has_spare_band")))
 
 # %% ../../nbs/api/data/01_images.ipynb #ab0d6ad2
 def channels_first(array: Tensor) -> Tensor:
@@ -150,3 +233,6 @@ def in_channels(images: Tensor, channels: int) -> Tensor:
         red, green, blue = images.float().split(1, dim=-3)
         return (0.299 * red + 0.587 * green + 0.114 * blue).round().to(torch.uint8)
     return images.expand(*images.shape[:-3], channels, -1, -1)
+
+# %% ../../nbs/api/data/01_images.ipynb #37dbc8cd
+__getattr__ = forwarder(__name__)  # a stored pickle may use an earlier name

@@ -6,11 +6,10 @@
 __all__ = ['NoiseSchedule', 'as_denoiser', 'classifier_free_guided', 'classifier_guided', 'clipped', 'ddim', 'ddpm', 'dpmpp_2m',
            'heun', 'noise_levels', 'noise_schedule']
 
-# %% ../../nbs/api/diffusion/00_index.ipynb #408e6b0b
+# %% ../../nbs/api/diffusion/00_index.ipynb #0fb399ca
 from .denoisers import as_denoiser, classifier_free_guided, classifier_guided, clipped
 from .samplers import ddim, ddpm, dpmpp_2m, heun
-from .schedules import NoiseSchedule, noise_schedule
-from .spacing import noise_levels
+from .schedules import NoiseSchedule, noise_levels, noise_schedule
 
 _all_ = [
     NoiseSchedule,

@@ -7,16 +7,12 @@ __all__ = ['AverageMeter', 'ConfusionMeter', 'Meter', 'MomentsMeter', 'MultiLabe
            'WholeSetMeter', 'auroc', 'average_precision', 'best_thresholds', 'confusion_scores', 'frechet_distance',
            'in_top_k', 'kernel_distance']
 
-# %% ../../nbs/api/metrics/00_index.ipynb #c48e7c19
-from .average import AverageMeter
-from .confusion import ConfusionMeter, confusion_scores
+# %% ../../nbs/api/metrics/00_index.ipynb #e4473165
+from .confusion import ConfusionMeter, TopKMeter, confusion_scores, in_top_k
 from .frechet import MomentsMeter, frechet_distance, kernel_distance
 from .labels import MultiLabelMeter
-from .meter import Meter
+from .meters import AverageMeter, Meter, TimingMeter, WholeSetMeter
 from .ranking import auroc, average_precision, best_thresholds
-from .timing import TimingMeter
-from .topk import TopKMeter, in_top_k
-from .whole_set import WholeSetMeter
 
 _all_ = [
     AverageMeter,

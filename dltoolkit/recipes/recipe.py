@@ -5,46 +5,71 @@
 # %% auto #0
 __all__ = ['Recipe', 'Plan']
 
-# %% ../../nbs/api/recipes/01_recipe.ipynb #8a1fa376
-import importlib
+# %% ../../nbs/api/recipes/01_recipe.ipynb #600b08b8
 import json
 import os
-import sys
+import pkgutil
+import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar, cast
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, create_model
 
 from dltoolkit.errors import InputError, suggestion
-from dltoolkit.options.declarations import Count, Location, Names, listed
-from dltoolkit.options.help import document
+from dltoolkit.models.registry import models_named_in, register
+from dltoolkit.options.data import DataOptions
+from dltoolkit.options.declarations import Count, Location, Names, document, listed, mark_for
 from dltoolkit.options.training import TrainingOptions
-from dltoolkit.runs.files import read_json
-from dltoolkit.runs.folder import MANIFEST, read_config
-from dltoolkit.runs.inputs import kept_inputs
-from dltoolkit.usercode.packing import is_placeholder, is_plain, placeholder
-from dltoolkit.usercode.unpacking import unpack
+from dltoolkit.runs.folder import MANIFEST, kept_inputs, read_config, stored_options
+from dltoolkit.usercode.packing import PICKLE, is_placeholder, placeholder, unpack
+from dltoolkit.usercode.parts import is_plain
+from dltoolkit.utils.files import read_json
 
 if TYPE_CHECKING:
     from dltoolkit.data.batches import Batches
-    from dltoolkit.recipes.trained import Trained
     from dltoolkit.training.task import Task
-    from dltoolkit.training.warm_start import Loaded
+    from dltoolkit.training.warm_start import WarmStart
 
 BUILT_IN = {
-    name: f"dltoolkit.recipes.{name.replace('-', '_')}"
-    for name in ("classify", "exit-heads", "diffusion", "spiking-diffusion", "autoencoder", "guide", "custom")
+    "classify": "dltoolkit.classification.recipe:Classify",
+    "exit-heads": "dltoolkit.classification.recipe:ExitHeads",
+    "diffusion": "dltoolkit.generative.recipe:Diffusion",
+    "spiking-diffusion": "dltoolkit.generative.recipe:SpikingDiffusion",
+    "autoencoder": "dltoolkit.generative.recipe:Autoencoder",
+    "guide": "dltoolkit.generative.recipe:Guide",
+    "custom": "dltoolkit.recipes.custom:Custom",
 }
-_OWN_CLASS = "$recipe"
-_REGISTERED: dict[str, type["Recipe"]] = {}
+OWN_CLASS, TIMM_MODELS = "$recipe", "$timm"
+_REGISTERED: dict[str, type["Recipe"]] = {}  # the recipes that users have defined
+Facts = TypeVar("Facts", bound=Mapping[str, Any])
 
-# %% ../../nbs/api/recipes/01_recipe.ipynb #45cbd4d2
+# %% ../../nbs/api/recipes/01_recipe.ipynb #75485282
+@dataclass(frozen=True)
+class Builder:
+    """The steps of a built-in recipe that need torch. Each takes the recipe, and then its method's arguments."""
+
+    plan: Callable[[Any], "Plan"]
+    task: Callable[[Any, "Plan", bool], "Task"]
+    batches: Callable[[Any, "Plan", str, bool], "Batches"]
+    other_data: Callable[[Any, "Plan", str, Any, str | None], "Plan"]
+    start: Callable[[Any, Any], "WarmStart | None"] | None = None
+
+
+def is_built_in(kind: type) -> bool:
+    """Whether `kind` is one of our recipes itself, and not a subclass of one."""
+    return f"{kind.__module__}:{kind.__name__}" in BUILT_IN.values()
+
+# %% ../../nbs/api/recipes/01_recipe.ipynb #1eb492d5
 class Recipe(TrainingOptions):
     """One kind of experiment. A subclass with a `name` is registered under it."""
 
     name: ClassVar[str]
+    trained_class: ClassVar[type | str] = "dltoolkit.recipes.trained:Trained"
+    _builder: ClassVar[str | None] = None
     _on_command_line: ClassVar[bool] = True
+    _half_precisions: ClassVar[tuple[str, ...]] = ()  # those that a GPU may be given unasked
     _usual: ClassVar[tuple[str, ...]] = ("model", "image_size", "epochs", "batch_size", "lr")  # first in the form
 
     batch_size: Count | None = Field(None, description="Samples in each step, over all processes together.")
@@ -81,58 +106,89 @@ class Recipe(TrainingOptions):
         kind: Any = cls if hasattr(cls, "name") else recipe_named(str(named))
         if named not in (None, kind.name):
             raise InputError(f"{path} is for the recipe {named!r}, not {kind.name!r}.")
-        options |= (dict.fromkeys(["epochs", "steps"]) if changes.keys() & {"epochs", "steps"} else {}) | changes
+        if "epochs" in changes or "steps" in changes:  # a new length replaces the old, in either unit
+            options |= {"epochs": None, "steps": None}
+        options |= changes
         if missing := [name for name, value in options.items() if is_placeholder(value)]:
             raise InputError(f"In {path}, {' and '.join(missing)} came from cells. Give each to from_file again.")
         return kind(**options)
 
     def _objects(self) -> dict[str, Any]:
-        """The options that JSON cannot hold, and this class itself unless it is built in."""
-        own_class = {} if type(self).__module__ == BUILT_IN.get(self.name) else {_OWN_CLASS: type(self)}
-        return {name: value for name, value in self if not is_plain(value)} | own_class
+        """The options that JSON cannot hold, this class itself unless it is built in, and models added to timm."""
+        objects = {name: value for name, value in self if not is_plain(value)}
+        if isinstance(self, DataOptions):  # the manifest keeps what a DataFrame holds
+            objects = {name: value for name, value in objects.items() if not mark_for(value)}
+        if not is_built_in(type(self)):
+            objects[OWN_CLASS] = type(self)
+        if models := models_named_in(dict(self) | objects):
+            objects[TIMM_MODELS] = models
+        return objects
+
+    def _derived(self) -> set[str]:
+        """The options whose resolved values tell runs apart even if they were left out, as we did not pick them."""
+        is_built_on_ours = any(is_built_in(kind) for kind in type(self).__mro__)
+        return set() if is_built_on_ours else set(type(self).model_fields)
+
+    def _unused(self) -> list[str]:
+        """The options for which nothing should be picked."""
+        return []
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
         super().__pydantic_init_subclass__(**kwargs)
-        if isinstance(vars(cls).get("name"), str):
+        if is_built_in(cls):
+            document(cls)  # a user's class is left as it was written, as it is compared
+        elif isinstance(vars(cls).get("name"), str):
             _REGISTERED[cls.name] = cls
-            if cls.__module__ == BUILT_IN.get(cls.name):  # a user's class is left as it was written, as it is compared
-                document(cls)
 
     def plan(self) -> "Plan":
         """Check the inputs and resolve every option."""
-        return Plan(self)
+        builder = _builder_of(self)
+        if builder is None:
+            return Plan(self)
+        plan = builder.plan(self)
+        for warning in plan.facts["warnings"]:
+            warnings.warn(warning, stacklevel=4)
+        return plan
 
     def build_task(self, plan: "Plan", fresh: bool) -> "Task":
         """The task. Unless it is `fresh`, a checkpoint will replace its weights, so none need be fetched."""
+        if builder := _builder_of(self):
+            return builder.task(self, plan, fresh)
         raise NotImplementedError(f"{type(self).__name__} needs a build_task(plan, fresh).")
 
-    def _start(self, task: "Task") -> "Loaded | None":
-        from dltoolkit.training.warm_start import warm_start
-        from dltoolkit.training.weight_files import starting_weights
+    def _start(self, task: "Task") -> "WarmStart | None":
+        """Load `init_from`, if it is set, into a new task."""
+        from dltoolkit.training.warm_start import starting_weights, warm_start
 
-        return warm_start(task, *starting_weights(self.init_from), self.init_only) if self.init_from else None
+        if not self.init_from:
+            return None
+        builder = _builder_of(self)
+        if builder and builder.start:
+            return builder.start(self, task)
+        return warm_start(task, starting_weights(self.init_from), self.init_only)
 
     def build_batches(self, plan: "Plan", split: str, training: bool) -> "Batches | None":
         """The batches of `split`, for training or for evaluation; None if there is no such split."""
+        if builder := _builder_of(self):
+            return builder.batches(self, plan, split, training) if split in plan.manifest else None
         raise NotImplementedError(f"{type(self).__name__} needs a build_batches(plan, split, training).")
 
     def _with_other_data(self, plan: "Plan", split: str, data: Any, data_root: str | None) -> "Plan":
         """A copy of `plan` in which `split` comes from elsewhere."""
+        if builder := _builder_of(self):
+            return builder.other_data(self, plan, split, data, data_root)
         raise InputError(f"A {self.name} run can only be evaluated on its own data.")
 
-    @classmethod
-    def _trained_class(cls) -> type["Trained"]:
-        """What `dl.load` returns for a run of this recipe."""
-        from dltoolkit.recipes.trained import Trained
 
-        return Trained
+def _builder_of(recipe: Recipe) -> Builder | None:
+    return pkgutil.resolve_name(recipe._builder) if recipe._builder else None
 
-# %% ../../nbs/api/recipes/01_recipe.ipynb #d45f8854
+# %% ../../nbs/api/recipes/01_recipe.ipynb #0197f3d9
 def recipe_named(name: str) -> type[Recipe]:
     """A built-in recipe, or one that was defined in this process."""
     if name in BUILT_IN:
-        importlib.import_module(BUILT_IN[name])
+        return pkgutil.resolve_name(BUILT_IN[name])
     if name not in _REGISTERED:
         raise InputError(f"There is no recipe {name!r} in this process. {suggestion(name, recipe_names())}")
     return _REGISTERED[name]
@@ -142,49 +198,69 @@ def recipe_names() -> list[str]:
     """The names that `recipe_named` knows."""
     return list(dict.fromkeys([*BUILT_IN, *_REGISTERED]))
 
-# %% ../../nbs/api/recipes/01_recipe.ipynb #2a9573da
+# %% ../../nbs/api/recipes/01_recipe.ipynb #cde4229f
+def as_stored(value: Any) -> Any:
+    """An option's value as `config.json` holds it."""
+    return json.loads(json.dumps(value)) if is_plain(value) else placeholder(value)
+
+
+def default_options(kind: type[Recipe]) -> dict[str, Any]:
+    """The defaults of a recipe's options, as they are stored."""
+    optional = {name: declared for name, declared in kind.model_fields.items() if not declared.is_required()}
+    return {name: as_stored(declared.default) for name, declared in optional.items()}
+
+
+def with_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    """A run's `config`, with every option that its recipe has today. An empty one stays empty."""
+    if not config:
+        return config
+    kind = recipe_named(config["recipe"]) if config["recipe"] in BUILT_IN else Recipe
+    return config | {"options": default_options(kind) | stored_options(config)}
+
+
+def _with_new_options(kind: type[Recipe]) -> type[Recipe]:
+    added: dict[str, Any] = {}
+    for base in reversed(kind.__mro__):
+        for name, declared in getattr(base, "model_fields", {}).items():
+            if name not in kind.model_fields:
+                added[name] = declared.annotation, declared
+    return create_model(kind.__name__, __base__=kind, __module__=kind.__module__, **added) if added else kind
+
+# %% ../../nbs/api/recipes/01_recipe.ipynb #0430807e
 @dataclass(frozen=True)
-class Plan:
+class Plan(Generic[Facts]):
     """A resolved `recipe`, the `facts` learnt from its data, a `manifest` of that data, and `notes` for the user.
 
     `inputs` are runs or files that it builds on, by option. The run keeps copies, and its own plan names those.
     """
 
     recipe: Recipe
-    facts: dict[str, Any] = field(default_factory=dict)
+    facts: Facts = field(default_factory=dict)  # type: ignore[assignment]
     manifest: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     inputs: dict[str, Path] = field(default_factory=dict)
 
     def _config(self) -> dict[str, Any]:
         """This plan's part of `config.json`."""
-        options = {
-            name: json.loads(json.dumps(value)) if is_plain(value) else placeholder(value)
-            for name, value in self.recipe
-        }
+        options = {name: as_stored(value) for name, value in self.recipe}
         return {"recipe": self.recipe.name, "options": options, **self.facts, "notes": self.notes}
 
     @classmethod
     def _read(cls, folder: Path, **known: Any) -> Self:
         """The plan of the run in `folder`. Its pickle is opened only for objects that are not `known` already."""
         config = read_config(folder)
-        options = config.pop("options")
+        options = stored_options(config)
+        del config["options"]
         options |= {name: value for name, value in known.items() if name in options}
         missing = [name for name, value in options.items() if is_placeholder(value)]
-        objects = unpack(folder / "code") if missing or _OWN_CLASS in config.get("code", {}) else {}
-        kind = objects.get(_OWN_CLASS) or recipe_named(config["recipe"])
+        absent = config.get("code", {}).keys() - known.keys()
+        has_models = TIMM_MODELS in absent and "model" not in known and (folder / "code" / PICKLE).exists()
+        stored = unpack(folder / "code") if missing or has_models or OWN_CLASS in absent else {}
+        objects = stored | known
+        if TIMM_MODELS in objects:
+            register(objects[TIMM_MODELS])
+        kind = _with_new_options(objects[OWN_CLASS]) if OWN_CLASS in objects else recipe_named(config["recipe"])
         options |= {name: objects[name] for name in missing}
         recipe = kind(**{name: value for name, value in options.items() if name in kind.model_fields})
         notes = config.pop("notes", [])
-        return cls(recipe, config, read_json(folder / MANIFEST), notes, kept_inputs(folder))
-
-# %% ../../nbs/api/recipes/01_recipe.ipynb #a9ca3b5b
-def without_frames(objects: dict[str, Any]) -> dict[str, Any]:
-    """The manifest keeps what a DataFrame holds, so the run needs no pickle of it."""
-    frame = getattr(sys.modules.get("pandas"), "DataFrame", ())
-    return {name: value for name, value in objects.items() if not isinstance(value, frame)}
-
-
-def picked_note(picked: dict[str, Any]) -> list[str]:
-    """A plan's note on the options that it `picked`, if there are any."""
-    return [f"Picked {', '.join(f'{name}={value!r}' for name, value in picked.items())}."] if picked else []
+        return cls(recipe, cast(Facts, config), read_json(folder / MANIFEST), notes, kept_inputs(folder))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/reports/02_plots.ipynb #f6dbe277
+# %% ../../nbs/api/reports/02_plots.ipynb #28108e00
 import math
 from collections.abc import Mapping, Sequence
 
@@ -17,14 +17,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from dltoolkit.reports.text import for_plot
-from dltoolkit.runs.curves import Picture
+from dltoolkit.runs.curves import NotebookFigure
 
 _MOST_NAMES = 40
 _SPLIT_COLOURS = {"train": "#3b7dd8", "val": "#e8710a", "test": "#5f6368", "extra": "#8ab4f8"}
 
 
 def _figure(width: float, height: float) -> Figure:
-    return Picture(figsize=(width, height), dpi=100, facecolor="white", layout="constrained")
+    return NotebookFigure(figsize=(width, height), dpi=100, facecolor="white", layout="constrained")
 
 # %% ../../nbs/api/reports/02_plots.ipynb #e9baad0c
 def image_grid(images: Sequence[Tensor], captions: Sequence[Sequence[str]], columns: int = 6) -> Figure:
@@ -51,12 +51,13 @@ def _viewable(image: Tensor) -> np.ndarray:
         values = functional.avg_pool2d(values, factor, ceil_mode=True)
     return (values if len(values) == 3 else values[:1].expand(3, -1, -1)).permute(1, 2, 0).clamp(0, 1).numpy()
 
-# %% ../../nbs/api/reports/02_plots.ipynb #28898db6
+# %% ../../nbs/api/reports/02_plots.ipynb #da8dca3a
 def class_bars(counts: Mapping[str, Mapping[str, int]]) -> Figure:
     """A bar for each class, from the `counts` of each split."""
     names = sorted(counts["train"], key=lambda name: -sum(split[name] for split in counts.values()))
     shown = names if len(names) <= _MOST_NAMES else names[: _MOST_NAMES // 2] + names[-_MOST_NAMES // 2 :]
-    figure, left = _figure(9, 0.9 + 0.24 * len(shown)), np.zeros(len(shown), int)
+    figure = _figure(9, 0.9 + 0.24 * len(shown))
+    left = np.zeros(len(shown), int)
     axes = figure.subplots()
     for split, by_class in counts.items():
         widths = np.array([by_class[name] for name in shown])
@@ -70,7 +71,7 @@ def class_bars(counts: Mapping[str, Mapping[str, int]]) -> Figure:
     figure.legend(loc="outside right upper", frameon=False, fontsize=9)
     return figure
 
-# %% ../../nbs/api/reports/02_plots.ipynb #8bed6f76
+# %% ../../nbs/api/reports/02_plots.ipynb #ce7e86e6
 def count_matrix(counts: np.ndarray, shares: np.ndarray, rows: Sequence[str], columns: Sequence[str]) -> Figure:
     """`counts` as a grid, shaded by `shares`."""
     is_small = max(counts.shape) <= _MOST_NAMES
@@ -90,26 +91,30 @@ def count_matrix(counts: np.ndarray, shares: np.ndarray, rows: Sequence[str], co
             ha="right" if slant else "center",
             rotation_mode="anchor",
         )
-    for row, column in zip(*counts.nonzero(), strict=True) if is_small else ():
-        colour = "white" if shares[row, column] > 0.55 else "black"
-        axes.text(
-            column,
-            row,
-            f"{counts[row, column]:,}",
-            ha="center",
-            va="center",
-            color=colour,
-            fontsize=8 if len(columns) < 20 else 6,
-        )
+    if is_small:
+        for row, column in zip(*counts.nonzero(), strict=True):
+            colour = "white" if shares[row, column] > 0.55 else "black"
+            axes.text(
+                column,
+                row,
+                f"{counts[row, column]:,}",
+                ha="center",
+                va="center",
+                color=colour,
+                fontsize=8 if len(columns) < 20 else 6,
+            )
     return figure
 
-# %% ../../nbs/api/reports/02_plots.ipynb #6f8100b8
+# %% ../../nbs/api/reports/02_plots.ipynb #8af6e58c
 def label_curves(
     curves: Sequence[tuple[str, float, np.ndarray, np.ndarray]], across: str, up: str, title: str, steps: bool
 ) -> Figure:
     """A curve for each (name, score, x, y), with its score in the legend. One whose score is NaN is only named."""
-    figure, lines, names = _figure(7.4, 4.4), [], []
-    axes, colours = figure.subplots(), colormaps["tab10" if len(curves) <= 10 else "tab20"]
+    figure = _figure(7.4, 4.4)
+    lines = []
+    names = []
+    axes = figure.subplots()
+    colours = colormaps["tab10" if len(curves) <= 10 else "tab20"]
     for number, (name, score, xs, ys) in enumerate(curves):
         colour = "none" if math.isnan(score) else colours(number % colours.N)
         lines += axes.plot(xs, ys, color=colour, linewidth=1.5, drawstyle="steps-post" if steps else "default")

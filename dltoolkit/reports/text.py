@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/reports/01_text.ipynb #72493242
+# %% ../../nbs/api/reports/01_text.ipynb #b592124b
 import base64
 import html
 import re
@@ -49,6 +49,11 @@ def image_html(png: bytes, about: str, is_chart: bool = True, style: str = "") -
     source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
     kind = "dlt-chart" if is_chart else "dlt-photo"
     return Markup(f'<img class="{kind}" style="max-width:100%;{style}" alt="{html.escape(about)}" src="{source}">')
+
+
+def notice_html(text: str) -> Markup:
+    """`text` beside an amber stripe."""
+    return Markup(f'<div style="border-left:3px solid #c98a00;padding:2px 8px">{as_text(text)}</div>')
 
 
 def pre_html(text: str, height: str = "340px", from_end: bool = False, selects_all: bool = False) -> Markup:

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Result', 'Progress', 'Objective', 'Task']
 
-# %% ../../nbs/api/training/01_task.ipynb #ceba2910
+# %% ../../nbs/api/training/01_task.ipynb #4edfd0fd
+import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from dltoolkit.data.batches import Batch
-from dltoolkit.metrics.meter import Meter
+from dltoolkit.metrics.meters import Meter
 
 Conclusion = Callable[[Callable[[], None], Callable[[], None]], dict[str, Any]]
 
@@ -56,7 +57,7 @@ class Task(nn.Module):
     """One kind of learning. Keep the network in `self.model`: checkpoints store it under its plain keys."""
 
     monitor = "loss"  # the validation score that picks the best checkpoint
-    higher_is_better = False
+    higher_is_better = False  # if a subclass does not set it, it follows from the name of its `monitor`
     higher_is_better_for: Mapping[str, bool] = {}  # its other scores, which may then be monitored by name alone
     kept_outputs: tuple[str, ...] = ()  # outputs of which an evaluation keeps every sample's value
     previews_of_data: tuple[str, ...] = ()  # previews that show the user's own images, which trackers do not get
@@ -131,3 +132,22 @@ def as_result(returned: Result | Tensor, batch: Batch) -> Result:
     # One weight for each sample lines up with the first axis, not the last.
     weights = result.weights.view(-1, *[1] * (losses.ndim - 1)) if result.weights.ndim == 1 else result.weights
     return Result(losses, weights.detach().expand_as(losses), result.outputs)
+
+# %% ../../nbs/api/training/01_task.ipynb #71174f69
+class _PartialModule(nn.Module):
+    def __init__(self, partial: functools.partial[Any]) -> None:
+        super().__init__()
+        self.partial = partial
+        for key, value in [*enumerate(partial.args), *partial.keywords.items()]:
+            if isinstance(value, Tensor):
+                self.register_buffer(f"held_{key}", value.detach().clone(), persistent=False)
+
+    def forward(self, *args: Any, **keywords: Any) -> Any:
+        first = [getattr(self, f"held_{key}", value) for key, value in enumerate(self.partial.args)]
+        named = {key: getattr(self, f"held_{key}", value) for key, value in self.partial.keywords.items()}
+        return self.partial.func(*first, *args, **named | keywords)
+
+
+def movable(loss: Any) -> Any:
+    """`loss`, in a form whose tensors follow its task to a device."""
+    return _PartialModule(loss) if isinstance(loss, functools.partial) else loss

@@ -5,23 +5,52 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/usercode/02_fingerprint.ipynb #17d2044d
+# %% ../../nbs/api/usercode/02_fingerprint.ipynb #851f3c38
 import hashlib
 import sys
+from collections.abc import Callable, Iterable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from dltoolkit.usercode.parts import ATOMS, is_array, walk
+from dltoolkit.moved import first_module
+from dltoolkit.usercode.parts import ATOMS, Again, Parts, is_array, objects_in, parts_of, pickled_parts, walk
 
-# %% ../../nbs/api/usercode/02_fingerprint.ipynb #cb33b0a9
-def fingerprint(thing: object) -> str:
+VERSION = 2  # raise this when the same objects would get another fingerprint
+# albumentations keeps generators, which the loader seeds, and the draws of its last call.
+_ALBUMENTATIONS_STATE = (".random_generator", ".py_random", ".params")
+
+# %% ../../nbs/api/usercode/02_fingerprint.ipynb #03ff8d03
+def fingerprint(thing: object, parts: Callable[[Any], Parts] | None = None) -> str:
     """A short digest of `thing` and all that it uses."""
+    return _digest(walk(thing, parts or lasting_parts), _portable_outline)
+
+
+def lasting_parts(thing: Any) -> Parts:
+    """The parts of `thing`, without those that change each time it is made or called."""
+    is_augmentation = any(kind.__module__.startswith("albumentations.") for kind in type(thing).__mro__)
+    return (pair for pair in parts_of(thing) if not (is_augmentation and pair[0] in _ALBUMENTATIONS_STATE))
+
+
+def first_fingerprint(thing: object) -> str:
+    """The digest that the first release stored. It is still right for weights, and for plain functions."""
+    return _digest((pair for pair in walk(thing, pickled_parts) if not isinstance(pair[1], Again)), _outline)
+
+
+def _digest(parts: Iterable[tuple[str, Any]], outline: Callable[[Any], Any]) -> str:
     digest = hashlib.blake2b(digest_size=8)
-    for label, part in walk(thing):
-        digest.update(ascii((label, _outline(part))).encode())
-        if is_array(part) and not _is_parameter(part):
+    for label, part in parts:
+        digest.update(ascii((label, outline(part))).encode())
+        if is_array(part) and not is_trainable(part):
             digest.update(_raw_bytes(part))
     return digest.hexdigest()
+
+
+def _portable_outline(part: Any) -> Any:
+    if isinstance(part, Again):
+        return "again", part.number
+    if isinstance(part, FunctionType | type) and str(part.__module__).startswith("dltoolkit."):
+        return "dltoolkit", part.__qualname__
+    return _outline(part)
 
 
 def _outline(part: Any) -> Any:
@@ -32,14 +61,19 @@ def _outline(part: Any) -> Any:
     if isinstance(part, frozenset):
         return sorted(map(repr, part))
     if isinstance(part, FunctionType | type | ModuleType):
-        return getattr(part, "__module__", None), getattr(part, "__qualname__", part.__name__)
+        module = getattr(part, "__module__", None)
+        name = getattr(part, "__qualname__", part.__name__)
+        return module and first_module(module, name), name
     if is_array(part):
         return str(part.dtype), None if "Uninitialized" in type(part).__name__ else tuple(part.shape)
     is_constant = type(part) is tuple and all(isinstance(item, ATOMS) for item in part)
     return part if is_constant else (type(part).__name__, len(part) if type(part) in (list, tuple, dict) else None)
 
 
-def _is_parameter(array: object) -> bool:
+def is_trainable(array: object) -> bool:
+    """Whether `array` is a parameter that takes gradients, or a tensor that has no values yet."""
+    if not is_array(array):
+        return False
     kinds = {kind.__name__ for kind in type(array).__mro__}
     return "UninitializedBuffer" in kinds or ("Parameter" in kinds and getattr(array, "requires_grad", False))
 
@@ -49,3 +83,31 @@ def _raw_bytes(array: Any) -> Any:
         return array.tobytes()
     dense = array.detach().cpu().to_dense().contiguous()
     return dense.reshape(-1).view(sys.modules["torch"].uint8).numpy().data
+
+# %% ../../nbs/api/usercode/02_fingerprint.ipynb #d85de0de
+def starting_weights_of(trained: object) -> list[Any]:
+    """The parameters inside `trained` that training would start from."""
+    things = objects_in(trained)
+    torch = sys.modules["torch"]
+    fixed = [thing for thing in things if isinstance(thing, torch.nn.Module) and not thing.training]
+    for kind in things:
+        if isinstance(kind, type) and issubclass(kind, torch.nn.Module):
+            methods = [
+                part for label, part in parts_of(kind) if isinstance(part, FunctionType) and label != ".__init__"
+            ]
+            fixed += [part for method in methods for _, part in parts_of(method) if isinstance(part, torch.nn.Module)]
+    constants = {id(parameter) for module in fixed for parameter in module.parameters()}
+    return [thing for thing in things if is_trainable(thing) and id(thing) not in constants]
+
+
+def weights_fingerprint(things: Iterable[object]) -> str | None:
+    """A digest of the values of the trainable parameters among `things`; None if there are none."""
+    values = [
+        _raw_bytes(thing)
+        for thing in things
+        if is_trainable(thing) and "Uninitialized" not in type(thing).__name__ and not getattr(thing, "is_meta", False)
+    ]
+    digest = hashlib.blake2b(digest_size=8)
+    for value in values:
+        digest.update(value)
+    return digest.hexdigest() if values else None

@@ -5,30 +5,36 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/usercode/01_parts.ipynb #98908281
+# %% ../../nbs/api/usercode/01_parts.ipynb #c5190041
 import contextlib
 import copyreg
 import dis
+import functools
+import inspect
+import random
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 ATOMS = (type(None), bool, int, float, complex, str, bytes)
+CACHED: Any = type(functools.cache(len))  # what lru_cache makes of a function has no public name
+Parts = Iterator[tuple[str, Any]]
 _BOOKKEEPING = {"__dict__", "__weakref__", "__module__", "__doc__", "__slotnames__", "__firstlineno__", "_abc_impl"}
 
 # %% ../../nbs/api/usercode/01_parts.ipynb #cf45ee7a
-def travels_by_value(thing: object) -> bool:
+def travels_by_value(thing: Any) -> bool:
     """Whether `thing` is a function or class that another process cannot import."""
-    if not isinstance(thing, FunctionType | type) or thing.__module__ == "builtins":
+    if not isinstance(thing, (FunctionType, type, CACHED)) or thing.__module__ == "builtins":
         return False
     found: Any = sys.modules.get(thing.__module__) if thing.__module__ != "__main__" else None
     for name in thing.__qualname__.split("."):
         found = getattr(found, name, None)
     return found is not thing
 
-# %% ../../nbs/api/usercode/01_parts.ipynb #b42bde54
-def parts_of(thing: Any) -> Iterator[tuple[str, Any]]:
+# %% ../../nbs/api/usercode/01_parts.ipynb #b8f935bb
+def pickled_parts(thing: Any) -> Parts:
     """The objects directly inside `thing`, each with a label that says where."""
     if isinstance(thing, (*ATOMS, ModuleType, CodeType)) or is_array(thing):
         return
@@ -50,12 +56,33 @@ def parts_of(thing: Any) -> Iterator[tuple[str, Any]]:
 
 def is_array(thing: object) -> bool:
     """Whether `thing` is a tensor, or a NumPy array of numbers."""
-    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    torch = sys.modules.get("torch")
+    numpy = sys.modules.get("numpy")
     is_numbers = numpy is not None and isinstance(thing, numpy.ndarray) and not thing.dtype.hasobject
     return is_numbers or (torch is not None and isinstance(thing, torch.Tensor))
 
 
-def _function_parts(function: FunctionType) -> Iterator[tuple[str, Any]]:
+def is_plain(value: object) -> bool:
+    """Whether JSON can hold `value`."""
+    if type(value) is dict:
+        return all(isinstance(key, str) and is_plain(item) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return all(map(is_plain, value))
+    return type(value) in (type(None), bool, int, float, str)
+
+
+def is_generator(thing: object) -> bool:
+    """Whether `thing` is a random generator of Python, NumPy or torch."""
+    torch = sys.modules.get("torch")
+    numpy = sys.modules.get("numpy.random")
+    return (
+        type(thing) is random.Random
+        or (numpy is not None and isinstance(thing, numpy.Generator | numpy.RandomState))
+        or (torch is not None and isinstance(thing, torch.Generator))
+    )
+
+
+def _function_parts(function: FunctionType) -> Parts:
     yield from [
         ("", function.__code__),
         (" → a default", function.__defaults__),
@@ -76,14 +103,14 @@ def names_used(code: CodeType, *operations: str) -> list[str]:
     return sorted(own.union(*inner))
 
 
-def _class_parts(kind: type) -> Iterator[tuple[str, Any]]:
+def _class_parts(kind: type) -> Parts:
     yield from ((f" → {base.__name__}", base) for base in kind.__bases__)
     for name, value in vars(kind).items():
         if name not in _BOOKKEEPING and not name.startswith("__pydantic"):
             yield f".{name}", value
 
 
-def _object_parts(thing: object) -> Iterator[tuple[str, Any]]:
+def _object_parts(thing: object) -> Parts:
     yield f" → {type(thing).__name__}", type(thing)
     try:
         reducer: Any = copyreg.dispatch_table.get(type(thing))
@@ -96,19 +123,65 @@ def _object_parts(thing: object) -> Iterator[tuple[str, Any]]:
         else:
             yield "", list(piece) if isinstance(piece, Iterator) else piece
 
-# %% ../../nbs/api/usercode/01_parts.ipynb #e70f460d
-def walk(root: object) -> Iterator[tuple[str, Any]]:
+# %% ../../nbs/api/usercode/01_parts.ipynb #97bbce6c
+def parts_of(thing: Any) -> Parts:
+    """The objects directly inside `thing` that decide what it does."""
+    if isinstance(thing, functools.cached_property):
+        yield "", thing.func
+    elif not travels_by_value(thing):
+        yield from pickled_parts(thing)
+    elif isinstance(thing, CACHED):
+        yield "", thing.__wrapped__
+    elif hasattr(thing, "__pydantic_fields__"):
+        yield from _model_parts(thing)
+    else:
+        yield from pickled_parts(thing)
+        if isinstance(thing, FunctionType):
+            yield from ((f".{name}", value) for name, value in vars(thing).items() if not name.startswith("__"))
+
+
+def _model_parts(kind: Any) -> Parts:
+    for label, part in sorted(_class_parts(kind), key=lambda pair: pair[0]):
+        is_users = isinstance(part, FunctionType) and not part.__module__.startswith("pydantic")
+        if is_users or not label.startswith((".__", ".model_")):
+            yield label, part
+    for name, field in kind.model_fields.items():
+        if name in inspect.get_annotations(kind):
+            yield f".{name}", (field.default, field.default_factory)
+
+# %% ../../nbs/api/usercode/01_parts.ipynb #38f409a6
+@dataclass(frozen=True)
+class Again:
+    """Stands for the object that a walk opened as its `number`."""
+
+    number: int
+
+
+def walk(root: object, parts: Callable[[Any], Parts] = parts_of) -> Parts:
     """`root` and all that is inside it, in an order that depends only on what they hold."""
-    stack, seen = [("", root)], {}
+    stack = [("", root)]
+    seen = dict[int, tuple[Again, Any]]()
     while stack:
         label, thing = stack.pop()
         if isinstance(thing, ATOMS):
             yield label, thing
         elif id(thing) not in seen:
             if type(thing) is not tuple:  # whether equal tuples are one object is up to the compiler
-                seen[id(thing)] = thing  # kept alive, so that its id is not reused
+                seen[id(thing)] = Again(len(seen)), thing  # kept alive, so that its id is not reused
             yield label, thing
-            parts = list(parts_of(thing))
+            inside = list(parts(thing))
             if isinstance(thing, set | frozenset):
-                parts = sorted((("", part) for _, part in parts), key=repr)
-            stack += reversed(parts)
+                inside = sorted((("", part) for _, part in inside), key=repr)
+            stack += reversed(inside)
+        elif not (isinstance(thing, type) and label == f" → {thing.__name__}"):  # that label says it all
+            yield label, seen[id(thing)][0]
+
+
+def objects_in(root: object, parts: Callable[[Any], Parts] = parts_of) -> list[Any]:
+    """What `walk` meets, without numbers and text. Long lists of those cost next to nothing."""
+
+    def without_atoms(thing: Any) -> Parts:
+        if type(thing) not in (list, tuple) or not set(map(type, thing)).issubset(ATOMS):
+            yield from parts(thing)
+
+    return [thing for _, thing in walk(root, without_atoms) if not isinstance(thing, (*ATOMS, Again))]

@@ -5,19 +5,26 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/usercode/03_sources.ipynb #7d1cacfc
-import ast
+# %% ../../nbs/api/usercode/03_sources.ipynb #9f310504
+import dis
+import functools
+import importlib.machinery
+import importlib.metadata
 import importlib.util
+import itertools
 import linecache
+import os
+import re
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
 
-from dltoolkit.usercode.parts import names_used, travels_by_value
+from dltoolkit.usercode.parts import CACHED, parts_of, travels_by_value
 
 # %% ../../nbs/api/usercode/03_sources.ipynb #cbca9bbb
 def cell_sources(things: Iterable[object]) -> dict[str, str]:
@@ -47,11 +54,32 @@ def _is_from_a_cell(value: object) -> bool:
 def _text(filename: str) -> str:
     return "".join(linecache.getlines(filename))
 
-# %% ../../nbs/api/usercode/03_sources.ipynb #94892784
+# %% ../../nbs/api/usercode/03_sources.ipynb #2ead8cd3
 def _is_installed(path: Path) -> bool:
     homes = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     homes.append(str(Path(str(sys.modules["dltoolkit"].__file__)).parent))
     return "site-packages" in path.parts or any(path.resolve().is_relative_to(Path(home).resolve()) for home in homes)
+
+
+@functools.lru_cache(maxsize=64)
+def _distributed(entry: Path, listing: tuple[str, ...]) -> set[str]:
+    names = {name.partition("-")[0] for name in listing}
+    for name in listing:
+        files = importlib.metadata.Distribution.at(entry / name).files or []
+        names |= {file.parts[0].removesuffix(".py") for file in files}
+    return names
+
+
+def _is_library(place: Path) -> bool:
+    """Whether the top-level package or module at `place` is someone else's."""
+    entry = place.parent
+    if place.stem in _distributed(entry, tuple(info.name for info in entry.glob("*.dist-info"))):
+        return True
+    on_path = {Path(each).absolute() for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each}
+    if entry not in on_path - {Path.cwd()}:
+        return False
+    suffixes = tuple(importlib.machinery.EXTENSION_SUFFIXES)
+    return any(name.endswith(suffixes) for _, _, names in os.walk(place) for name in names)
 
 
 def local_file(module: str) -> Path | None:
@@ -65,54 +93,82 @@ def local_file(module: str) -> Path | None:
         return None
     folders = [Path(folder, *rest) for folder in spec.submodule_search_locations or []]
     files = [folder / "__init__.py" for folder in folders] + [folder.with_suffix(".py") for folder in folders if rest]
-    files += [Path(spec.origin)] if spec.origin and not rest else []
-    return next(
-        (file.absolute() for file in files if file.suffix == ".py" and file.is_file() and not _is_installed(file)), None
-    )
+    if spec.origin and not rest:
+        files.append(Path(spec.origin))
+    for file in map(Path.absolute, files):
+        if file.suffix == ".py" and file.is_file() and not _is_installed(file):
+            place = [file, *file.parents][len(rest) + (file.name == "__init__.py")]
+            return None if _is_library(place) else file
+    return None
 
-# %% ../../nbs/api/usercode/03_sources.ipynb #0b46ccad
-def local_modules(things: Iterable[object]) -> dict[str, Path]:
-    """The source files of the local modules that `things` need, by module name."""
+# %% ../../nbs/api/usercode/03_sources.ipynb #db986b71
+def local_modules(things: Iterable[object], words: Callable[[], set[str]] = set) -> dict[str, Path]:
+    """The source files of the local modules that `things` need, by name. `import_module` may get any of `words`."""
     wanted: set[str] = set()
     for thing in things:
         if isinstance(thing, ModuleType):
-            wanted |= (
-                {name for name in list(sys.modules) if f"{name}.".startswith(f"{thing.__name__}.")}
-                if local_file(thing.__name__)
-                else set()
-            )
-        elif isinstance(thing, FunctionType | type):
-            wanted.add(thing.__module__ or "")
+            wanted |= _with_submodules(thing.__name__)
+        elif isinstance(thing, (FunctionType, type, CACHED)):
+            wanted.add(getattr(thing, "__module__", None) or "")
             if isinstance(thing, FunctionType) and travels_by_value(thing):
-                wanted.update(names_used(thing.__code__, "IMPORT_NAME"))
+                wanted |= _imports(thing.__code__, thing.__globals__.get("__package__") or "", words)
     found: dict[str, Path | None] = {}
     while wanted := wanted - found.keys():
         name = wanted.pop()
         found[name] = file = local_file(name)
         if file:
-            wanted |= {name.rpartition(".")[0], *_imports(name, file)}
+            parent = name.rpartition(".")[0]
+            wanted.add(parent)
+            with suppress(SyntaxError, ValueError):  # importing it will say so, with a traceback
+                code = compile(file.read_bytes(), str(file), "exec", dont_inherit=True)
+                wanted |= _imports(code, name if file.name == "__init__.py" else parent, words)
     return {name: file for name, file in sorted(found.items()) if file}
 
 
-def _imports(module: str, file: Path) -> set[str]:
-    package, names = module if file.name == "__init__.py" else module.rpartition(".")[0], set()
-    with suppress(SyntaxError, ImportError):  # importing it will say so, with a traceback
-        for node in ast.walk(ast.parse(file.read_bytes())):
-            if isinstance(node, ast.Import):
-                names |= {alias.name for alias in node.names}
-            elif isinstance(node, ast.ImportFrom):
-                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-                names |= {base, *(f"{base}.{alias.name}" for alias in node.names)}
-    return names
+def words_in(holders: Iterable[Any]) -> set[str]:
+    """The short texts that `holders` hold directly, or in their code. Any of them may name a module or a model."""
+    words = set()
+    for holder in holders:
+        if isinstance(holder, CodeType):
+            values: Iterable[Any] = [constant for code in code_in(holder) for constant in code.co_consts]
+        else:
+            values = [part for _, part in itertools.islice(parts_of(holder), 200)]  # not a data set's file names
+        words |= {value for value in values if isinstance(value, str) and re.fullmatch(r"[\w.]{1,100}", value)}
+    return words
 
-# %% ../../nbs/api/usercode/03_sources.ipynb #4b1ef928
-def stale_constants(module: str, file: Path) -> list[str]:
-    """The constants of `module` whose values in this process are not those in `file`."""
-    live, stale = getattr(sys.modules.get(module), "__dict__", {}), {}
-    with suppress(SyntaxError):
-        for node in ast.parse(file.read_bytes()).body:
-            for target in node.targets if isinstance(node, ast.Assign) else []:
-                if isinstance(target, ast.Name) and isinstance(value := live.get(target.id), int | float | str):
-                    written = getattr(node, "value", None)
-                    stale[f"{module}.{target.id}"] = isinstance(written, ast.Constant) and written.value != value
-    return [name for name, is_stale in stale.items() if is_stale]
+
+def _with_submodules(module: str) -> set[str]:
+    return (
+        {module} | {name for name in list(sys.modules) if name.startswith(f"{module}.")} if _is_local(module) else set()
+    )
+
+
+def _is_local(module: str) -> bool:
+    """Whether `module` has a local file, or is a folder of them with no `__init__.py`."""
+    folders = getattr(sys.modules.get(module), "__dict__", {}).get("__path__", [])
+    return bool(local_file(module)) or any(not _is_installed(Path(folder)) for folder in folders)
+
+
+def code_in(code: CodeType) -> Iterator[CodeType]:
+    """`code`, and that of every function and class inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from code_in(constant)
+
+
+def _imports(whole: CodeType, package: str, words: Callable[[], set[str]]) -> set[str]:
+    names = set()
+    for code in code_in(whole):
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opname == "IMPORT_NAME":  # the two steps before it load its other arguments
+                with suppress(ImportError):
+                    base = importlib.util.resolve_name("." * level.argval + step.argval, package)
+                    names |= {base, *(f"{base}.{member}" for member in members.argval or ())}
+        if {"import_module", "__import__"} & {*code.co_names, *code.co_freevars}:
+            texts = words() | words_in([whole])
+            prefixes = [f"{package}.", *(text for text in texts if text.endswith("."))]
+            candidates = {prefix + text.strip(".") for prefix in ["", *prefixes] for text in texts}
+            names |= {name for name in candidates if all(map(str.isidentifier, name.split(".")))}
+    return names

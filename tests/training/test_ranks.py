@@ -1,0 +1,90 @@
+"""The trainer and the meters in one, two and three real processes."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import PROJECT, same_weights
+from sklearn import metrics as sk
+from tasks import network, points
+
+EXPERIMENTS = [
+    "Plain",
+    "Weighted",
+    "HeadByHead",
+    "Adversarial",
+    "fewer samples than ranks",
+    "micro-batches",
+    "clipping and EMA",
+    "mixup",
+    "padded",
+]
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    """For each world size, what each of its ranks saved."""
+    environment = os.environ | {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": str(PROJECT / "tests"),
+    }
+    found = {}
+    for size in (1, 2, 3):
+        folder, script = tmp_path_factory.mktemp("ranks"), Path(__file__).with_name("rank_script.py")
+        ranks = [
+            subprocess.Popen([sys.executable, script, str(rank), str(size), folder], env=environment)
+            for rank in range(size)
+        ]
+        try:
+            assert [process.wait(timeout=180) for process in ranks] == [0] * size
+        finally:
+            for process in ranks:
+                process.kill()
+        found[size] = [torch.load(folder / f"{rank}.pt") for rank in range(size)]
+    return found
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("count", [1, 7, 234])
+def test_each_sample_counts_once(results, size, count):
+    x, y = points(count)
+    logits = network()(x).detach()
+    for rank in results[size]:
+        scores, outputs = rank[count]["scores"], rank[count]["outputs"]
+        assert scores["n"] == count
+        assert scores["accuracy"] == sk.accuracy_score(y, logits.argmax(1))
+        assert scores["f1_weighted"] == pytest.approx(sk.f1_score(y, logits.argmax(1), average="weighted"))
+        assert scores["loss"] == pytest.approx(sk.log_loss(y, logits.double().softmax(1), labels=[0, 1, 2]), abs=1e-6)
+        assert torch.equal(outputs["target"], y) and torch.allclose(outputs["score"], logits, atol=1e-6)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("experiment", EXPERIMENTS)
+def test_more_processes_do_the_same_experiment(results, size, experiment):
+    alone, shared = results[1][0][experiment], results[size][0][experiment]
+    torch.testing.assert_close(shared["weights"], alone["weights"], atol=1e-5, rtol=0)
+    assert list(shared["rows"]) == list(alone["rows"]) == list(range(1, 21))
+    for step, row in alone["rows"].items():
+        assert shared["rows"][step] == pytest.approx(row, abs=1e-5, nan_ok=True)
+
+
+@pytest.mark.parametrize("experiment", [*EXPERIMENTS, "batch norm"])
+def test_ranks_end_with_equal_weights_and_buffers(results, experiment):
+    first, *others = (rank[experiment]["weights"] for rank in results[3])
+    assert all(same_weights(first, other) for other in others)
+
+
+def test_ranks_exchange_gradients_once_a_step_however_many_micro_batches(results):
+    assert results[2][0]["exchanges"] == results[3][0]["exchanges"] == 4
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_a_cut_at_the_first_a_middle_or_the_last_batch_of_an_epoch_changes_no_bit(results, size):
+    whole, *resumed = results[size][0]["resumes"]
+    for other in resumed:
+        assert (other["step"], other["selection"]) == (13, whole["selection"])
+        assert same_weights(other["model"], whole["model"]) and same_weights(other["ema"], whole["ema"])
