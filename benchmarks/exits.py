@@ -11,9 +11,9 @@ import timm
 import torch
 
 import dltoolkit as dl
+from dltoolkit.classification.exit_heads.task import ExitHeadsTask
 from dltoolkit.data import Batches
 from dltoolkit.models.exits import ViTWithExits
-from dltoolkit.training.refining import Refining
 
 # The model's arguments, the batch size, and the steps in a pass.
 WORKLOADS = {
@@ -26,7 +26,7 @@ def seconds(arguments: dict[str, int], batch_size: int, steps: int, head_by_head
     model = ViTWithExits(timm.create_model("vit_tiny_patch16_224", depth=12, num_classes=10, **arguments))
     count, side = batch_size * steps, arguments["img_size"]
     batches = Batches(torch.randn(count, 3, side, side), torch.arange(count) % 10, batch_size=batch_size)
-    task, epochs = Refining(model, "0123456789", head_by_head), 11 if head_by_head else 1
+    task, epochs = ExitHeadsTask(model, "0123456789", head_by_head), 11 if head_by_head else 1
     device = "cuda" if torch.cuda.is_available() else "cpu"
     trainer = dl.Trainer(task, batches, epochs=epochs, log_every=steps, device=device, observers=[])
     began = time.perf_counter()

@@ -1,14 +1,16 @@
 """Time dltoolkit beside its peers, in turns. Prints each entry's median, its ratio to ours, and its range."""
 
 import argparse
+import math
 import os
 import platform
 import tempfile
+import time
 from pathlib import Path
 
 import torch
 
-from dltoolkit.runs.files import write_json
+from dltoolkit.utils.files import write_json
 
 from . import accuracy, diffusion, epoch, launch, loader, loop, scores
 from .timing import Settings, as_text, measure
@@ -31,6 +33,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=GROUPS)
     parser.add_argument("--device", choices=USUAL, default="cpu")
     parser.add_argument("--rounds", type=int, help="in place of each workload's own number")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="after these, begin no further round")
     parser.add_argument("--data-root", help="where Fashion-MNIST is, or may be downloaded to")
     parser.add_argument("--photos", help="class folders of JPEG files; by default, some are made")
     parser.add_argument("--small", action="store_true", help="do little work, to check that the benchmark runs")
@@ -39,12 +42,16 @@ def main() -> None:
     processor = torch.cuda.get_device_name() if given.device == "cuda" else platform.machine()
     about = {"device": processor, "threads": torch.get_num_threads(), "torch": torch.__version__}
     results = []
+    deadline = time.monotonic() + 60 * given.minutes
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["DLTOOLKIT_CACHE"] = f"{scratch}/cache"
         settings = Settings(torch.device(given.device), Path(scratch), given.data_root, given.photos, given.small)
         for group in given.only or USUAL[given.device]:
             for workload in GROUPS[group](settings):
-                results.append(measure(workload, given.rounds))
+                if time.monotonic() > deadline:
+                    print(f"{workload.title}: left out for lack of time", flush=True)
+                    continue
+                results.append(measure(workload, given.rounds, deadline))
                 print(as_text(results[-1]), flush=True)
                 if given.json:
                     write_json(given.json, about | {"workloads": results})

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import dltoolkit as dl
 from dltoolkit.data.named import load_part
-from dltoolkit.models.convnet import ConvNet
+from dltoolkit.models.convnets import ConvNet
 
 from .epoch import SmallImages
 from .timing import OURS, Settings, Workload

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import dltoolkit as dl
 from dltoolkit.api.process import build_trainer
-from dltoolkit.training.scoring import evaluating
+from dltoolkit.training.evaluation import evaluating
 
 from .timing import OURS, Settings, Workload, seconds
 from .trainers import adamw

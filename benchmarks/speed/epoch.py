@@ -14,8 +14,8 @@ import dltoolkit as dl
 from dltoolkit.api.process import build_trainer
 from dltoolkit.data.named import load_part
 from dltoolkit.runs.devices import core_count
-from dltoolkit.training.allocator import keeping_memory
-from dltoolkit.training.world import kernel_choice
+from dltoolkit.utils.allocator import keeping_memory
+from dltoolkit.utils.distributed import deterministic
 
 from .timing import OURS, Settings, Workload, seconds
 from .trainers import plain, with_lightning
@@ -58,7 +58,7 @@ def _workload(title: str, images: Tensor, classes: Tensor, device: torch.device)
     def bare() -> float:
         inputs = (images.to(device) / 64 - 2).contiguous(memory_format=torch.channels_last)
         ready = list(zip(inputs.split(128), classes.to(device).split(128), strict=True))
-        with kernel_choice(deterministic=False), keeping_memory(device):
+        with deterministic(enabled=False), keeping_memory(device):
             return 1e6 * plain(make(True), ready, device, is_tuned=True) / count
 
     def peer(train: Callable[..., float], is_tuned: bool, workers: int) -> float:

@@ -14,8 +14,8 @@ from torchvision import datasets, transforms
 
 import dltoolkit as dl
 from dltoolkit.runs.devices import core_count
-from dltoolkit.runs.files import cache_folder
-from dltoolkit.training.allocator import keeping_memory
+from dltoolkit.utils.allocator import keeping_memory
+from dltoolkit.utils.files import cache_folder
 
 from .timing import OURS, Settings, Workload, seconds
 

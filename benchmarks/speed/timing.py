@@ -57,7 +57,7 @@ def _is_installed(entry: str) -> bool:
     return all(find_spec(module) for peer, module in PEERS.items() if peer in entry)
 
 
-def measure(workload: Workload, rounds: int | None) -> dict[str, Any]:
+def measure(workload: Workload, rounds: int | None, deadline: float) -> dict[str, Any]:
     """Medians, and their ratios to ours. Each round starts one entry later, so that drift favours none."""
     names = [name for name in workload.entries if _is_installed(name)]
     costs: dict[str, list[float]] = {name: [] for name in names}
@@ -66,6 +66,8 @@ def measure(workload: Workload, rounds: int | None) -> dict[str, Any]:
             gc.collect()
             costs[name].append(workload.entries[name]())
             print(f"  {name}: {costs[name][-1]:.4g}", file=sys.stderr, flush=True)
+        if time.monotonic() > deadline:
+            break
     medians = {name: statistics.median(each) for name, each in costs.items()}
     entries = {
         name: {"median": median, "ratio": median / medians[names[0]], "rounds": costs[name]}

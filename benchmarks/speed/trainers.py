@@ -5,7 +5,7 @@ import io
 import logging
 import tempfile
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,18 +15,31 @@ from torch.nn import functional
 from .timing import seconds
 
 Pairs = Iterable[tuple[Tensor, Tensor]]
+Optim = Callable[[nn.Module, bool], torch.optim.Optimizer]
+
+
+def groups_of(model: nn.Module) -> list[dict[str, Any]]:
+    """As in dltoolkit, biases and norms are spared from decay."""
+    decayed = [each for each in model.parameters() if each.ndim > 1]
+    spared = [each for each in model.parameters() if each.ndim <= 1]
+    return [{"params": decayed}, {"params": spared, "weight_decay": 0}]
 
 
 def adamw(model: nn.Module, is_tuned: bool, lr: float = 1e-3) -> torch.optim.Optimizer:
-    """The optimiser that dltoolkit makes, which spares biases and norms from decay."""
-    decayed, spared = ([each for each in model.parameters() if (each.ndim > 1) == decays] for decays in (True, False))
-    groups = [{"params": decayed}, {"params": spared, "weight_decay": 0}]
-    return torch.optim.AdamW(groups, lr=lr, weight_decay=0.05, fused=is_tuned or None)
+    """The AdamW that dltoolkit makes."""
+    return torch.optim.AdamW(groups_of(model), lr=lr, weight_decay=0.05, fused=is_tuned or None)
 
 
-def plain(model: nn.Module, batches: Pairs, device: torch.device, is_tuned: bool) -> float:
+def sgd(model: nn.Module, is_tuned: bool) -> torch.optim.Optimizer:
+    """The SGD that dltoolkit makes."""
+    return torch.optim.SGD(
+        groups_of(model), lr=0.05, momentum=0.9, nesterov=True, weight_decay=5e-4, fused=is_tuned or None
+    )
+
+
+def plain(model: nn.Module, batches: Pairs, device: torch.device, is_tuned: bool, optim: Optim = adamw) -> float:
     """On a GPU, the tuned loop leaves its losses there until the end."""
-    optimizer, losses = adamw(model.to(device), is_tuned), []
+    optimizer, losses = optim(model.to(device), is_tuned), []
     waits = device.type == "cpu" or not is_tuned
 
     def train() -> None:
@@ -40,11 +53,13 @@ def plain(model: nn.Module, batches: Pairs, device: torch.device, is_tuned: bool
     return seconds(train)
 
 
-def with_accelerate(model: nn.Module, batches: Pairs, device: torch.device, is_tuned: bool) -> float:
+def with_accelerate(
+    model: nn.Module, batches: Pairs, device: torch.device, is_tuned: bool, optim: Optim = adamw
+) -> float:
     from accelerate import Accelerator
 
     accelerator, losses = Accelerator(cpu=device.type == "cpu"), []
-    model, optimizer = accelerator.prepare(model.to(device), adamw(model, is_tuned))
+    model, optimizer = accelerator.prepare(model.to(device), optim(model, is_tuned))
 
     def train() -> None:
         for inputs, classes in batches:
@@ -56,10 +71,10 @@ def with_accelerate(model: nn.Module, batches: Pairs, device: torch.device, is_t
     return seconds(train)
 
 
-def with_ignite(model: nn.Module, batches: Pairs, device: torch.device, is_tuned: bool) -> float:
+def with_ignite(model: nn.Module, batches: Pairs, device: torch.device, is_tuned: bool, optim: Optim = adamw) -> float:
     from ignite.engine import Events, create_supervised_trainer
 
-    engine = create_supervised_trainer(model.to(device), adamw(model, is_tuned), functional.cross_entropy, device)
+    engine = create_supervised_trainer(model.to(device), optim(model, is_tuned), functional.cross_entropy, device)
     losses = []
     engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: losses.append(engine.state.output))
     return seconds(lambda: engine.run(batches))
@@ -104,7 +119,9 @@ def fit_lightning(module: Any, *loaders: Pairs, device: torch.device, is_tuned: 
     return trainer
 
 
-def with_lightning(model: nn.Module, batches: Pairs, device: torch.device, is_tuned: bool) -> float:
-    module = lightning_module(model, adamw(model.to(device), is_tuned))
+def with_lightning(
+    model: nn.Module, batches: Pairs, device: torch.device, is_tuned: bool, optim: Optim = adamw
+) -> float:
+    module = lightning_module(model, optim(model.to(device), is_tuned))
     options = {"max_epochs": 1, "enable_checkpointing": False}
     return fit_lightning(module, batches, device=device, is_tuned=is_tuned, **options).seconds
