@@ -5,7 +5,10 @@ filters: [links.lua]
 
 format:
   html:
-    theme: cosmo
+    # The site loads nothing from another host: no web font, no MathJax and no script loader.
+    theme: [cosmo, theme.scss]
+    html-math-method: mathml
+    filters: [no_cdn.lua]
     css: styles.css
     toc: true
     code-overflow: wrap
@@ -34,6 +37,7 @@ website:
         contents:
           - guide/installing.qmd
           - guide/data.qmd
+          - guide/downloads.qmd
           - guide/tables.qmd
           - guide/imbalance.qmd
           - guide/fine_tuning.qmd
@@ -62,21 +66,24 @@ website:
         contents:
           - api/00_index.ipynb
           - api/01_errors.ipynb
+          - api/02_moved.ipynb
+          - { section: utils, contents: api/utils/*.ipynb }
           - { section: metrics, contents: api/metrics/*.ipynb }
           - { section: options, contents: api/options/*.ipynb }
           - { section: runs, contents: api/runs/*.ipynb }
           - { section: usercode, contents: api/usercode/*.ipynb }
-          - { section: data, contents: api/data/*.ipynb }
+          - { section: data, contents: [api/data/*.ipynb, api/data/layouts/*.ipynb, api/data/tables/*.ipynb] }
           - { section: models, contents: api/models/*.ipynb }
-          - { section: training, contents: api/training/*.ipynb }
-          - { section: fidelity, contents: api/fidelity/*.ipynb }
           - { section: diffusion, contents: api/diffusion/*.ipynb }
+          - { section: training, contents: api/training/*.ipynb }
           - { section: reports, contents: api/reports/*.ipynb }
           - { section: recipes, contents: api/recipes/*.ipynb }
+          - { section: classification, contents: [api/classification/*.ipynb, api/classification/exit_heads/*.ipynb] }
+          - { section: generative, contents: [api/generative/*.ipynb, api/generative/diffusion/*.ipynb] }
           - { section: api, contents: api/api/*.ipynb }
           - { section: worker, contents: api/worker/*.ipynb }
           - { section: panels, contents: api/panels/*.ipynb }
           - { section: cli, contents: api/cli/*.ipynb }
-          - api/02_dunder_main.ipynb
+          - api/03_dunder_main.ipynb
 
 metadata-files: [nbdev.yml]
