@@ -1,4 +1,4 @@
-"""What it costs to open a long run, to list many, and to keep a panel open."""
+"""What it costs the kernel to open a long run, and to list many."""
 
 import json
 import random
@@ -58,17 +58,6 @@ def main() -> None:
         for label, action in [("dl.list_runs", dl.list_runs), ("dl.RunBrowser", dl.RunBrowser)]:
             took = statistics.median(seconds(lambda action=action: action(scratch / "many")) for _ in range(3))
             print(f"{label} on 500 runs: {took:.2f} s")
-
-        live = dl.launch(dl.Classify(data="digits", epochs=100_000), out=scratch / "live", devices="cpu")
-        try:
-            while live.history().empty:
-                time.sleep(0.5)
-            panel, before = RunPanel(live), time.process_time()
-            time.sleep(60)
-            print(f"An open panel on a live run: {(time.process_time() - before) / 60:.1%} of a core")
-            panel.close()
-        finally:
-            live.stop(force=True)
 
 
 if __name__ == "__main__":

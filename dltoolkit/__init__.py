@@ -6,7 +6,8 @@
 __all__ = ['Autoencoder', 'Classify', 'Custom', 'Diffusion', 'ExitHeads', 'Guide', 'InputError', 'JobError', 'LaunchPanel',
            'Objective', 'Observer', 'Plan', 'Recipe', 'Result', 'Run', 'RunBrowser', 'SpikingDiffusion', 'Sweep',
            'Task', 'Trained', 'Trainer', 'check', 'compare', 'fid', 'find_lr', 'fit', 'inspect_data', 'launch',
-           'list_runs', 'load', 'parameter_table', 'save_html', 'save_statistics', 'select', 'sweep', 'watch']
+           'list_runs', 'load', 'parameter_table', 'prune_checkpoints', 'save_html', 'save_statistics', 'select',
+           'sweep', 'watch']
 
 # %% ../nbs/api/00_index.ipynb #38ea4e91
 import importlib
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from dltoolkit.api.inspecting import inspect_data, parameter_table
     from dltoolkit.api.launching import launch
     from dltoolkit.api.lr_finder import find_lr
+    from dltoolkit.api.pruning import prune_checkpoints
     from dltoolkit.api.sweeping import sweep
     from dltoolkit.classification.recipe import Classify, ExitHeads
     from dltoolkit.errors import InputError, JobError
@@ -76,6 +78,7 @@ _all_ = [
     "list_runs",
     "load",
     "parameter_table",
+    "prune_checkpoints",
     "save_html",
     "save_statistics",
     "select",
@@ -116,6 +119,7 @@ _HOMES = {
     "list_runs": "runs.run",
     "load": "recipes.trained",
     "parameter_table": "api.inspecting",
+    "prune_checkpoints": "api.pruning",
     "save_html": "panels.page",
     "save_statistics": "generative.fid",
     "select": "generative.selection",

@@ -18,10 +18,10 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from dltoolkit.classification.confusion import cell_members, confusion_matrix
 from dltoolkit.classification.outputs import Outputs, decide
 from dltoolkit.data.samples import Samples
 from dltoolkit.errors import InputError, name_some, suggestion
-from dltoolkit.metrics.confusion import ConfusionMeter
 from dltoolkit.metrics.labels import RATIOS
 from dltoolkit.reports.plots import count_matrix, image_grid, label_curves
 from dltoolkit.reports.text import as_html, for_csv, telling_parts
@@ -135,62 +135,56 @@ class Report:
 
     def worst(self, n: int = 12) -> pd.DataFrame:
         """The images whose truth the model found least likely. With several labels, each by its worst label."""
-        outputs = self._outputs
-        margins, labels = outputs.worst_labels()
-        is_known = (outputs.targets >= 0).reshape(len(margins), -1).any(1)
+        margins, labels = self._outputs.worst_labels()
+        is_known = (self._outputs.targets >= 0).reshape(len(margins), -1).any(1)
         rows = [row for row in margins.argsort(stable=True)[: max(0, n)].tolist() if is_known[row]]
+        return self._listing(rows, labels[rows], margins[rows])
+
+    def plot_worst(self, n: int = 12) -> Figure:
+        """The `worst` images."""
+        return image_grid(*self._pictures(self.worst(n)))
+
+    def plot_confusion(self) -> Figure:
+        """The confusion matrix. With several labels, the four counts of each."""
+        matrix = confusion_matrix(self._outputs, self._decided, _MOST_CLASSES)
+        figure = count_matrix(matrix.counts, matrix.shares, matrix.rows, matrix.columns)
+        if not self._outputs.multi_label:
+            figure.axes[0].set(xlabel=f"predicted{matrix.among}", ylabel="true")
+        return figure
+
+    def plot_confusion_cell(self, row: str, column: str, n: int = 12) -> Figure:
+        """Images of the class `row` that were called `column`, worst first.
+
+        With several labels, `row` is a label, and `column` is as in the matrix, such as "false negative".
+        """
+        return image_grid(*self._pictures(self._cell(str(row), str(column)).head(max(0, n))))
+
+    def _cell(self, row: str, column: str) -> pd.DataFrame:
+        rows, margins = cell_members(self._outputs, self._decided, row, column)
+        return self._listing(rows.tolist(), torch.full_like(rows, self._outputs.classes.index(row)), margins)
+
+    def _listing(self, rows: list[int], labels: Tensor, margins: Tensor) -> pd.DataFrame:
+        outputs = self._outputs
         classes = np.array(outputs.classes, object)
         some = self._samples.subset(rows)
-        labels = labels[rows]
         columns: dict[str, Any] = {"id": some.ids, "group": some.groups}
         if outputs.multi_label:
             columns |= {"label": classes[labels.tolist()], "target": outputs.targets[rows, labels].numpy()}
             odds = outputs.logits[rows, labels].double()
         else:
             columns |= {"target": classes[labels.tolist()], "predicted": classes[self._decided[rows].tolist()]}
-            odds = margins[rows]
+            odds = margins
         return pd.DataFrame(columns | {"prob": odds.sigmoid().numpy()}, index=rows)
 
-    def plot_worst(self, n: int = 12) -> Figure:
-        """The `worst` images."""
-        table = self.worst(n)
-        read = self._open_images(self._samples.subset(table.index.tolist()))
+    def _pictures(self, listing: pd.DataFrame) -> tuple[list[Tensor], list[list[str]]]:
+        read = self._open_images(self._samples.subset(listing.index.tolist()))
         captions = [
             [name, f"{'has' if row['target'] else 'no'} {row['label']}", f"p = {row['prob']:.3g}"]
             if self._outputs.multi_label
             else [name, f"is {row['target']}, p = {row['prob']:.2g}", f"called {row['predicted']}"]
-            for name, row in zip(telling_parts(table["id"].tolist()), table.to_dict("records"), strict=True)
+            for name, row in zip(telling_parts(listing["id"].tolist()), listing.to_dict("records"), strict=True)
         ]
-        return image_grid([read(number) for number in range(len(table))], captions)
-
-    def plot_confusion(self) -> Figure:
-        """The confusion matrix. With several labels, the four counts of each."""
-        classes = self._outputs.classes
-        targets = self._outputs.targets
-        if self._outputs.multi_label:
-            cells = [(targets == truth) & (self._decided == said) for truth in (1, 0) for said in (truth, 1 - truth)]
-            counts = torch.stack(cells, 2).sum(0).numpy()
-            totals = counts.reshape(-1, 2, 2).sum(2).repeat(2, axis=1)
-            columns = ["true positive", "false negative", "true negative", "false positive"]
-            return count_matrix(counts, counts / totals.clip(min=1), classes, columns)
-        shown = torch.arange(len(classes))
-        decided = self._decided
-        if len(classes) > _MOST_CLASSES:
-            mistakes = torch.cat([targets[targets != decided], decided[targets != decided]]).bincount(
-                minlength=len(classes)
-            )
-            shown = mistakes.argsort(descending=True, stable=True)[:40].sort().values
-        places = torch.full((len(classes),), len(shown)).index_put((shown,), torch.arange(len(shown)))
-        meter = ConfusionMeter(len(shown) + 1)
-        meter.update(places[decided], places[targets])  # the last is all the rest
-        counts = meter.matrix.numpy()[:-1]
-        names = [classes[number] for number in shown.tolist()]
-        figure = count_matrix(counts[:, :-1], counts[:, :-1] / counts.sum(1, keepdims=True).clip(min=1), names, names)
-        among = (
-            "" if len(names) == len(classes) else f", among the {len(names)} most confused of {len(classes):,} classes"
-        )
-        figure.axes[0].set(xlabel=f"predicted{among}", ylabel="true")
-        return figure
+        return [read(number) for number in range(len(listing))], captions
 
     def plot_roc(self, labels: Sequence[str] | None = None) -> Figure:
         """The ROC curves of `labels`; by default of all, or of the 16 lowest."""

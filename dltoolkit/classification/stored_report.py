@@ -10,6 +10,7 @@ import functools
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 
 from dltoolkit.classification.exit_heads.trained import ExitReport
@@ -19,6 +20,7 @@ from dltoolkit.data.cache import open_images
 from dltoolkit.data.images import ImageReader
 from dltoolkit.data.samples import Samples
 from dltoolkit.errors import InputError
+from dltoolkit.reports.plots import gallery_html
 from dltoolkit.reports.text import Markup, as_html, image_html
 from dltoolkit.runs.curves import to_png
 from dltoolkit.runs.folder import BEST, MANIFEST, stored_options
@@ -63,24 +65,19 @@ def stored_report(run: Run) -> Report:
     )
 
 # %% ../../nbs/api/classification/12_stored_report.ipynb #8019237d
+def images_html(report: Report, listing: pd.DataFrame, about: str) -> Markup:
+    """The images of a `listing`, such as `report.worst()`; or why they cannot be shown, and their ids."""
+    try:
+        if "option" in report._samples.source:
+            raise InputError("They come from a Dataset, so the plots of dl.load(run).report() are needed to draw them.")
+        return gallery_html(*report._pictures(listing), about)
+    except InputError as error:
+        return Markup(as_html([str(error), listing.dropna(axis=1).reset_index(drop=True)]))
+
+
 def report_html(run: Run) -> Markup:
     """The table, the confusion matrix and the worst predictions."""
     report = stored_report(run)
-    try:
-        if "option" in report._samples.source:
-            raise InputError("They come from a Dataset, so dl.load(run).report().plot_worst() is needed to draw them.")
-        worst = [image_html(to_png(report.plot_worst()), "The worst predictions", is_chart=False)]
-    except InputError as error:
-        worst = [Markup(as_html([str(error), report.worst().dropna(axis=1).reset_index(drop=True)]))]
     confusion = image_html(to_png(report.plot_confusion()), "The confusion matrix")
-    return Markup(
-        as_html(
-            [
-                Markup(report._repr_html_()),
-                Markup("<h4>Confusion</h4>"),
-                confusion,
-                Markup("<h4>Worst predictions</h4>"),
-                *worst,
-            ]
-        )
-    )
+    worst = images_html(report, report.worst(), "The worst predictions")
+    return Markup(f"{report._repr_html_()}<h4>Confusion</h4>{confusion}<h4>Worst predictions</h4>{worst}")

@@ -20,9 +20,11 @@ from typing import Any
 from dltoolkit.errors import InputError
 from dltoolkit.reports.text import for_csv
 from dltoolkit.runs.devices import outside_rank
-from dltoolkit.runs.folder import SWEEP
+from dltoolkit.runs.folder import CONFIG, SWEEP
+from dltoolkit.runs.housekeeping import checked_tags
 from dltoolkit.runs.progress import follow_in_terminal
 from dltoolkit.runs.run import Run, list_runs, short_path
+from dltoolkit.runs.sampling import SamplingJob, follow_sampling
 from dltoolkit.runs.status import read_status
 from dltoolkit.runs.sweep import Sweep
 from dltoolkit.utils.files import atomic_write, to_json
@@ -127,14 +129,21 @@ def _report(run: Run) -> None:
 
 
 def watch(run: str) -> None:
-    """Follow a run until it ends. Ctrl-C leaves it running."""
+    """Follow a run, or sampling into a folder, until it ends. Ctrl-C leaves it running."""
+    if job := _sampling_job(run):
+        follow_sampling(job)
+        _report_sampling(job.wait(), run)
+        return
     followed = Run(run)
     follow_in_terminal(followed.path)
     _report(followed.wait())
 
 
 def stop(run: str, force: bool) -> None:
-    """Save a checkpoint and stop a run, or all the runs of a sweep."""
+    """Save a checkpoint and stop a run, or all the runs of a sweep; or stop sampling into a folder."""
+    if job := _sampling_job(run):
+        _report_sampling(job.stop(), run)
+        return
     if Path(run, SWEEP).exists():
         print(f"{run}: {Sweep(run).stop(force=force).status}")
         return
@@ -142,11 +151,24 @@ def stop(run: str, force: bool) -> None:
     print(f"{run}: {status.state} at step {status.step:,}")
 
 # %% ../../nbs/api/cli/01_commands.ipynb #cd43645b
-def ls(folder: str | None) -> None:
+def _sampling_job(folder: str) -> SamplingJob | None:
+    job = SamplingJob(folder)
+    is_other = any(Path(folder, name).expanduser().exists() for name in (CONFIG, SWEEP))
+    return job if job._exists and not is_other else None
+
+
+def _report_sampling(job: SamplingJob, out: str) -> None:
+    done, n = job.progress()
+    print(f"{out}: {job.status}, with {done:,} of {n:,} images")
+
+
+def ls(folder: str | None, tag: list[str]) -> None:
     """List the runs under a folder."""
     rows: list[list[Any]] = [["run", "recipe", "state", "step", "best", "started"]]
     if folder or Path("runs").exists():
         for run in list_runs(folder or "runs"):
+            if tag and not set(checked_tags(tag)) <= set(run.tags):
+                continue
             status = read_status(run.path)
             config = run.config
             best = f"{status.monitor} {status.best['value']:.4f}" if status.best else None
@@ -200,8 +222,15 @@ def predict(run: str, paths: list[str], checkpoint: Any, device: str | None, **h
     print_predictions(list(predictions), predictions.itertuples(index=False, name=None))
 
 
-def sample(run: str, checkpoint: Any, device: str | None, out: str, **what: Any) -> None:
+def sample(run: str, checkpoint: Any, device: str | None, out: str, detach: bool, **what: Any) -> None:
     """Draw images from a diffusion run, as PNG files."""
+    if detach:
+        launch = _method(_load(run, checkpoint, "cpu"), "launch_sampling", "`sample` is for diffusion runs")
+        devices = (device or "auto").removeprefix("cuda:")
+        launch(out=out, devices=devices, **what)
+        say(f"To follow it: dltoolkit watch {shlex.quote(out)}")
+        print(out)
+        return
     trained = _load(run, checkpoint, device)
     try:
         files = _method(trained, "save_samples", "`sample` is for diffusion runs")(out=out, **what)

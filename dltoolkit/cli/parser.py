@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any, NoReturn, get_args
 
 from dltoolkit.api.claiming import IfExists
-from dltoolkit.cli import commands
+from dltoolkit.cli import commands, housekeeping
 from dltoolkit.errors import InputError, suggestion
 from dltoolkit.generative.options import FidOptions, GuidingOptions, SamplingOptions
 from dltoolkit.options.data import DataOptions
@@ -90,6 +90,7 @@ def _sampling_flags(parser: argparse.ArgumentParser) -> None:
     add("--frames", action="store_true", help="Write each of those as a folder of frames instead.")
     add("--batch-size", help="Images that a process draws at once.")
     add("--nproc", type=int, help="Processes to share the work. Default: 1.")
+    parser.add_argument("--detach", action="store_true", help="Draw in the background; `watch` and `stop` take DIR.")
     _checkpoint_flags(parser)
 
 
@@ -109,6 +110,19 @@ def _fid_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--save", metavar="FILE.npz", help="Save the statistics of A there, in place of a comparison.")
     parser.add_argument("--json", action="store_true", help="Print JSON.")
     add_flags(parser, FidOptions)
+
+
+def _housekeeping_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
+    command(housekeeping.note).add_argument("text", metavar="TEXT", nargs="?", help="The new note.")
+    tag = command(housekeeping.tag)
+    tag.add_argument("tags", metavar="TAG", nargs="*", help="Tags to add.")
+    tag.add_argument("--remove", action="store_true", help="Remove these tags instead.")
+    command(housekeeping.du, takes_run=False).add_argument("folder", metavar="DIR", nargs="?", help="Default: runs.")
+    command(housekeeping.rename).add_argument("name", metavar="NAME", help="A name in the same folder, or a path.")
+    command(housekeeping.prune, takes_run=False).add_argument("runs", metavar="RUN", nargs="+", help="Runs or sweeps.")
+    delete = command(housekeeping.delete, takes_run=False)
+    delete.add_argument("runs", metavar="RUN", nargs="+", help="The runs' folders.")
+    delete.add_argument("--yes", action="store_true", help="Do not ask first.")
 
 
 def _thresholds(text: str) -> Any:
@@ -192,7 +206,10 @@ def make_parser() -> argparse.ArgumentParser:
     _selection_flags(command(commands.select, takes_run=False))
     _fid_flags(command(commands.fid, takes_run=False))
 
-    command(commands.ls, takes_run=False).add_argument("folder", metavar="DIR", nargs="?", help="Default: runs.")
+    ls = command(commands.ls, takes_run=False)
+    ls.add_argument("folder", metavar="DIR", nargs="?", help="Default: runs.")
+    ls.add_argument("--tag", action="append", default=[], help="Only runs with this tag.")
     command(commands.stop).add_argument("--force", action="store_true", help="Kill it now; the last checkpoint stands.")
     command(commands.watch)
+    _housekeeping_commands(command)
     return parser

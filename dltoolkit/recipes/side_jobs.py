@@ -13,7 +13,7 @@ from typing import Any
 
 from dltoolkit.errors import InputError
 from dltoolkit.recipes.recipe import Plan
-from dltoolkit.runs.devices import placement
+from dltoolkit.runs.devices import Placement, placement
 from dltoolkit.runs.folder import keep_inputs, lock_folder, write_code, write_run
 from dltoolkit.runs.launcher import check_launch, start_job
 from dltoolkit.runs.run import Job
@@ -23,7 +23,7 @@ from dltoolkit.usercode.packing import PackedCode, pack, stored_modules
 from dltoolkit.usercode.parts import objects_in
 from dltoolkit.usercode.pickling import cannot_travel, dumps
 from dltoolkit.usercode.sources import cell_sources
-from dltoolkit.utils.files import write_json
+from dltoolkit.utils.files import write_json, writing_in
 
 REQUEST, WEIGHTS, RESULT = "request.json", "weights.pt", "result.pt"
 
@@ -45,20 +45,14 @@ def _packed(run: Job, stored: Plan, objects: dict[str, Any]) -> PackedCode:
     return PackedCode(pickled, cell_sources(objects_in(objects)), modules)
 
 
-@contextmanager
-def side_job(
-    run: Job, stored: Plan, plan: Plan, task: Task, request: dict[str, Any], nproc: int, devices: str
-) -> Iterator[Job]:
-    """A job that has started on `request`, by `plan`, which is the `stored` one of `run` or is made from that.
-
-    It ends with the block, as nobody would be left to read its result.
-    """
+def start_side_job(
+    job: Job, run: Job, stored: Plan, plan: Plan, task: Task, request: dict[str, Any], where: Placement
+) -> None:
+    """Start `job`, whose folder is empty, on `request` by `plan`: the `stored` one of `run`, or one made from that."""
     check_launch()
-    where = placement(nproc, devices)
     objects = plan.recipe._objects()
     packed = _packed(run, stored, objects) if objects else None
-    with tempfile.TemporaryDirectory(prefix="dltoolkit-job-") as name:
-        job = Job(name)
+    with writing_in(job.path):
         if packed:
             write_code(job.path, *packed.contents())
         keep_inputs(job.path, plan.inputs)
@@ -67,6 +61,16 @@ def side_job(
         save_checkpoint(job.path / WEIGHTS, vars(task.progress) | task_weights(task))
         with lock_folder(job.path) as lock:
             start_job(job.path, lock, where)
+
+
+@contextmanager
+def side_job(
+    run: Job, stored: Plan, plan: Plan, task: Task, request: dict[str, Any], nproc: int, devices: str
+) -> Iterator[Job]:
+    """Such a job in a temporary folder. It ends with the block, as nobody would be left to read its result."""
+    with tempfile.TemporaryDirectory(prefix="dltoolkit-job-") as name:
+        job = Job(name)
+        start_side_job(job, run, stored, plan, task, request, placement(nproc, devices))
         try:
             yield job
         finally:

@@ -229,6 +229,7 @@ def serve_request(folder: Path, device: torch.device) -> None:
     result = trained_class_of(type(plan.recipe))._serve(plan, task, read_json(folder / REQUEST), device)
     gather(None)  # the job is not finished until every process is
     if rank() == 0:
+        (folder / WEIGHTS).unlink()
         save_checkpoint(folder / RESULT, result)
         append_event(folder, "end", state="finished")
 

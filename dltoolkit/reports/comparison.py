@@ -8,7 +8,7 @@ __all__ = ['Comparison', 'compare']
 # %% ../../nbs/api/reports/04_comparison.ipynb #7ca4b9fa
 import difflib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -119,14 +119,17 @@ class Comparison:
             } | best
         return pd.DataFrame(list(rows.values()), list(rows)).astype({"best_step": "Int64"})
 
-    def plot(self, metric: str | None = None, *, smoothing: float = 0, log_scale: bool = False) -> Figure:
+    def plot(
+        self,
+        metric: str | Sequence[str] | None = None,
+        *,
+        smoothing: float = 0,
+        log_scale: bool = False,
+        x: str = "epoch",
+    ) -> Figure:
         """The runs' curves, laid over each other. The arguments are those of `Run.plot`."""
-        return draw_overlay(
-            [(name, run._columns(), read_status(run.path)) for name, run in self._runs.items()],
-            metric,
-            smoothing,
-            log_scale,
-        )
+        runs = [(name, run._columns(), read_status(run.path)) for name, run in self._runs.items()]
+        return draw_overlay(runs, metric, smoothing, log_scale, x)
 
     def _summary(self) -> pd.DataFrame:
         monitors = [f"val/{read_status(run.path).monitor}" for run in self._runs.values()]
@@ -165,5 +168,5 @@ def each_run(given: Any) -> Iterable[Run]:
     if isinstance(given, str | os.PathLike):
         return Sweep(given).runs if (Path(given).expanduser() / SWEEP).exists() else [Run(given)]
     if not isinstance(given, Iterable):
-        raise InputError(f"compare takes runs or their folders, not {given!r:.60}.")
+        raise InputError(f"Expected runs or their folders, not {given!r:.60}.")
     return [run for item in given for run in each_run(item)]

@@ -21,8 +21,8 @@ from dltoolkit.data.duplicates import Pair, Picture
 from dltoolkit.data.samples import Problem, Samples, Splits, label_array
 from dltoolkit.data.splits import class_counts
 from dltoolkit.errors import InputError, name_some
-from dltoolkit.reports.plots import class_bars, image_grid
-from dltoolkit.reports.text import Markup, as_html, image_html
+from dltoolkit.reports.plots import class_bars, gallery_html, image_grid
+from dltoolkit.reports.text import Markup, as_html
 from dltoolkit.runs.curves import to_png
 from dltoolkit.utils.files import to_json
 
@@ -80,16 +80,22 @@ class DataReport:
 
     def plot_images(self, n: int = 12, split: str = "train") -> Figure:
         """Some images of `split` as they are read, with their labels."""
+        return image_grid(*self._examples(n, split))
+
+    def _examples(self, n: int = 12, split: str = "train") -> tuple[list[Tensor], list[list[str]]]:
         if split not in self._counts:
             raise InputError(f"This data has no {split!r} split, only {name_some(self._counts)}.")
         samples = self._splits.samples[split]
         classes = self._splits.classes
         some = samples.subset(_examples(samples, len(classes), n))
         read = self._open_images(some)
-        return image_grid([read(number) for number in range(len(some))], list(map(self._caption, some.labels)))
+        return [read(number) for number in range(len(some))], list(map(self._caption, some.labels))
 
     def plot_duplicates(self, n: int = 6) -> Figure:
         """The first `n` pairs of `duplicates`, side by side."""
+        return image_grid(*self._copies(n))
+
+    def _copies(self, n: int = 6) -> tuple[list[Tensor], list[list[str]]]:
         if not self._pairs:
             raise InputError("No duplicates were found.")
         images, captions = [], []
@@ -97,7 +103,7 @@ class DataReport:
             for picture, role in ((first, ""), (copy, ", exact copy" if is_exact else ", near copy")):
                 images.append(self._read(picture))
                 captions.append([picture.id[-24:], picture.split + role, ", ".join(self._caption(picture.label))])
-        return image_grid(images, captions)
+        return images, captions
 
     def _read(self, picture: Picture) -> Tensor:
         samples = self._splits.samples[picture.split]
@@ -138,17 +144,17 @@ class DataReport:
 
     def _repr_html_(self) -> str:
         pictures: list[Any] = [
-            image_html(to_png(self.plot_images()), "Some of the images", is_chart=False),
+            gallery_html(*self._examples(), "Some of the images"),
             to_png(self.plot_counts()),
         ]
         problems = [self.problems.astype(object).fillna("")] if len(self.problems) else []
         copies: list[Any] = []
         if self._pairs:
             copies = [
-                image_html(to_png(self.plot_duplicates()), "Copies, side by side", is_chart=False),
+                gallery_html(*self._copies(), "Copies, side by side"),
                 self.duplicates,
             ]
-        return as_html([*pictures, self._totals(), *self._summary(), *copies, *problems])
+        return as_html([*self._summary(), *pictures, self._totals(), *copies, *problems])
 
 # %% ../../nbs/api/reports/03_data_report.ipynb #27e8929b
 def _captions(labels: Tensor | None, classes: list[str], count: int) -> list[list[str]]:
@@ -175,8 +181,7 @@ def _images_html(batch: Batch, facts: dict[str, Any], count: int) -> Markup | st
         mean, std = (torch.tensor(settings[name]).view(-1, 1, 1) for name in ("mean", "std"))
         images = (255 * (images * std + mean)).round().clamp(0, 255).byte()
     labels = tensors[1][:count] if len(tensors) > 1 and not tensors[1].is_floating_point() else None
-    grid = image_grid(list(images), _captions(labels, facts.get("classes", []), len(images)))
-    return image_html(to_png(grid), "A training batch", is_chart=False)
+    return gallery_html(list(images), _captions(labels, facts.get("classes", []), len(images)), "A training batch")
 
 # %% ../../nbs/api/reports/03_data_report.ipynb #c710c378
 def batch_html(batch: Batch, facts: dict[str, Any], manifest: dict[str, Any], count: int = 12) -> str:

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/reports/02_plots.ipynb #28108e00
+import io
 import math
 from collections.abc import Mapping, Sequence
 
@@ -13,10 +14,11 @@ import numpy as np
 import torch
 from matplotlib import colormaps
 from matplotlib.figure import Figure
+from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from dltoolkit.reports.text import for_plot
+from dltoolkit.reports.text import Markup, as_text, for_plot, image_html
 from dltoolkit.runs.curves import NotebookFigure
 
 _MOST_NAMES = 40
@@ -52,6 +54,21 @@ def _viewable(image: Tensor) -> np.ndarray:
     return (values if len(values) == 3 else values[:1].expand(3, -1, -1)).permute(1, 2, 0).clamp(0, 1).numpy()
 
 # %% ../../nbs/api/reports/02_plots.ipynb #da8dca3a
+def gallery_html(images: Sequence[Tensor], captions: Sequence[Sequence[str]], about: str) -> Markup:
+    """The same in a page, where the captions are text: whole, readable at any width, and in the theme's colours."""
+    cells = []
+    for image, lines in zip(images, captions, strict=True):
+        png = io.BytesIO()
+        Image.fromarray((255 * _viewable(image)).round().astype(np.uint8)).save(png, "png")
+        sharp = ";image-rendering:pixelated" if max(image.shape[-2:], default=0) <= 64 else ""
+        style = f"width:100%;aspect-ratio:1;object-fit:contain;object-position:left;display:block;margin:0 0 4px{sharp}"
+        picture = image_html(png.getvalue(), lines[0] if lines else "", is_chart=False, style=style)
+        cells.append(f"<div>{picture}{'<br>'.join(map(as_text, lines))}</div>")
+    grid = "display:grid;grid-template-columns:repeat(auto-fill,108px);gap:8px;max-width:720px;margin:8px 0"
+    text = "font-size:12px;line-height:1.35;overflow-wrap:anywhere"
+    return Markup(f'<div role="group" aria-label="{about}" style="{grid};{text}">{"".join(cells)}</div>')
+
+
 def class_bars(counts: Mapping[str, Mapping[str, int]]) -> Figure:
     """A bar for each class, from the `counts` of each split."""
     names = sorted(counts["train"], key=lambda name: -sum(split[name] for split in counts.values()))

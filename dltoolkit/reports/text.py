@@ -35,6 +35,12 @@ def telling_parts(paths: list[str], most: int = 24) -> list[str]:
     return ["/".join(part for part in each if part not in shared) for each in parts]
 
 # %% ../../nbs/api/reports/01_text.ipynb #b99b0cff
+DARK_CHARTS = (
+    "<style>:is(body[data-jp-theme-light=false], body.vscode-dark, html[theme=dark]) .dlt-chart"
+    " { filter: invert(0.933) hue-rotate(180deg) }</style>"
+)
+
+
 class Markup(str):
     """Text that is HTML already."""
 
@@ -48,7 +54,8 @@ def image_html(png: bytes, about: str, is_chart: bool = True, style: str = "") -
     """A picture that needs no file. A chart may have its colours turned round, for a dark theme."""
     source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
     kind = "dlt-chart" if is_chart else "dlt-photo"
-    return Markup(f'<img class="{kind}" style="max-width:100%;{style}" alt="{html.escape(about)}" src="{source}">')
+    image = f'<img class="{kind}" style="max-width:100%;{style}" alt="{html.escape(about)}" src="{source}">'
+    return Markup(DARK_CHARTS + image if is_chart else image)
 
 
 def notice_html(text: str) -> Markup:
@@ -74,8 +81,17 @@ def diff_html(diff: str) -> Markup:
     )
     return pre_html(Markup("".join(lines)))
 
+# %% ../../nbs/api/reports/01_text.ipynb #0abffc04
+_MOST_ROWS = 5000
 
-def as_html(parts: Iterable["str | bytes | pd.DataFrame"], most_rows: int | None = 60) -> str:
+
+def _table_html(table: "pd.DataFrame") -> str:
+    rows = table.head(_MOST_ROWS).to_html(na_rep="–", float_format="{:.3f}".format, border=0)
+    cut = f"<p>These are the first {_MOST_ROWS:,} of {len(table):,} rows.</p>" if len(table) > _MOST_ROWS else ""
+    return f'<div class="dlt-scroll" tabindex="0" style="overflow:auto;max-height:520px">{rows}</div>{cut}'
+
+
+def as_html(parts: Iterable["str | bytes | pd.DataFrame"]) -> str:
     """Sentences, markup, PNG charts and tables, as one piece of HTML."""
     pieces = []
     for part in parts:
@@ -84,7 +100,6 @@ def as_html(parts: Iterable["str | bytes | pd.DataFrame"], most_rows: int | None
         elif isinstance(part, bytes):
             pieces.append(image_html(part, "A chart"))
         else:
-            table = part.to_html(max_rows=most_rows, na_rep="–", float_format="{:.3f}".format, border=0)
-            pieces.append(f'<div style="overflow-x:auto">{table}</div>')
+            pieces.append(_table_html(part))
     page = f'<div class="mathjax_ignore tex2jax_ignore">{"".join(pieces)}</div>'
     return page.encode(errors="backslashreplace").decode()  # a file's name may not be Unicode

@@ -20,7 +20,7 @@ from dltoolkit.utils.lock import LOCK
 
 # For each sub-folder, the names that a run writes there.
 _NAMES = {
-    "": r"(config|manifest|status)\.json|events\.jsonl|curves\.png|report\.html",
+    "": r"(config|manifest|status|run_notes)\.json|events\.jsonl|curves\.png|report\.html",
     "checkpoints": r"(best|last|step-\d{8,})\.pt",
     "evaluations": r"(best|final)\.json|(train|val|test|other-[0-9a-f]{10})(-at-\d+(-no-ema)?)?(-\d{8,})?\.npz",
     "samples": r".+-\d{8,}\.png",

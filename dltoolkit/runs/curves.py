@@ -7,12 +7,14 @@ __all__ = []
 
 # %% ../../nbs/api/runs/08_curves.ipynb #e3cc822d
 import io
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
@@ -20,7 +22,8 @@ from dltoolkit.errors import InputError, suggestion
 from dltoolkit.runs.history import TableColumns
 from dltoolkit.runs.status import Status
 
-_TRAINING, _VALIDATION = "#3b7dd8", "#e8710a"
+TRAINING, VALIDATION, BEST_MARK = "#3b7dd8", "#e8710a", "#d93025"
+X_TITLES = {"epoch": "epoch", "step": "step", "time": "minutes"}
 _BUCKETS = 400
 
 # %% ../../nbs/api/runs/08_curves.ipynb #64a97746
@@ -65,42 +68,73 @@ def metric_names(columns: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _line(axes: Axes, columns: TableColumns, key: str, smoothing: float, **style: Any) -> None:
-    if key not in columns or not (is_known := np.isfinite(columns[key])).any():
+def plotted_metrics(metric: str | Sequence[str] | None, monitor: str | None) -> list[str]:
+    """The metrics of a plot: the loss and one `metric`, or just those of a list."""
+    names = ["loss", metric or monitor or "loss"] if not metric or isinstance(metric, str) else metric
+    return list(dict.fromkeys(str(name).removeprefix("val/").removeprefix("train/") for name in names))
+
+
+def curve_points(columns: TableColumns, key: str, x: str) -> tuple[np.ndarray, np.ndarray]:
+    """Where along `x` the column `key` has a value, and those values."""
+    if key not in columns:
+        return np.empty(0), np.empty(0)
+    is_known = np.isfinite(columns[key])
+    return columns[x][is_known] / (60 if x == "time" else 1), columns[key][is_known]
+
+
+def best_point(columns: TableColumns, status: Status, name: str, x: str) -> tuple[float, float] | None:
+    """The best score along `x`, if the metric `name` is the monitored one."""
+    if not (status.best and name == status.monitor and status.steps_per_epoch):
+        return None
+    step = status.best["step"]
+    if x != "time":
+        return step / (status.steps_per_epoch if x == "epoch" else 1), status.best["value"]
+    if not len(columns["step"]):
+        return None
+    return float(np.interp(step, columns["step"], columns["time"])) / 60, status.best["value"]
+
+
+def run_colours(count: int) -> list[str]:
+    """A colour for each of `count` runs."""
+    colours = colormaps["tab10" if count <= 10 else "tab20"]
+    return [to_hex(colours(number % colours.N)) for number in range(count)]
+
+# %% ../../nbs/api/runs/08_curves.ipynb #88eb635c
+def _line(axes: Axes, columns: TableColumns, key: str, x: str, smoothing: float, **style: Any) -> None:
+    places, values = curve_points(columns, key, x)
+    if not len(values):
         return
-    epochs = columns["epoch"][is_known]
-    values = columns[key][is_known]
     if key.startswith("val/"):
         style |= {"linewidth": 1.8, "marker": "o", "markersize": 4 if len(values) <= 40 else 0}
     elif smoothing:
         shown = thinned(values)
-        axes.plot(epochs[shown], values[shown], color=style["color"], alpha=0.2, linewidth=1)
+        axes.plot(places[shown], values[shown], color=style["color"], alpha=0.2, linewidth=1)
         values = smoothed(values, smoothing)
     style.setdefault("linewidth", 1.3)
     shown = thinned(values)
-    axes.plot(epochs[shown], values[shown], **style)
+    axes.plot(places[shown], values[shown], **style)
 
 
-def _mark_best(axes: Axes, name: str, status: Status, colour: Any, is_labelled: bool) -> None:
-    if status.best and name == status.monitor and status.steps_per_epoch:
-        epoch = status.best["step"] / status.steps_per_epoch
-        value = status.best["value"]
-        axes.plot(epoch, value, "*", color=colour, markersize=12, label=f"best: {value:.4f}" if is_labelled else None)
-
-
-def _plots(metric: str | None, known: list[str], monitor: str | None, height: float = 3) -> dict[str, Axes]:
-    chosen = (metric or monitor or "loss").removeprefix("val/").removeprefix("train/")
-    if metric and known and chosen not in (*known, "loss"):
-        raise InputError(f"Nothing called {metric!r} has been logged. {suggestion(chosen, known)}")
-    names = list(dict.fromkeys(["loss", chosen]))
+def _plots(
+    metric: str | Sequence[str] | None, known: list[str], monitor: str | None, x: str, legend_height: float = 0
+) -> dict[str, Axes]:
+    names = plotted_metrics(metric, monitor)
+    for name in names:
+        if metric and known and name not in (*known, "loss"):
+            raise InputError(f"Nothing called {name!r} has been logged. {suggestion(name, known)}")
+    if x not in X_TITLES:
+        raise InputError(f"x cannot be {x!r}. {suggestion(str(x), X_TITLES)}")
+    rows = -(-len(names) // 2)
+    height = 3 * rows + legend_height
     figure = NotebookFigure(figsize=(9, height), dpi=100, facecolor="white")
     # Quicker than a layout engine.
-    figure.subplots_adjust(left=0.07, right=0.98, bottom=1 - 2.52 / height, top=1 - 0.33 / height, wspace=0.18)
-    plots = dict(zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True))
+    bottom = (0.48 + legend_height) / height
+    figure.subplots_adjust(left=0.07, right=0.98, bottom=bottom, top=1 - 0.33 / height, wspace=0.18, hspace=0.37)
+    plots = {name: figure.add_subplot(rows, min(2, len(names)), place) for place, name in enumerate(names, 1)}
     for name, axes in plots.items():
         axes.set_title(name, loc="left", fontsize=11, parse_math=False)
-        axes.set_xlabel("epoch")
-        axes.xaxis.set_major_locator(MaxNLocator(nbins=6, integer=True, steps=[1, 2, 5, 10]))
+        axes.set_xlabel(X_TITLES[x])
+        axes.xaxis.set_major_locator(MaxNLocator(nbins=6, integer=x != "time", steps=[1, 2, 5, 10]))
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
     return plots
@@ -117,19 +151,25 @@ def _log_scale(axes: Axes) -> None:
 
 # %% ../../nbs/api/runs/08_curves.ipynb #09260d31
 def draw_curves(
-    columns: TableColumns, status: Status, metric: str | None = None, smoothing: float = 0, log_scale: bool = False
+    columns: TableColumns,
+    status: Status,
+    metric: str | Sequence[str] | None = None,
+    smoothing: float = 0,
+    log_scale: bool = False,
+    x: str = "epoch",
 ) -> Any:
     """The curves of one run."""
-    for name, axes in _plots(metric, metric_names([*columns, *status.latest]), status.monitor).items():
-        _line(axes, columns, name, smoothing, color=_TRAINING)
-        _line(axes, columns, f"train/{name}", smoothing, color=_TRAINING, label="training")
-        _line(axes, columns, f"val/{name}", smoothing, color=_VALIDATION, label="validation")
-        _mark_best(axes, name, status, "#b3261e", is_labelled=True)
+    for name, axes in _plots(metric, metric_names([*columns, *status.latest]), status.monitor, x).items():
+        _line(axes, columns, name, x, smoothing, color=TRAINING)
+        _line(axes, columns, f"train/{name}", x, smoothing, color=TRAINING, label="training")
+        _line(axes, columns, f"val/{name}", x, smoothing, color=VALIDATION, label="validation")
+        if best := best_point(columns, status, name, x):
+            axes.plot(*best, "*", color=BEST_MARK, markersize=12, label=f"best: {best[1]:.4f}")
         if log_scale:
             _log_scale(axes)
-        if status.total_steps and status.steps_per_epoch:
+        if status.total_steps and status.steps_per_epoch and x != "time":
             shown_steps = min(status.total_steps, max(4 * status.step, 100))
-            axes.set_xlim(0, 1.02 * shown_steps / status.steps_per_epoch)
+            axes.set_xlim(0, 1.02 * shown_steps / (status.steps_per_epoch if x == "epoch" else 1))
         if axes.get_legend_handles_labels()[0]:
             axes.legend(
                 loc="upper right" if name in ("loss", "frechet_distance") else "lower right", frameon=False, fontsize=9
@@ -139,26 +179,29 @@ def draw_curves(
 # %% ../../nbs/api/runs/08_curves.ipynb #6fb1f910
 def draw_overlay(
     runs: Sequence[tuple[str, TableColumns, Status]],
-    metric: str | None = None,
+    metric: str | Sequence[str] | None = None,
     smoothing: float = 0,
     log_scale: bool = False,
+    x: str = "epoch",
 ) -> Any:
     """The curves of several runs, each given as its name, history and status."""
-    known = metric_names(name for _, columns, _ in runs for name in columns)
-    colours = colormaps["tab10" if len(runs) <= 10 else "tab20"]
-    across = 3 if max(len(name) for name, *_ in runs) <= 28 else 2
-    for name, axes in _plots(metric, known, runs[0][2].monitor, height=3.1 + 0.22 * -(-len(runs) // across)).items():
-        for number, (_, columns, status) in enumerate(runs):
-            colour = colours(number % colours.N)
+    known = metric_names(name for _, columns, status in runs for name in [*columns, *status.latest])
+    colours = run_colours(len(runs))
+    # A long name is folded, as any part of it may be the one that differs.
+    names = [" " + "\n ".join(textwrap.wrap(name, 48)).replace("$", r"\$") for name, *_ in runs]
+    across = 3 if max(map(len, names)) <= 29 else 2
+    depth = max(name.count("\n") for name in names)
+    legend_height = 0.1 + (0.22 + 0.16 * depth) * -(-len(runs) // across)
+    for name, axes in _plots(metric, known, runs[0][2].monitor, x, legend_height).items():
+        for colour, (_, columns, status) in zip(colours, runs, strict=True):
             faint = {"alpha": 0.45, "linewidth": 0.9} if f"val/{name}" in columns else {}
-            _line(
-                axes, columns, f"train/{name}" if f"train/{name}" in columns else name, smoothing, color=colour, **faint
-            )
-            _line(axes, columns, f"val/{name}", smoothing, color=colour)
-            _mark_best(axes, name, status, colour, is_labelled=False)
+            key = f"train/{name}" if f"train/{name}" in columns else name
+            _line(axes, columns, key, x, smoothing, color=colour, **faint)
+            _line(axes, columns, f"val/{name}", x, smoothing, color=colour)
+            if best := best_point(columns, status, name, x):
+                axes.plot(*best, "*", color=colour, markersize=12)
         if log_scale:
             _log_scale(axes)
-    lines = [axes.plot([], color=colours(number % colours.N))[0] for number in range(len(runs))]
-    names = [f" {name if len(name) <= 48 else '…' + name[-47:]}".replace("$", r"\$") for name, *_ in runs]
+    lines = [axes.plot([], color=colour)[0] for colour in colours]
     axes.figure.legend(lines, names, loc="lower center", ncols=across, frameon=False, fontsize=9)
     return axes.figure

@@ -26,6 +26,7 @@ CONFIG, MANIFEST = "config.json", "manifest.json"
 BEST, FINAL = "evaluations/best.json", "evaluations/final.json"
 CLAIM = ".claim"
 SWEEP = "sweep.json"
+NOTES = "run_notes.json"
 ADJUSTABLE = ("micro_batch_size", "workers", "worker_start_method")  # these only change how the work is cut up
 
 # %% ../../nbs/api/runs/04_folder.ipynb #4324fd74

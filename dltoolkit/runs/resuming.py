@@ -84,6 +84,11 @@ def check_last_checkpoint(folder: Path) -> None:
 
 def check_resumable(folder: Path, config: dict[str, Any], is_here: bool = False) -> None:
     """Raise `InputError` if the run's checkpoint, data or code has gone. A run that `is_here` has its objects."""
+    if config.get("pruned"):
+        raise InputError(
+            f"{folder} was pruned of its optimiser's state, so it cannot go on. "
+            f"Start a new run from its weights, with init_from={str(folder)!r}."
+        )
     check_last_checkpoint(folder)
     for name, split in read_json(folder / MANIFEST).items():
         if name != "test" and isinstance(split, dict) and not can_be_unpacked(split):

@@ -10,20 +10,24 @@ import dataclasses
 import os
 import time
 import warnings
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from dltoolkit.errors import InputError, JobError
+from dltoolkit.errors import InputError, JobError, name_some
 from dltoolkit.runs.devices import Devices, placement
 from dltoolkit.runs.events import EVENTS
-from dltoolkit.runs.folder import CONFIG, FINAL, MANIFEST, launch_lock, lock_folder, read_config
+from dltoolkit.runs.folder import CONFIG, FINAL, MANIFEST, NOTES, launch_lock, lock_folder, read_config
+from dltoolkit.runs.housekeeping import delete_run, disk_usage, read_notes, rename_run, write_notes
 from dltoolkit.runs.launcher import check_launch, join_job, start_job
 from dltoolkit.runs.resuming import check_resumable, resumed_options
 from dltoolkit.runs.slurm import SlurmOptions, cancel
 from dltoolkit.runs.status import STATUS, State, Status, log_file, read_status, repair_status, stacks_file, stop_file
+from dltoolkit.runs.tracebacks import own_line
 from dltoolkit.utils.files import full_path, read_json, write_json, writing_in
+from dltoolkit.utils.messages import say
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -94,7 +98,7 @@ class Job:
 
     def _explain_failure(self) -> str:
         status = read_status(self.path)
-        return f"{status.reason}\n\n{status.error or ''}".strip()
+        return "\n\n".join(filter(None, [status.reason, own_line(self.path, status.error), status.error])).strip()
 
 # %% ../../nbs/api/runs/06_run.ipynb #d6cf2917
 class Run(Job):
@@ -113,6 +117,40 @@ class Run(Job):
     def final_scores(self) -> dict[str, Any] | None:
         """The scores that closed the run, such as a Fréchet distance, with how they were made; None if it has none."""
         return read_json(self.path / FINAL) if (self.path / FINAL).exists() else None
+
+    @property
+    def note(self) -> str:
+        """Your own words on this run. Assign to it to change them."""
+        return read_notes(self.path)["note"]
+
+    @note.setter
+    def note(self, text: str) -> None:
+        write_notes(self.path, note=text)
+
+    @property
+    def tags(self) -> list[str]:
+        """A copy of its tags, in order. Assign to it to change them, as in `run.tags += ["paper"]`."""
+        return read_notes(self.path)["tags"]
+
+    @tags.setter
+    def tags(self, tags: str | Iterable[str]) -> None:
+        write_notes(self.path, tags=tags)
+
+    def disk_usage(self) -> int:
+        """The bytes that its folder holds."""
+        read_config(self.path)
+        return disk_usage(self.path)
+
+    def rename(self, name: str | os.PathLike[str]) -> Self:
+        """Rename a run that has ended. A bare `name` stays in the same folder, and a path moves it there."""
+        self.path = rename_run(self.path, name)
+        return self
+
+    def delete(self) -> None:
+        """Delete a run that has ended, for good. Files that you put in its folder stay."""
+        delete_run(self.path)
+        if self.path.exists():
+            say(f"{short_path(self)} also held files that are not the run's, and they are still there.")
 
     def history(self) -> "pd.DataFrame":
         """A row for each logged step: `step`, `epoch`, `time`, `lr`, `train/...`, `val/...` and `speed/...`."""
@@ -134,14 +172,21 @@ class Run(Job):
 
         return read_predictions(self.path, split, step)
 
-    def plot(self, metric: str | None = None, *, smoothing: float = 0, log_scale: bool = False) -> "Figure":
-        """The curves of the loss and of `metric`, by default the monitored score. `smoothing` is from 0 to 1."""
-        from dltoolkit.runs.curves import draw_curves, metric_names
+    def plot(
+        self,
+        metric: str | Sequence[str] | None = None,
+        *,
+        smoothing: float = 0,
+        log_scale: bool = False,
+        x: str = "epoch",
+    ) -> "Figure":
+        """The curves of the loss and of `metric`, by default the monitored score; or of just a list of metrics.
 
-        status = read_status(self.path)
-        names = [name for name in status.latest if metric_names([name]) in (["loss"], [metric or status.monitor])]
-        columns = self._columns(tuple(names) if metric is None or metric in metric_names(names) else ())
-        return draw_curves(columns, status, metric, smoothing, log_scale)
+        `smoothing` is from 0 to 1. `x` is "epoch", "step" or "time".
+        """
+        from dltoolkit.runs.curves import draw_curves
+
+        return draw_curves(self._curve_columns(metric), read_status(self.path), metric, smoothing, log_scale, x)
 
     def resume(
         self,
@@ -180,9 +225,31 @@ class Run(Job):
                     options[name] != config["options"][name] for name in ("epochs", "steps")
                 ):
                     check_resumable(self.path, config)
+                    if edits := self._edits():
+                        warnings.warn(edits, stacklevel=2)
                     write_json(self.path / CONFIG, config | {"options": options})
                     start_job(self.path, lock, where)
         return self
+
+    def _edits(self) -> str | None:
+        """What to tell someone who resumes this run after editing its code."""
+        from dltoolkit.usercode.edits import edited_since
+
+        if not (edited := edited_since(self.path / "code")):
+            return None
+        return (
+            f"The code of {name_some(edited)} was edited after this run began. A resume goes on with the code that the "
+            f"run stored. To train the edited code, launch again; init_from={short_path(self)!r} keeps the weights."
+        )
+
+    def _curve_columns(self, metric: str | Sequence[str] | None) -> "TableColumns":
+        """The history, which for a long run has only what a plot of `metric` needs."""
+        from dltoolkit.runs.curves import metric_names, plotted_metrics
+
+        status = read_status(self.path)
+        wanted = plotted_metrics(metric, status.monitor)
+        names = [name for name in status.latest if set(metric_names([name])) & set(wanted)]
+        return self._columns(tuple(names) if set(wanted) <= set(metric_names(names)) else ())
 
     def _columns(self, needed: tuple[str, ...] = ()) -> "TableColumns":
         from dltoolkit.runs.history import shared_history
@@ -231,9 +298,23 @@ class RunSummary:
     recipe: str
     created: float
     status: Status
+    config: dict[str, Any]
+    stamp: tuple[int, ...]
 
 
-def _listed(folder: str) -> RunSummary:
+def _stamp(folder: str) -> tuple[int, ...]:
+    """What changes when anything that a list shows does."""
+    times = []
+    for name in (CONFIG, STATUS, NOTES, "checkpoints", "evaluations"):
+        with suppress(OSError):
+            times.append(Path(folder, name).stat().st_ctime_ns)
+    return tuple(times)
+
+
+def _listed(folder: str, before: RunSummary | None) -> RunSummary:
+    stamp = _stamp(folder)
+    if before and before.stamp == stamp and not before.status.is_live and before.status.phase == "ended":
+        return before
     run = Run(folder)
     config = run.config
     status = read_status(run.path, strict=True)
@@ -243,11 +324,15 @@ def _listed(folder: str) -> RunSummary:
         status.state.strip()
     except (TypeError, KeyError, AttributeError, OverflowError, ValueError, OSError):
         raise InputError(f"{folder} has values of the wrong kind in its {CONFIG} or {STATUS}.") from None
-    return RunSummary(run, str(config["recipe"]), config.get("created", 0), status)
+    return RunSummary(run, str(config["recipe"]), config.get("created", 0), status, config, stamp)
 
 
-def survey(root: Path) -> tuple[list[RunSummary], list[str]]:
-    """The runs under `root`, live ones first and then the newest, and a sentence on each damaged one."""
+def survey(root: Path, earlier: Iterable[RunSummary] = ()) -> tuple[list[RunSummary], list[str]]:
+    """The runs under `root`, live ones first and then the newest, and a sentence on each damaged one.
+
+    Those of an `earlier` survey that have not changed are not read again.
+    """
+    known = {str(each.run.path): each for each in earlier}
     found = []
     damaged = []
     for parent, children, files in os.walk(root):
@@ -255,7 +340,7 @@ def survey(root: Path) -> tuple[list[RunSummary], list[str]]:
         children[:] = [] if is_run else [child for child in children if not child.startswith(".")]
         try:
             if is_run:
-                found.append(_listed(parent))
+                found.append(_listed(parent, known.get(parent)))
         except (InputError, TypeError) as error:
             cure = " Loading or resuming the run repairs it." if STATUS in str(error) else ""
             damaged.append(f"Left out a damaged run. {error if isinstance(error, InputError) else parent}{cure}")

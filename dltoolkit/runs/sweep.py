@@ -29,6 +29,7 @@ from dltoolkit.utils.files import full_path, read_json, writing_in
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
 
 MOST_RUNS = 200  # each waiting run is an open file, and macOS allows 256
 _CUTS = ("fold", "split_seed")
@@ -86,7 +87,7 @@ def setting_key(values: dict[str, Any]) -> str:
 
 
 def leaderboard(folder: Path, entries: list[dict[str, Any]], statuses: dict[str, Status]) -> "pd.DataFrame":
-    """The table of the sweep in `folder`, with its `monitor` and any `warnings` in `.attrs`."""
+    """The sweep's table, with `monitor`, `warnings`, `options` and each row's `members` in `.attrs`."""
     import pandas as pd
 
     names = [name for name in entries[0]["values"] if name not in _REPEATS]
@@ -111,10 +112,13 @@ def leaderboard(folder: Path, entries: list[dict[str, Any]], statuses: dict[str,
     ]
     rises = (scored.best or {}).get("higher_is_better", scored.monitor != "loss")
     table = pd.DataFrame(rows, columns=[*names, "score_group", "mean", "std", "min", "max", "scored", "runs"])
-    table = table.sort_values(["score_group", "mean"], ascending=[True, not rises], ignore_index=True)
+    table = table.sort_values(["score_group", "mean"], ascending=[True, not rises])
+    runs_by_row = [list(members.values())[row] for row in table.index]
+    table = table.reset_index(drop=True)
     if not reasons:
         table = table.drop(columns="score_group")
     table.attrs = {"monitor": scored.monitor, "warnings": _warnings(reasons, names, scored.monitor)}
+    table.attrs |= {"options": names, "members": runs_by_row}
     return table
 
 
@@ -198,7 +202,14 @@ class Sweep:
         table = self._leaderboard()
         for warning in table.attrs["warnings"]:
             warnings.warn(warning, stacklevel=2)
+        del table.attrs["options"], table.attrs["members"]
         return table
+
+    def plot(self) -> "Figure":
+        """The leaderboard's scores against each option of the grid."""
+        from dltoolkit.runs.sweep_plot import draw_scores
+
+        return draw_scores(self._leaderboard())
 
     def _leaderboard(self) -> "pd.DataFrame":
         return leaderboard(self.path, self._record()["runs"], self._statuses())
@@ -252,9 +263,15 @@ class Sweep:
             ]
             for run in runs:
                 check_resumable(run.path, run.config)
+            if edits := self._edits():
+                warnings.warn(edits, stacklevel=2)
             if jobs := [(run.path, held.enter_context(lock_folder(run.path))) for run in runs]:
                 enqueue(self.path, jobs, where, most)
         return self
+
+    def _edits(self) -> str | None:
+        unfinished = (run for run in self.runs if run.status in ("stopped", "failed"))
+        return next(filter(None, (run._edits() for run in unfinished)), None)
 
     def _record(self) -> dict[str, Any]:
         return read_json(self.path / SWEEP)

@@ -156,6 +156,10 @@ class Checkpointer:
                 )
             return 0.0
         saved = read_checkpoint(self.folder / "last.pt")
+        if saved["updaters"] is None:
+            raise InputError(
+                f"{self.folder / 'last.pt'} was pruned of its optimiser's state, so training cannot go on."
+            )
         progress = self.task.progress
         progress.step = saved["step"]
         self.owes_evaluation = saved.get("owes_evaluation", False)

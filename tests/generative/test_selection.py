@@ -89,7 +89,7 @@ def test_the_form_and_the_data_report_show_extra_data(samples):
     recipe = dl.Classify(data="digits", extra_data=samples)
     assert dl.inspect_data(recipe).counts["extra"].sum() == 150
     (form := dl.LaunchPanel(recipe)).preview()
-    assert "150 extra" in form._said.value
+    assert "150 extra" in form._batch.value
     form.close()
 
 

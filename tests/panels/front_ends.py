@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -12,7 +13,10 @@ import nbformat
 from helpers import PROJECT, unavailable, wait_until
 from playwright.sync_api import expect, sync_playwright
 
-expect.set_options(timeout=300_000)
+expect.set_options(timeout=120_000)
+
+FITS = """panel => panel.scrollWidth - panel.clientWidth <= 2 && [...panel.querySelectorAll(".dlt-plot")].every(
+    plot => !plot.offsetWidth || Math.abs(plot.querySelector("svg").clientWidth - plot.offsetWidth) <= 2)"""
 
 
 class Lab:
@@ -55,12 +59,23 @@ class Lab:
         expect(self.page.locator("#jupyterlab-splash")).to_have_count(0)
 
     def look_at(self, view, name):
-        """Screenshots of `view` in both themes and at 900 px, where nothing may stick out of it."""
-        for theme, width in [("Dark", 1400), ("Light", 900), ("Light", 1400)]:
+        """A screenshot of `view` at 900 px, where nothing may stick out; with $ALL_LOOKS, also wide and dark."""
+        looks = [("Dark", 900), ("Dark", 1500), ("Light", 900), ("Light", 1500)]
+        for theme, width in looks if os.environ.get("ALL_LOOKS") else [("Light", 900)]:
             self.set_theme(f"JupyterLab {theme}")
-            self.page.set_viewport_size({"width": width, "height": 1500})
+            self.page.set_viewport_size({"width": width, "height": 1700})
+            self.page.wait_for_function(FITS, arg=view.locator(".dlt").first.element_handle(), timeout=30_000)
             view.screenshot(path=PROJECT / "test-results" / f"{name}-{theme.lower()}-{width}.png")
-            assert view.locator(".dlt").first.evaluate("panel => panel.scrollWidth - panel.clientWidth") <= 2
+
+    def saved_outputs(self):
+        self.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+        return [cell.get("outputs", []) for cell in nbformat.read("notebook.ipynb", as_version=4).cells]
+
+    def logged(self):
+        """What has gone to JupyterLab's log console, as a callback's errors and warnings do."""
+        self.command("logconsole:open")
+        self.page.locator(".jp-LogConsolePanel").wait_for()
+        return "\n".join(self.page.locator(".jp-LogConsolePanel .jp-OutputArea-output").all_inner_texts())
 
     def screenshot(self, name):
         self.page.screenshot(path=PROJECT / "test-results" / f"{name}.png")
@@ -68,7 +83,7 @@ class Lab:
 
 @contextmanager
 def serving(tmp_path, program="jupyterlab", **variables):
-    """JupyterLab, or Notebook 7, with these environment `variables`."""
+    """JupyterLab, or Notebook 7, with these environment `variables`. The page may ask no other host for anything."""
     chromium = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
     if not chromium:
         unavailable("needs Chromium: put it on the path, or name it in $CHROMIUM")
@@ -92,11 +107,17 @@ def serving(tmp_path, program="jupyterlab", **variables):
         with sync_playwright() as playwright:
             browser = playwright.chromium.launch(executable_path=chromium)
             page = browser.new_page(viewport={"width": 1400, "height": 1000})
-            page.set_default_timeout(300_000)
+            page.set_default_timeout(120_000)
+            outside = []
+            page.route(
+                re.compile(r"^https?://(?!127\.0\.0\.1[:/])"),
+                lambda route: (outside.append(route.request.url), route.abort()),
+            )
             yield Lab(
                 page, json.loads(about[0])["url"] + ("lab/tree" if program == "jupyterlab" else "notebooks"), token
             )
             browser.close()
+            assert not outside
     finally:
         server.terminate()
         server.wait(timeout=60)

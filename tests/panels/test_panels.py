@@ -1,15 +1,12 @@
-"""The panels' widgets and their Python twins, without a browser."""
+"""The live view and its Python twins, without a browser."""
 
-import html
 import json
 import re
-import shlex
 import shutil
 import subprocess
 import sys
 import threading
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import pytest
@@ -17,12 +14,11 @@ import torch
 from helpers import make_images, wait_until
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic import Field
+from pressing import open_tab, press, text_of
 from tasks import Plain, points
 from torch import nn
 
 import dltoolkit as dl
-from dltoolkit.cli.parser import make_parser
 from dltoolkit.panels.live import RunPanel
 from dltoolkit.runs.curves import smoothed, to_png
 from dltoolkit.runs.events import append_event
@@ -33,10 +29,6 @@ from dltoolkit.utils.lock import LOCK, Lock
 
 def panel_threads():
     return [thread for thread in threading.enumerate() if thread.name == "dltoolkit-panel"]
-
-
-def text_of(html):
-    return re.sub(r"<[^>]+>", "", html)
 
 
 @given(st.lists(st.tuples(st.sampled_from(["train", "val", "rewind", "read", "tear"]), st.integers(0, 9)), max_size=30))
@@ -115,51 +107,19 @@ def test_a_failure_is_told_in_words_above_its_traceback_and_previews_slide():
     with pytest.raises(RuntimeError):
         dl.fit(dl.Custom(task=Failing, data=points(9), steps=5, eval_every=1), out="run")
     panel = RunPanel(dl.Run("run"))
-    assert re.search(r"Memory ran out.*<details>.*&lt;oops&gt;", panel._trouble.value, re.DOTALL)
-    assert panel._titles == ("Curves", "Previews", "Log", "Options") and panel._resume.layout.display is None
-    newest = panel._previews._images.value
-    panel._previews.slider.value = 0
-    assert panel._previews._label.value == "step 1" and panel._previews._images.value != newest
+    assert re.search(
+        r"Memory ran out.*In forward.*→ +\d+ +raise RuntimeError.*<details>.*&lt;oops&gt;",
+        panel._trouble.value,
+        re.DOTALL,
+    )
+    assert (
+        panel._tabs.titles == ("Curves", "Previews", "Log", "Options", "Manage")
+        and panel._resume.layout.display is None
+    )
+    newest = panel._tabs.previews._images.value
+    panel._tabs.previews.slider.value = 0
+    assert panel._tabs.previews._label.value == "step 1" and panel._tabs.previews._images.value != newest
     assert "&lt;i&gt;dots" in newest and "&lt;i&gt;dots" in dl.save_html("run").read_text()
-
-
-def test_the_curves_follow_their_controls(digits_run):
-    panel, pictures = RunPanel(digits_run), set()
-    controls = panel._curves
-    for control, value in [
-        (controls.metric, "accuracy"),
-        (controls.metric, "lr"),
-        (controls.log_scale, True),
-        (controls.smoothing, 0.9),
-    ]:
-        control.value = value
-        pictures.add(bytes(controls.picture.value))
-    assert len(pictures) == 4 and not panel._notice.value
-    raw, smooth = digits_run.plot(smoothing=1).axes[0].lines[:2]
-    assert np.abs(np.diff(smooth.get_ydata())).sum() < np.abs(np.diff(raw.get_ydata())).sum()
-    assert smoothed(np.array([1e20] + [1.0] * 999), 0.3)[500] == pytest.approx(1)
-    with pytest.raises(dl.InputError, match="Did you mean 'accuracy'"):
-        digits_run.plot("acuracy")
-
-
-def test_the_browser_pages_filters_and_passes_over_damage(digits_run):
-    for number in range(14):
-        shutil.copytree(digits_run, f"runs/{number:02d}", ignore=shutil.ignore_patterns("*.pt"))
-    Path("runs/00/config.json").write_text("[")
-    Path("runs/01/status.json").write_text('{"state": "finished", "best": 3}')
-    with Lock.take(Path("runs/07", LOCK)):
-        Status(state="running").save(Path("runs/07"))
-        browser = dl.RunBrowser("runs")
-        assert text_of(browser._texts[0].value).startswith("07") and "1–10 of 12 runs" in browser._count.value
-    assert browser._damaged.value.count("damaged") == 2
-    browser._ticks[1].value = True
-    browser._forth.click()
-    assert [line.layout.display for line in browser._lines[:3]] == [None, None, "none"] and not browser._ticks[1].value
-    browser._ticks[1].value = True
-    assert len(browser.selected) == 2 and "The options are the same" in browser._view._details.value
-    browser._filter.value = "13 finished"
-    assert "1 run." in browser._count.value
-    browser.close()
 
 
 def test_compare_shows_only_what_differs_and_warns_of_other_validation_sets(digits_run):
@@ -183,73 +143,9 @@ def test_browsing_comparing_and_saving_open_no_pickle():
         Path(f"runs/{name}/code/objects.pkl").write_bytes(b"cos\nmkdir\n(S'sprung'\ntR.")
     browser = dl.RunBrowser("runs")
     browser.select("runs/a")
-    browser._view._tabs.selected_index = browser._view._titles.index("Report")
-    assert "Worst predictions" in browser._view._pages["Report"].value
+    assert "Worst predictions" in open_tab(browser._inner, "Report").report.images.value
     assert "model" in dl.compare("runs/a", "runs/b").code and dl.save_html("runs/a").exists()
     assert dl.LaunchPanel("runs/a")._fields["model"].input.value == "@model" and not Path("sprung").exists()
-
-
-def test_the_form_s_python_and_command_line_give_its_recipe():
-    options = {"data": "-my 'photos'", "flip": False, "balance": 0.5, "lr_rules": {"^a{1,2}": 0.1}, "precision": "bf16"}
-    options |= {"label_columns": ["a, b", "c"], "model_args": {"act": "gelu", "n": [1]}, "uncertain": {"c": "ones"}}
-    form = dl.LaunchPanel(recipe := dl.Classify(**options))
-    form.set(nproc=2, out="runs/$a b")
-    assert dict(form.recipe) == dict(recipe)
-    launches = []
-    exec(
-        form._python,
-        {
-            "dl": type(
-                "Recorder",
-                (),
-                {"Classify": dl.Classify, "launch": lambda *given, **named: launches.append((given, named))},
-            )
-        },
-    )
-    assert dict(launches[0][0][0]) == dict(recipe) and launches[0][1] == {"nproc": 2, "out": "runs/$a b"}
-    command = html.unescape(text_of(form._code.value)).partition("dltoolkit ")[2]
-    flags = vars(make_parser().parse_args(shlex.split(command)))
-    assert dict(dl.Classify(**{name: flags[name] for name in options})) == dict(recipe) and flags["out"] == "runs/$a b"
-
-
-def test_the_form_puts_each_error_beside_its_field(tmp_path):
-    form = dl.LaunchPanel()
-
-    def complaints():
-        return {name: text_of(field._error.value) for name, field in form._fields.items() if field._error.value}
-
-    assert not complaints()
-    form._buttons[0].click()
-    assert list(complaints()) == ["data"]
-    form.set(data="digits", lr="fast", mixup="-1", loss="@nothing")
-    assert sorted(complaints()) == ["loss", "lr", "mixup"] and form._folds.selected_index is not None
-    form.set(lr="", mixup="", loss="", model="resnet81")
-    form._buttons[0].click()
-    assert "resnet18" in complaints()["model"] and form.run is None and not list(tmp_path.iterdir())
-    form._fields["model"].input.value = "resn"
-    assert "resnet50" in form._fields["model"].input.options
-
-
-def test_a_form_starts_from_a_run_or_a_recipe_of_one_s_own(digits_run):
-    assert dict(dl.LaunchPanel(digits_run).recipe) == dict(dl.Recipe.from_file(digits_run))
-
-    class Bumps(dl.Custom):
-        """Bumps of a given height."""
-
-        name = "bumps"
-        height: float = Field(2.0, gt=0, description="How high.")
-
-    form = dl.LaunchPanel()
-    form._chooser.value = "bumps"
-    form.set(task=Plain, data=(data := points(9)), height=3)
-    assert (
-        "height" in form._sections[""]
-        and (form.recipe.height, form.recipe.task) == (3, Plain)
-        and form.recipe.data is data
-    )
-    assert form._python.startswith("recipe = Bumps(") and "dltoolkit train" not in form._code.value
-    form.preview()
-    assert "tensors of shape [9," in form._said.value
 
 
 def test_a_saved_page_needs_nothing_and_opening_the_browser_needs_no_torch(tmp_path):
@@ -264,14 +160,92 @@ def test_a_saved_page_needs_nothing_and_opening_the_browser_needs_no_torch(tmp_p
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
 
 
-def test_a_form_never_changes_the_recipe_that_it_starts_from():
-    class Unnamed(dl.Classify):
-        clip: float | None = 1.0
-        mode: Literal["a", "b"] | None = "a"
+def plotted(panel):
+    return {plot["title"]: plot for plot in json.loads(panel._tabs.curves.chart.plots.figure)["plots"]}
 
-    form = dl.LaunchPanel(recipe := Unnamed(data="digits", clip=None, mode=None, model=lambda: None))
-    form._catch_up()
-    assert type(form.recipe) is Unnamed and dict(form.recipe) == dict(recipe) and "model=..." in form._python
-    Path("job.yaml").write_text("data: digits\nlearning_rate: 0.5\n")
-    with pytest.raises(dl.InputError, match="Did you mean 'lr'"):
-        dl.LaunchPanel("job.yaml")
+
+def test_the_curves_are_the_history_along_each_axis(digits_run):
+    panel, history = RunPanel(digits_run), digits_run.history().dropna(subset="val/accuracy")
+    curves = panel._tabs.curves
+    assert list(plotted(panel)) == ["loss", "accuracy"]
+    for x, places in [("step", history["step"]), ("time", history["time"] / 60), ("epoch", history["epoch"])]:
+        curves.x.value = x
+        line = next(each for each in plotted(panel)["accuracy"]["traces"] if each["meta"] == "validation")
+        drawn = digits_run.plot(x=x).axes[1].lines[1]
+        assert line["x"] == places.tolist() == drawn.get_xdata().tolist()
+        assert line["y"] == history["val/accuracy"].tolist() == drawn.get_ydata().tolist()
+    curves.switches["lr"].value = curves.switches["auroc"].value = curves.log_scale.value = True
+    curves.switches["loss"].value = False
+    curves.smoothing.value = 0.9
+    assert list(plotted(panel)) == ["accuracy", "lr", "auroc"] and not panel._notice.value
+    assert curves.chart.png() == to_png(digits_run.plot(["accuracy", "lr", "auroc"], smoothing=0.9, log_scale=True))
+    raw, smooth = digits_run.plot(smoothing=1).axes[0].lines[:2]
+    assert np.abs(np.diff(smooth.get_ydata())).sum() < np.abs(np.diff(raw.get_ydata())).sum()
+    assert smoothed(np.array([1e20] + [1.0] * 999), 0.3)[500] == pytest.approx(1)
+    for wrong, cure in [({"metric": "acuracy"}, "'accuracy'"), ({"x": "steps"}, "'step'")]:
+        with pytest.raises(dl.InputError, match=f"Did you mean {cure}"):
+            digits_run.plot(**wrong)
+
+
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_a_confusion_cell_opens_the_images_that_it_counts(tmp_path, multi_label):
+    data = make_images(tmp_path / "d", {"<b>x": 30, "y": 30, "z": 30})
+    if multi_label:
+        rows = [f"{file},{number % 2},{number % 3 // 2}" for number, file in enumerate(sorted(data.glob("*/*")))]
+        (data := Path("labels.csv")).write_text("\n".join(["path,<b>x,y", *rows]))
+    panel = RunPanel(run := dl.fit(dl.Classify(data=data, steps=1, lr=1e-6)))
+    tab, report = open_tab(panel, "Report").report, dl.load(run).report()
+    cells = re.findall(r'data-value="(\d+),(\d+)">(\d+)<', tab.grid.value)
+    assert sum(int(count) for *_, count in cells) == report.scores["n"] * (2 if multi_label else 1)
+    predictions = run.predictions()
+    for down, across, count in cells:
+        panel._chose(f"{down},{across}")
+        row, column = tab._matrix.rows[int(down)], tab._matrix.columns[int(across)]
+        assert tab.images.value.count("<img") == int(count) and "<b>x" not in tab.images.value + tab.grid.value
+        assert sum(len(axes.images) for axes in report.plot_confusion_cell(row, column).axes) == int(count)
+        if not multi_label:
+            said = predictions.filter(like="score_").idxmax(axis=1).str.removeprefix("score_")
+            members = predictions["id"][(predictions["target"] == row) & (said == column)]
+            assert set(report._cell(row, column)["id"]) == set(members)
+    with pytest.raises(dl.InputError, match="no row 'w'"):
+        report.plot_confusion_cell("w", "y")
+
+
+def test_no_row_is_cut_from_a_report_or_a_comparison():
+    run = dl.fit(dl.Classify(data=(torch.rand(700, 1, 8, 8), torch.arange(700) % 70), steps=1))
+    page = dl.save_html(run).read_text()
+    assert all(f"<th>{label}</th>" in page for label in range(70))
+    config = run.config
+    for name in "ab":
+        options = config["options"] | {f"option{number}": name for number in range(80)}
+        Path(shutil.copytree(run, "x" * 60 + name), "config.json").write_text(json.dumps(config | {"options": options}))
+    comparison = dl.compare("x" * 60 + "a", "x" * 60 + "b")
+    assert all(f"<th>option{number}</th>" in comparison._repr_html_() for number in range(80))
+    assert len({text.get_text() for text in comparison.plot().legends[0].texts}) == 2
+
+
+def test_a_panel_follows_a_rename_and_owns_up_to_a_deletion(digits_run):
+    panel = RunPanel(dl.Run(shutil.copytree(digits_run, "runs/a")))
+    Path("runs/a").rename("runs/b")
+    panel.refresh()
+    assert text_of(panel._heading.value).startswith("runs/bfinished")
+    manage = open_tab(panel, "Manage").manage
+    manage.note.value, manage.tags.value, manage.name.value = "<i>Mine</i>", "b, a", "c"
+    panel.refresh()  # which must not undo the typing
+    press(manage.save, manage.rename)
+    assert (dl.Run("runs/c").note, dl.Run("runs/c").tags) == ("<i>Mine</i>", ["a", "b"])
+    press(manage.prune, panel._question.yes)
+    assert "Freed" in panel._notice.value and manage.prune.disabled
+    press(manage.delete)
+    assert Path("runs/c").exists()
+    press(panel._question.yes)
+    assert not Path("runs/c").exists() and "deleted or moved" in panel._still()["text/html"]
+    assert panel._body.layout.display == panel._save.layout.display == "none"
+
+
+def test_a_question_is_not_answered_for_another_run(digits_run):
+    panel = RunPanel(dl.Run(shutil.copytree(digits_run, "a")))
+    press(open_tab(panel, "Manage").manage.delete)
+    other = dl.fit(dl.Classify(data="digits", steps=1), out="a", if_exists="overwrite")
+    press(panel._question.yes)
+    assert other.status == "finished" and "another run" in panel._notice.value

@@ -17,6 +17,7 @@ from dltoolkit.cli.parser import make_parser
 from dltoolkit.data.named import load_part
 from dltoolkit.generative.options import FidOptions, GuidingOptions, SamplingOptions
 from dltoolkit.options.training import TrainingOptions
+from dltoolkit.runs.sampling import SamplingJob
 from dltoolkit.training.evaluation import Evaluation
 from dltoolkit.training.task import Progress
 
@@ -148,6 +149,7 @@ def results(folder):
     yield from members("comparison", comparison := dl.compare(classifier.run, labeller.run))
     yield from members("lr search", search := dl.find_lr(dl.Classify(data=photos), steps=10))
     yield from members("samples", diffusion.sample(2))
+    yield from members("sampling job", SamplingJob("drawn"))
     yield "data keys", keys(json.loads(inspected.to_json()))
     yield "data problems columns", inspected.problems
     yield "comparison columns", comparison.scores

@@ -124,7 +124,7 @@ def test_a_sweep_keeps_to_max_jobs_and_the_form_submits(cluster):
     form._devices.kind.value = "slurm"
     form._devices.slurm.value = "partition=closed"
     assert "slurm='partition=closed'" in form._python and form.launch().status == "queued"
-    form._view._stop.click()
+    form._inner._stop.click()
     assert form.run.status == "stopped"
     form.close()
 

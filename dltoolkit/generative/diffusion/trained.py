@@ -10,7 +10,7 @@ import copy
 import dataclasses
 import math
 import os
-import time
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self, cast
@@ -34,9 +34,10 @@ from dltoolkit.generative.recipe import ImageFacts
 from dltoolkit.generative.trained import ImageModel
 from dltoolkit.options.declarations import Count, Options, Seed, imported
 from dltoolkit.recipes.recipe import Plan
-from dltoolkit.recipes.side_jobs import side_job
+from dltoolkit.recipes.side_jobs import start_side_job
+from dltoolkit.runs.devices import Devices, placement
 from dltoolkit.runs.folder import earlier_run
-from dltoolkit.runs.status import read_status
+from dltoolkit.runs.sampling import SamplingJob, follow_sampling
 from dltoolkit.training.evaluation import evaluating
 from dltoolkit.training.task import Task
 from dltoolkit.training.warm_start import weights_digest
@@ -79,6 +80,19 @@ def _labels(label: Any, count: int, classes: list[str]) -> Tensor | None:
 
 def _bar(total: int, done: int = 0) -> "tqdm[Any]":
     return transient_bar("Sampling", total=total, initial=done, unit=" images")
+
+
+def _missing(files: SampleFiles) -> list[int]:
+    SamplingJob(files.folder)._check_idle()
+    missing = files.missing()
+    if done := files.count - len(missing):
+        say(f"{done:,} of the {files.count:,} images are there already.")
+    for leftover in Path(files.folder).rglob(".*.tmp"):  # from a write that was killed
+        meant = leftover.parent / (temporary_for(leftover.name) or "")
+        number = meant.stem.partition("-")[0]
+        if number.isdecimal() and int(number) < files.count and meant == files.path(int(number)):
+            leftover.unlink(missing_ok=True)
+    return missing
 
 
 def _write(
@@ -161,38 +175,49 @@ class Generator(ImageModel):
         image, from noise on; or with `frames`, a folder of files.
         """
         self, sampling = self._with_guide(sampling)
-        if class_folders and not self.classes:
-            raise InputError("class_folders needs classes: those of a guide, or of a conditional model.")
         asked = _Request(n=n, seed=seed, batch_size=batch_size)
         options = self._sampling(sampling)
-        folder, strips = (full_path(each) if each else None for each in (out, trajectories))
-        if not folder or (strips and strips.is_relative_to(folder)) or (frames and not strips):
-            raise InputError("out is for the images alone. For trajectories and frames, name a folder outside it.")
-        labels = _labels(label, asked.n, self.classes)
-        task = self._denoising
-        made_by = {"weights": weights_digest(task.state_dict()), "seed": asked.seed} | dict(options)
-        if callable(options.sampler):
-            made_by["sampler"] = first_fingerprint(options.sampler)
-        made_by = made_by | self._guide_record()
-        listed = None if labels is None else labels.tolist()
-        places = str(strips or "") or None, frames, folder_names(self.classes) if class_folders else None
-        files = SampleFiles(str(folder), asked.n, listed, self.classes, made_by, *places)
-        if done := asked.n - len(missing := files.missing()):
-            say(f"{done:,} of the {asked.n:,} images are there already.")
-        size = asked.batch_size or task.batch_size
-        with evaluating(task), _bar(asked.n, done) as bar:
-            if missing and nproc != 1:
-                self._share_out(files, missing, options, size, nproc, bar)
-            for start in range(0, len(missing) if nproc == 1 else 0, size):
-                some = missing[start : start + size]
-                _write(task, options, files, some, size)
-                bar.update(len(some))
-        paths = [files.path(number) for number in range(asked.n)]
-        written = set(paths)
-        for leftover in folder.rglob(".*.tmp"):  # from a write that was killed
-            if leftover.parent / (temporary_for(leftover.name) or "") in written:
-                leftover.unlink(missing_ok=True)
-        return paths
+        files = self._files(asked, options, out, label, class_folders, trajectories, frames)
+        missing = _missing(files)
+        size = asked.batch_size or self._denoising.batch_size
+        if missing and nproc != 1:
+            job = self._launch(files, missing, options, size, nproc, self.device.type)
+            try:
+                follow_sampling(job)
+                if job.wait().status != "finished":
+                    raise JobError("Sampling was stopped. Do the same again to draw the rest.")
+            finally:
+                shutil.rmtree(job.stop().path, ignore_errors=True)
+        else:
+            with evaluating(self._denoising), _bar(asked.n, asked.n - len(missing)) as bar:
+                for start in range(0, len(missing), size):
+                    some = missing[start : start + size]
+                    _write(self._denoising, options, files, some, size)
+                    bar.update(len(some))
+        return [files.path(number) for number in range(asked.n)]
+
+    def launch_sampling(
+        self,
+        n: int,
+        out: str | os.PathLike[str],
+        *,
+        seed: int = 0,
+        label: Any = None,
+        nproc: int | None = None,
+        devices: Devices = "auto",
+        class_folders: bool = False,
+        trajectories: str | os.PathLike[str] | None = None,
+        frames: bool = False,
+        batch_size: int | None = None,
+        **sampling: Any,
+    ) -> SamplingJob:
+        """Do what `save_samples` does in a detached job, and return at once. `devices` is as for `dl.launch`."""
+        self, sampling = self._with_guide(sampling)
+        asked = _Request(n=n, seed=seed, batch_size=batch_size)
+        options = self._sampling(sampling)
+        files = self._files(asked, options, out, label, class_folders, trajectories, frames)
+        size = asked.batch_size or self._denoising.batch_size
+        return self._launch(files, _missing(files), options, size, nproc, devices)
 
     def denoiser(self, label: Any = None, guidance: float = 1) -> Denoiser:
         """The model as a denoiser of images from -1 to 1, or of its latents, for a sampler that you call yourself."""
@@ -268,22 +293,51 @@ class Generator(ImageModel):
         # Uniform steps of a cosine schedule begin with a tenfold fall in the level, which a guide's pull overshoots.
         return guided, rest | {"spacing": rest.get("spacing") or task.sampling.spacing or "karras"}
 
-    def _share_out(
-        self, files: SampleFiles, missing: list[int], options: SamplingOptions, size: int, nproc: int, bar: "tqdm[Any]"
-    ) -> None:
+    def _check_request(self, n: int, seed: int = 0, label: Any = None, **sampling: Any) -> None:
+        _labels(label, _Request(n=n, seed=seed, batch_size=None).n, self.classes)
+        self._sampling(sampling)
+
+    def _files(
+        self,
+        asked: _Request,
+        options: SamplingOptions,
+        out: str | os.PathLike[str],
+        label: Any,
+        class_folders: bool,
+        trajectories: str | os.PathLike[str] | None,
+        frames: bool,
+    ) -> SampleFiles:
+        if class_folders and not self.classes:
+            raise InputError("class_folders needs classes: those of a guide, or of a conditional model.")
+        folder, strips = (full_path(each) if each else None for each in (out, trajectories))
+        if not folder or (strips and strips.is_relative_to(folder)) or (frames and not strips):
+            raise InputError("out is for the images alone. For trajectories and frames, name a folder outside it.")
+        labels = _labels(label, asked.n, self.classes)
+        made_by = {"weights": weights_digest(self._denoising.state_dict()), "seed": asked.seed} | dict(options)
+        if callable(options.sampler):
+            made_by["sampler"] = first_fingerprint(options.sampler)
+        made_by = made_by | self._guide_record()
+        listed = None if labels is None else labels.tolist()
+        places = str(strips or "") or None, frames, folder_names(self.classes) if class_folders else None
+        return SampleFiles(str(folder), asked.n, listed, self.classes, made_by, *places)
+
+    def _launch(
+        self,
+        files: SampleFiles,
+        missing: list[int],
+        options: SamplingOptions,
+        size: int,
+        nproc: int | None,
+        devices: Devices,
+    ) -> SamplingJob:
+        where = placement(nproc, devices)
         inputs = self._plan.inputs | ({"guide": self._guide.run.path} if self._guide else {})
         plan = dataclasses.replace(self._plan, recipe=self._plan.recipe.replace(**dict(options)), inputs=inputs)
         request = {"kind": "sample", "files": vars(files), "numbers": missing, "batch_size": size}
-        with side_job(self.run, self._plan, plan, self._task, request, nproc, self.device.type) as job:
-            reason = None
-            while (status := read_status(job.path)).is_live:
-                if status.state == "queued" and status.reason not in (None, reason):
-                    reason = str(status.reason)
-                    say(reason)
-                time.sleep(0.5)
-                bar.update(max(0, sum(1 for _ in Path(files.folder).rglob("*.png")) - bar.n))
-            if job.wait().status != "finished":
-                raise JobError("Sampling was stopped. Do the same again to draw the rest.")
+        job = SamplingJob(files.folder)
+        with job._starting(files.count):
+            start_side_job(job, self.run, self._plan, plan, self._task, request, where)
+        return job
 
     @classmethod
     def _serve(
