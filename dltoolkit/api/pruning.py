@@ -6,6 +6,7 @@
 __all__ = ['prune_checkpoints']
 
 # %% ../../nbs/api/api/11_pruning.ipynb #4cbdc8cb
+import warnings
 from typing import Any
 
 from dltoolkit.errors import InputError, name_some
@@ -23,9 +24,13 @@ def prune_checkpoints(*runs: Any) -> int:
     All their weights stay, for `load` and `init_from`. They can no longer be made longer by a resume.
     """
     found = list(dict.fromkeys(each_run(runs)))
-    if unfinished := [short_path(run) for run in found if run.status != "finished"]:
-        raise InputError(f"Only finished runs are pruned, as others may go on. Leave out {name_some(unfinished)}.")
-    return sum(_prune(run) for run in found)
+    finished = [run for run in found if run.status == "finished"]
+    if others := [short_path(run) for run in found if run not in finished]:
+        spared = f"Only finished runs are pruned, as others may go on. That leaves out {name_some(others)}."
+        if not finished:
+            raise InputError(spared)
+        warnings.warn(spared, stacklevel=2)
+    return sum(_prune(run) for run in finished)
 
 
 def _prune(run: Run) -> int:

@@ -19,7 +19,7 @@ from dltoolkit.panels.table import Column, Row, Table
 from dltoolkit.panels.theme import error_html, set_shown, text_box
 from dltoolkit.reports.text import as_text
 from dltoolkit.runs.folder import BEST, CONFIG
-from dltoolkit.runs.housekeeping import describe_size, disk_usage, read_notes
+from dltoolkit.runs.housekeeping import describe_size, disk_usage, find_renamed, identity, read_notes
 from dltoolkit.runs.run import Run, RunSummary, survey
 from dltoolkit.usercode.packing import is_placeholder
 from dltoolkit.utils.files import full_path, read_json
@@ -114,7 +114,7 @@ class RunBrowser(Panel):
         self._root = full_path(folder)
         if self._root.is_file():
             raise InputError(f"{folder} is a file. Give a folder of runs.")
-        self._selected: list[tuple[Run, str]] = []  # each with its id
+        self._selected: list[tuple[Run, tuple[str, int]]] = []  # each with its identity
         self._listed: list[RunSummary] = []
         self._rows: dict[Path, tuple[RunSummary, Row]] = {}
         self._table = Table("run", lambda paths: self._pressed(lambda: self._ticked(paths))())
@@ -143,7 +143,7 @@ class RunBrowser(Panel):
         with self._lock:
             chosen = list(dict.fromkeys(runs))
             self._nest(view_of(chosen, self.refresh) if chosen else None)
-            self._selected = [(run, run.config["id"]) for run in chosen]
+            self._selected = [(run, identity(run.path)) for run in chosen]
             self._show_hint()
 
     def _refresh(self) -> bool:
@@ -182,11 +182,11 @@ class RunBrowser(Panel):
 
     def _follow_selected(self) -> None:
         found = []
-        for run, run_id in self._selected:
+        for run, known_by in self._selected:
             if (run.path / CONFIG).exists():
                 found.append(run)
-            else:
-                found += [Run(entry.run) for entry in self._listed if entry.config["id"] == run_id][:1]
+            elif renamed := find_renamed(known_by, self._rows):
+                found.append(Run(renamed))
         if found != self.selected:
             said = self._inner._notice.value if self._inner else ""
             self._show(found)

@@ -101,13 +101,11 @@ _ALWAYS_SHARED = {"epochs", "steps", "seed", "eval_every", "log_every", *inspect
 _NEVER_SHARED = {"init_from", "init_only"}
 
 
-def _shared(old: type[Recipe], new: type[Recipe]) -> set[str]:
-    if old.name == new.name:  # its cell was run again
-        return set(old.model_fields) & set(new.model_fields)
+def _shared(kind: type[Recipe]) -> set[str]:
     names = _ALWAYS_SHARED - _NEVER_SHARED
-    if issubclass(old, DataOptions) and issubclass(new, DataOptions):
+    if issubclass(kind, DataOptions):  # the data of any other is no path
         names |= set(DataOptions.model_fields)
-    return names & set(old.model_fields) & set(new.model_fields)
+    return names & set(kind.model_fields)
 
 # %% ../../nbs/api/panels/19_form.ipynb #d2da32f8
 def _equivalents(recipe: Recipe, fields: list[OptionField], arguments: dict[str, Any]) -> tuple[str, str | None]:
@@ -169,6 +167,7 @@ class LaunchPanel(Panel):
         self._kind = kind
         self._fields: dict[str, OptionField] = {}
         self._put_by: dict[str, dict[str, Any]] = {}
+        self._in_common: dict[str, Any] = {}
         self._is_filling = False
         self._python = ""
         self._launched: object = None
@@ -179,7 +178,8 @@ class LaunchPanel(Panel):
         self._first = stack()
         self._rest = stack()
         self._picker = DataPicker(self._picked, self._pressed)
-        self._data_report = text_box(flex="1 1 320px", max_height="480px", overflow="auto")
+        self._data_report = text_box(flex="1 1 320px", max_height="440px", overflow="auto", padding="0 8px")
+        self._data_report.layout.border = "1px solid var(--dlt-line)"
         self._picking = row(self._picker.widget, self._data_report)
         self._picking.layout.align_items = "flex-start"
         self._code = text_box()
@@ -295,12 +295,15 @@ class LaunchPanel(Panel):
         """Lay out the fields of `kind`, with what was typed for it before or means the same in it."""
         old = [*self._first.children, *self._rest.children]
         typed = {field.name: field._held.get(field.input.value, field.input.value) for field in self._given()}
-        shared = _shared(self._kind, kind)
-        left = [] if self._kind.name == kind.name else [name for name in typed if name not in shared]
+        shared_then = _shared(self._kind)
+        shared_now = _shared(kind)
+        left = [] if self._kind.name == kind.name else [name for name in typed if name not in shared_then & shared_now]
         kept = f" Kept for {self._kind.name}: {', '.join(left)}." if left else ""
-        self._put_by[self._kind.name] = typed
-        values = {name: value for name, value in self._put_by.get(kind.name, {}).items() if name not in shared}
-        values |= {name: value for name, value in typed.items() if name in shared}
+        self._put_by[self._kind.name] = {name: value for name, value in typed.items() if name not in shared_then}
+        self._in_common = {name: value for name, value in self._in_common.items() if name not in shared_then}
+        self._in_common |= {name: value for name, value in typed.items() if name in shared_then}
+        common = {name: value for name, value in self._in_common.items() if name in shared_now}
+        values = self._put_by.get(kind.name, {}) | common
         self._kind = kind
         self._lay_out()
         self._about.value = as_text(summary(kind).replace("`", "") + kept)

@@ -24,7 +24,7 @@ from dltoolkit.panels.snapshot import bundle, heading, trouble
 from dltoolkit.panels.theme import banner, close_all, row, set_shown, set_tabs, stack, text_box
 from dltoolkit.reports.text import as_html, pre_html
 from dltoolkit.runs.folder import CONFIG
-from dltoolkit.runs.housekeeping import find_renamed
+from dltoolkit.runs.housekeeping import find_renamed, identity
 from dltoolkit.runs.run import Run, short_path
 from dltoolkit.runs.status import Status, read_status, stop_file
 from dltoolkit.runs.tracebacks import split_notices
@@ -92,7 +92,9 @@ class RunTabs:
             close_all(part)
 
     def _switched(self, _change: Any) -> None:
-        if not self._panel._is_refreshing:
+        with self._panel._lock:  # so that only the refreshing thread itself finds this true
+            is_own_change = self._panel._is_refreshing
+        if not is_own_change:
             self._panel._pressed(self._fill)()
 
     def _fill(self) -> None:
@@ -143,7 +145,7 @@ class RunPanel(Panel):
         self.run = run
         self._changed = changed
         self._form_for = form_for
-        self._run_id = run.config["id"]
+        self._identity = identity(run.path)
         self._status: Status | None = None
         self._heading = text_box(flex="1 1 400px")
         self._trouble = text_box()
@@ -184,12 +186,12 @@ class RunPanel(Panel):
 
     def _find_run(self) -> bool:
         if not (self.run.path / CONFIG).exists():
-            if (renamed := find_renamed(self.run.path, self._run_id)) is None:
+            if (renamed := find_renamed(self._identity, self.run.path.parent.glob("[!.]*"))) is None:
                 return False
             self.run = Run(renamed)  # the user's own handle is left as it is
-        elif self.run.config["id"] == self._run_id:
+        elif self.run.config["id"] == self._identity[0]:
             return True
-        self._run_id = self.run.config["id"]
+        self._identity = identity(self.run.path)
         self._question.withdraw()
         old = self._tabs
         self._tabs = RunTabs(self, self.run, self._changed)

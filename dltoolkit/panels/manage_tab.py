@@ -98,7 +98,9 @@ class ManageTab:
 
     def _rename(self) -> None:
         with self._panel._lock:
-            run = self._runs[0].rename(self.name.value.strip())
+            run = self._runs[0]
+            name = self.name.value.strip()
+            run.rename(name and run.path.parent / name)  # a slash makes a sub-folder, as the table shows them
             self.name.value = run.path.name
         self._done(f"It is now {short_path(run)}.")
 

@@ -98,6 +98,8 @@ def _in_words(error: Exception) -> str:
 # %% ../../nbs/api/panels/03_panel.ipynb #dfdb40f9
 _LIVE_PAUSE, _IDLE_PAUSE, _STILL_PAUSE = 1.0, 2.0, 15.0  # seconds, at the least
 _LIVE_SHARE, _IDLE_SHARE = 0.02, 0.01  # of a core, at the most
+_LONGEST_PAUSE = 30.0
+_MOST_RETIRED = 2
 _OPEN: list["Panel"] = []
 
 
@@ -114,6 +116,7 @@ class Panel:
         self._question = Question(self._pressed)
         self._stills = _Stills()
         self._inner: Panel | None = None
+        self._retired: list[Panel] = []
         self._inner_box = stack()
         sheet = f"<style>{STYLE}{self._stills.hiding_style()}</style>{DARK_CHARTS}"
         presses = Presses(lambda value: self._pressed(lambda: self._chose(value))())
@@ -123,6 +126,7 @@ class Panel:
         self.widget.observe(self._views_changed, "_view_count")
         self._lock = threading.RLock()
         self._roused = threading.Event()
+        self._cost = 0.0
         self._thread: threading.Thread | None = None
         self._is_live = self._is_viewed = self._is_hidden = self._is_refreshing = self._has_failed = False
 
@@ -147,12 +151,13 @@ class Panel:
         """Remove the panel. Its jobs go on."""
         with self._lock:
             _OPEN[:] = [panel for panel in _OPEN if panel is not self]
-            self._nest(None)
+            for panel in filter(None, [self._inner, *self._retired]):
+                panel.close()
             close_all(self.widget)
         self._roused.set()
 
     def _nest(self, inner: "Panel | None") -> None:
-        """Show another panel at the foot of this one, and close any that was there."""
+        """Show another panel at the foot of this one, in the place of any that was there."""
         old = self._inner
         self._inner = inner
         if inner:
@@ -161,8 +166,11 @@ class Panel:
             inner.widget._view_count = None
             inner._set_viewed(self._is_viewed)
         self._inner_box.children = [inner.widget] if inner else []
-        if old:
-            old.close()
+        if old:  # the page may still be sending to it, so it is closed a little later
+            old._set_viewed(False, is_final=True)
+            self._retired.append(old)
+        while len(self._retired) > _MOST_RETIRED:
+            self._retired.pop(0).close()
 
     def _try_refresh(self) -> bool:
         """Refresh, and say whether to do so again."""
@@ -170,7 +178,9 @@ class Panel:
             return False
         self._is_refreshing = True
         try:
+            began = time.thread_time()
             self._is_live = self._refresh() or bool(self._inner and self._inner._is_live)
+            self._cost = time.thread_time() - began  # without the still, which is seldom drawn
             is_due = not self._is_live or time.monotonic() - self._stills.renewed_at > _STILL_PAUSE
             if self._stills.shown and is_due:
                 self._stills.renew(self._still())
@@ -196,23 +206,22 @@ class Panel:
             self._roused.wait(pause)
             self._roused.clear()
             with self._lock:
-                began = time.thread_time()
                 if self._is_hidden or not self._try_refresh():
                     self._thread = None
                     return
-            cost = time.thread_time() - began
-            pause = max(_LIVE_PAUSE, cost / _LIVE_SHARE) if self._is_live else max(_IDLE_PAUSE, cost / _IDLE_SHARE)
+            least, share = (_LIVE_PAUSE, _LIVE_SHARE) if self._is_live else (_IDLE_PAUSE, _IDLE_SHARE)
+            pause = min(max(least, self._cost / share), _LONGEST_PAUSE)
 
     def _views_changed(self, change: dict[str, Any]) -> None:
         self._set_viewed(bool(change["new"]))
 
-    def _set_viewed(self, is_viewed: bool) -> None:
+    def _set_viewed(self, is_viewed: bool, is_final: bool = False) -> None:
         with self._lock:
             was_hidden = self._is_hidden
-            self._is_hidden = not is_viewed and (self._is_viewed or was_hidden)  # a new panel is yet to be shown
+            self._is_hidden = not is_viewed and (self._is_viewed or was_hidden or is_final)  # else yet to be shown
             self._is_viewed = is_viewed
             if self._inner:
-                self._inner._set_viewed(is_viewed)
+                self._inner._set_viewed(is_viewed, is_final)
             if is_viewed:
                 self._start_following(0 if was_hidden else _IDLE_PAUSE)
         self._roused.set()

@@ -23,7 +23,9 @@ from dltoolkit.reports.text import image_html, pre_html
 from dltoolkit.runs.run import Run, short_path
 from dltoolkit.runs.sampling import SamplingJob
 from dltoolkit.runs.status import read_status
-from dltoolkit.utils.files import cache_file
+from dltoolkit.utils.files import cache_file, read_json, write_json
+
+_FORM = "form.json"
 
 # %% ../../nbs/api/panels/11_sample_tab.ipynb #4afdd56d
 class SampleTab:
@@ -61,6 +63,7 @@ class SampleTab:
         self._code = text_box()
         fields = [self.seed, self.label, self.sampler, self.steps, self.guidance]
         shown = fields if classes else [self.seed, self.sampler, self.steps]
+        self._restore()
         self.widget = stack(row(*shown, self.start, self.cancel), self.progress, self.images, self._code)
 
     def arguments(self) -> dict[str, Any]:
@@ -87,11 +90,22 @@ class SampleTab:
                 trained._check_request(self._count, **arguments)  # a slip should not cost the images that are there
                 shutil.rmtree(self.job.out, ignore_errors=True)
                 trained.launch_sampling(self._count, self.job.out, batch_size=math.ceil(self._count / 4), **arguments)
+            write_json(self.job.path / _FORM, {"step": read_status(self._run.path).step, "arguments": arguments})
         finally:
             self._shown_for = None
             self.update()
-        told = "".join(f", {name}={value!r}" for name, value in arguments.items())
-        self._code.value = pre_html(f"dl.load({short_path(self._run)!r}).sample({self._count}{told})", selects_all=True)
+
+    def _drawn(self) -> dict[str, Any]:
+        """The `arguments` of the last drawing, and the run's `step` then."""
+        return read_json(self.job.path / _FORM) if (self.job.path / _FORM).exists() else {}
+
+    def _restore(self) -> None:
+        fields = {"seed": self.seed, "label": self.label, "sampler": self.sampler, "guidance": self.guidance}
+        for name, value in self._drawn().get("arguments", {}).items():
+            if name == "sampling_steps":
+                self.steps.value = str(value or "")
+            else:
+                fields[name].value = value
 
     def update(self) -> bool:
         """Show how far the job has come, and say whether it is live."""
@@ -99,9 +113,12 @@ class SampleTab:
         is_live = bool(status and status.is_live)
         self.start.disabled = is_live
         set_shown(self.cancel, is_live)
-        if status is None:
-            self.progress.value = ""
-            return False
+        drawn = self._drawn()
+        if status is None or not drawn or (not is_live and drawn["step"] != read_status(self._run.path).step):
+            self.progress.value = self.images.value = self._code.value = ""  # none, or of earlier weights
+            return is_live
+        told = "".join(f", {name}={value!r}" for name, value in drawn["arguments"].items())
+        self._code.value = pre_html(f"dl.load({short_path(self._run)!r}).sample({self._count}{told})", selects_all=True)
         done, n = self.job.progress()
         if self._shown_for != (state := (done, status.state, status.reason)):
             self._shown_for = state

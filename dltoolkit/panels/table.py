@@ -18,7 +18,7 @@ from dltoolkit.panels.theme import STATE_COLOURS, text_box
 from dltoolkit.reports.text import as_text
 from dltoolkit.utils.files import to_json
 
-_PAGE = 12
+_PAGE = 10
 
 # %% ../../nbs/api/panels/06_table.ipynb #df35bbfe
 @dataclass(frozen=True)
@@ -85,9 +85,10 @@ function render({ model, el }) {
   const tickAll = make("input", { type: "checkbox", ariaLabel: "Tick all that match", title: "Tick all that match" });
   const head = make("tr");
   const body = make("tbody");
-  const tools = make("div", { className: "dlt-tools" }, search, states, tags, choose, count, clear, back, forth);
+  const tools = make("div", { className: "dlt-tools" }, search, states, tags, choose);
+  const foot = make("div", { className: "dlt-tools" }, count, clear, back, forth);
   const table = make("table", {}, make("thead", {}, head), body);
-  el.append(tools, choices, make("div", { className: "dlt-rows" }, table));
+  el.append(tools, choices, make("div", { className: "dlt-rows" }, table), foot);
   el.classList.add("dlt-in-page", "dlt-drawn", "dlt-table");
 
   const isShown = new Map();
@@ -246,7 +247,7 @@ _STYLE = """
 .dlt-choices > div + div { margin-top: 8px; }
 .dlt-choices b { flex: 1 1 100%; }
 .dlt-choices label { display: flex; align-items: center; gap: 4px; }
-.dlt-rows { overflow-x: auto; margin-top: 8px; }
+.dlt-rows { overflow-x: auto; margin: 8px 0; }
 .dlt-rows table { width: 100%; }
 .dlt-rows tr > :first-child { width: 1px; padding: 0 0 0 2px; }
 .dlt-rows input { display: block; }
@@ -257,7 +258,7 @@ _STYLE = """
 .dlt .dlt-rows tr > :not(.dlt-number) { text-align: left; }
 .dlt .dlt-rows td:is(.dlt-name, .dlt-text, .dlt-tags) { white-space: normal; }
 .dlt-rows td:is(.dlt-name, .dlt-text, .dlt-tags) > * { display: block; overflow-wrap: anywhere;
-  width: max-content; max-width: min(340px, 22vw); }
+  width: max-content; max-width: min(380px, 28vw); }
 .dlt-rows td.dlt-name button { color: var(--jp-content-link-color, #2563c9); }
 .dlt-rows td.dlt-state span { color: white; border-radius: 9px; padding: 1px 8px; }
 .dlt-drawn ~ .dlt-fallback { display: none; }

@@ -34,6 +34,10 @@ body[data-jp-theme-light=false] .dlt { color-scheme: dark; }
 .dlt .jupyter-widgets { margin: 0; }
 .dlt .widget-html, .dlt .widget-html-content { min-width: 0; line-height: 1.5; height: auto; }
 .dlt .widget-html:has(> .widget-html-content:empty), .dlt .widget-box:empty, .dlt [hidden] { display: none; }
+.dlt .jupyter-widgets-error-widget { display: none; }
+.dlt .jupyter-widgets-error-widget + .dlt-fallback { flex-direction: column; }
+.dlt .jupyter-widgets-error-widget + .dlt-fallback::after { color: var(--dlt-faint); font-size: 12px;
+  content: "To make this interactive, install anywidget where Jupyter runs, and reload the page."; }
 .dlt h4 { font-size: 13px; font-weight: 600; }
 .dlt h4, .dlt p { margin: 8px 0 4px; }
 .dlt-row { flex-wrap: wrap; align-items: center; gap: 8px; }

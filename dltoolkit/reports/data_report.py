@@ -154,7 +154,10 @@ class DataReport:
                 gallery_html(*self._copies(), "Copies, side by side"),
                 self.duplicates,
             ]
-        return as_html([*self._summary(), *pictures, self._totals(), *copies, *problems])
+        sizes = ", ".join(f"{len(samples):,} {split}" for split, samples in self._splits.samples.items())
+        classes = f", in {len(self._splits.classes):,} classes" if self._splits.classes else ""
+        summary = [f"Images: {sizes}{classes}.", *self._summary()]
+        return as_html([*summary, *pictures, self._totals(), *copies, *problems])
 
 # %% ../../nbs/api/reports/03_data_report.ipynb #27e8929b
 def _captions(labels: Tensor | None, classes: list[str], count: int) -> list[list[str]]:

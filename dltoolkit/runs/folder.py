@@ -34,6 +34,8 @@ def read_config(folder: Path) -> dict[str, Any]:
     """The configuration of the run in `folder`."""
     if not (folder / CONFIG).is_file():
         problem = f"it has no {CONFIG}" if folder.exists() else "there is no such folder"
+        if (folder / SWEEP).exists():
+            problem = "it is a sweep, whose runs are its sub-folders"
         raise InputError(f"{folder} is not a run: {problem}. `dltoolkit ls` lists the runs in a folder.")
     config = read_json(folder / CONFIG)
     if not isinstance(config.get("format"), int) or not config.keys() >= {"id", "recipe", "options"}:

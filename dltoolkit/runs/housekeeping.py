@@ -32,11 +32,15 @@ class Notes(TypedDict):
 
 def read_notes(folder: Path) -> Notes:
     """The note and the tags of the run in `folder`."""
-    held = read_json(folder / NOTES) if (folder / NOTES).exists() else {}
+    cure = "Mend that file, or delete it."
+    try:
+        held = read_json(folder / NOTES) if (folder / NOTES).exists() else {}
+    except InputError as error:
+        raise InputError(f"{error} {cure}") from None
     note = held.get("note", "")
     tags = held.get("tags", [])
     if not (isinstance(note, str) and isinstance(tags, list) and all(isinstance(tag, str) for tag in tags)):
-        raise InputError(f"Cannot read {folder / NOTES}: its note should be text, and its tags a list of texts.")
+        raise InputError(f"Cannot read {folder / NOTES}: its note should be text, and its tags a list. {cure}")
     return Notes(note=note, tags=tags)
 
 
@@ -119,14 +123,18 @@ def rename_run(folder: Path, name: str | os.PathLike[str]) -> Path:
     return target
 
 # %% ../../nbs/api/runs/19_housekeeping.ipynb #b912ad88
-def find_renamed(folder: Path, run_id: str) -> Path | None:
-    """The folder beside `folder` that holds the run `run_id`, if just one does."""
-    found = []
-    for config in folder.parent.glob(f"[!.]*/{CONFIG}"):
-        with suppress(InputError):
-            if read_config(config.parent)["id"] == run_id:
-                found.append(config.parent)
-    return found[0] if len(found) == 1 else None
+def identity(folder: Path) -> tuple[str, int]:
+    """What a run keeps when it is renamed, and a copy of it lacks."""
+    return read_config(folder)["id"], folder.stat().st_ino
+
+
+def find_renamed(wanted: tuple[str, int], folders: Iterable[Path]) -> Path | None:
+    """The one of `folders` whose `identity` is `wanted`."""
+    for folder in folders:
+        with suppress(InputError, OSError):
+            if folder.stat().st_ino == wanted[1] and identity(folder) == wanted:
+                return folder
+    return None
 
 # %% ../../nbs/api/runs/19_housekeeping.ipynb #40e3e5fb
 def delete_run(folder: Path) -> None:

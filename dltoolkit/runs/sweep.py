@@ -19,12 +19,12 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from dltoolkit.errors import InputError, JobError
 from dltoolkit.runs.comparability import ValidationSet, differing, frechet_settings, loss_settings, validation_set
 from dltoolkit.runs.devices import Devices, Placement, core_count, placement
-from dltoolkit.runs.folder import FORMAT, SWEEP, launch_lock, lock_folder, read_config
+from dltoolkit.runs.folder import CONFIG, FORMAT, SWEEP, launch_lock, lock_folder, read_config
 from dltoolkit.runs.launcher import check_launch, enqueue
 from dltoolkit.runs.resuming import check_resumable
 from dltoolkit.runs.run import Job, Run, short_path
 from dltoolkit.runs.slurm import SlurmOptions
-from dltoolkit.runs.status import State, Status, read_status, repair_status, tally
+from dltoolkit.runs.status import State, Status, has_begun, read_status, repair_status, tally
 from dltoolkit.utils.files import full_path, read_json, writing_in
 
 if TYPE_CHECKING:
@@ -112,6 +112,9 @@ def leaderboard(folder: Path, entries: list[dict[str, Any]], statuses: dict[str,
     ]
     rises = (scored.best or {}).get("higher_is_better", scored.monitor != "loss")
     table = pd.DataFrame(rows, columns=[*names, "score_group", "mean", "std", "min", "max", "scored", "runs"])
+    for place, name in enumerate(names):
+        if any(row[place] is None for row in rows):  # or None would become NaN, and 16 would become 16.0
+            table[name] = pd.Series([row[place] for row in rows], dtype=object)
     table = table.sort_values(["score_group", "mean"], ascending=[True, not rises])
     runs_by_row = [list(members.values())[row] for row in table.index]
     table = table.reset_index(drop=True)
@@ -282,7 +285,9 @@ class Sweep:
             try:
                 statuses[entry["name"]] = read_status(self.path / entry["name"], strict=True)
             except InputError as error:
-                if (self.path / entry["name"]).exists():  # else it was deleted on purpose
+                if (
+                    has_begun(self.path / entry["name"]) or (self.path / entry["name"] / CONFIG).exists()
+                ):  # else deleted
                     statuses[entry["name"]] = Status("failed", phase="damaged", reason=str(error))
         return statuses
 

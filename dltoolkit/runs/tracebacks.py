@@ -8,13 +8,14 @@ __all__ = []
 # %% ../../nbs/api/runs/20_tracebacks.ipynb #4cb5856a
 import json
 import re
-import sys
 from contextlib import suppress
 from pathlib import Path
 
+from dltoolkit import errors
+
 _FRAME = re.compile(r'^ *File "(.+)", line (\d+), in (.+)\n(?: {4}(\S.*))?', re.MULTILINE)
 _LIBRARY = re.compile(r"(site|dist)-packages[/\\]|[/\\]lib[/\\]python3|^<(frozen|string|eval_with_key)")
-_OUR_FOLDER = str(Path(str(sys.modules["dltoolkit"].__file__)).parent)
+_OUR_FOLDER = str(Path(errors.__file__).parent)
 
 # %% ../../nbs/api/runs/20_tracebacks.ipynb #14440bf1
 def own_line(folder: Path, traceback: str | None) -> str | None:
@@ -41,7 +42,8 @@ def _stored_lines(code: Path, file: str) -> list[str]:
         index = json.loads((code / "index.json").read_bytes())
         copies = {name: copy for copy, name in index["cells"].items()}
         for entry in index["modules"].values():
-            copies[entry["original"]] = copies[str(code / entry["copy"])] = entry["copy"]
+            if file == entry["original"] or file.endswith(f"/code/{entry['copy']}"):  # the run may have moved since
+                copies[file] = entry["copy"]
         if (code / copies[file]).resolve().is_relative_to(code.resolve()):
             return (code / copies[file]).read_text(encoding="utf-8").split("\n")
     return []

@@ -11,38 +11,61 @@ import json
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from dltoolkit.usercode.sources import cell_sources
 
+_CODE = ast.FunctionDef | ast.ClassDef | ast.Lambda
+
 # %% ../../nbs/api/usercode/08_edits.ipynb #46592285
-def _definitions(source: str) -> dict[str, str]:
+def _statements(source: str) -> dict[str, ast.AST]:
+    """The functions and classes that a cell defines, and the values that it assigns, by name."""
+    found: dict[str, ast.AST] = {}
     with suppress(SyntaxError, ValueError):  # the cell has IPython's own syntax
-        body = ast.parse(source).body
-        return {node.name: ast.dump(node) for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
-    return {}
+        for node in ast.parse(source).body:
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                found[node.name] = node
+            elif isinstance(node, ast.Assign):
+                found |= {target.id: node.value for target in node.targets if isinstance(target, ast.Name)}
+    return found
 
 
-def _edited_definitions(source: str) -> list[str]:
-    notebook = vars(sys.modules["__main__"])
+def _definitions(source: str) -> dict[str, str]:
+    return {name: ast.dump(node) for name, node in _statements(source).items() if isinstance(node, _CODE)}
+
+
+def _edited_definitions(source: str, notebook: dict[str, Any]) -> list[str]:
     edited = []
     for name, stored in _definitions(source).items():
-        if name not in notebook:  # as after a restart
-            continue
-        thing = notebook[name]
+        thing = notebook.get(name)  # after a restart there is none
         parts = [thing, *vars(thing).values()] if isinstance(thing, type) else [thing]
         versions = {_definitions(cell).get(name) for cell in cell_sources(parts).values()} - {None}
         if versions and stored not in versions:
             edited.append(name)
     return edited
 
+
+def _edited_constants(source: str, notebook: dict[str, Any]) -> list[str]:
+    statements = _statements(source)
+    code = [node for node in statements.values() if isinstance(node, _CODE)]
+    used = {part.id for node in code for part in ast.walk(node) if isinstance(part, ast.Name)}
+    constants = {name: node.value for name, node in statements.items() if isinstance(node, ast.Constant)}
+    return [
+        name
+        for name, value in constants.items()
+        if name in used and isinstance(notebook.get(name), int | float | str) and notebook[name] != value
+    ]
+
 # %% ../../nbs/api/usercode/08_edits.ipynb #cc89dbab
 def edited_since(code: Path) -> list[str]:
-    """The functions, classes and modules in `code`, a run's `code/`, that have another text now."""
+    """The definitions, constants and modules in `code`, a run's `code/`, that are others now."""
+    notebook = vars(sys.modules["__main__"])
     edited = []
     with suppress(OSError, ValueError, KeyError):  # there is no code, or none that can be compared
         index = json.loads((code / "index.json").read_bytes())
         for copy in index["cells"]:
-            edited += _edited_definitions((code / copy).read_text(encoding="utf-8"))
+            source = (code / copy).read_text(encoding="utf-8")
+            edited += _edited_definitions(source, notebook) + _edited_constants(source, notebook)
         for entry in index["modules"].values():
             original = Path(entry["original"])
             if original.is_file() and original.read_bytes() != (code / entry["copy"]).read_bytes():

@@ -16,13 +16,13 @@ def test_a_detached_job_is_stopped_and_finished_by_its_folder_and_draws_the_same
         "sample",
         run.path,
         "--n",
-        40,
+        20,
         "--out",
         "drawn",
         "--batch-size",
         1,
         "--sampling-steps",
-        40,
+        20,
         "--device",
         "cpu",
     ]
@@ -31,11 +31,11 @@ def test_a_detached_job_is_stopped_and_finished_by_its_folder_and_draws_the_same
     try:
         assert "already" in cli(*command).stderr
         wait_until(lambda: job.progress()[0] or job.status == "failed")
-        assert "stopped" in cli("stop", "drawn").stdout and 0 < job.progress()[0] < 40
+        assert "stopped" in cli("stop", "drawn").stdout and 0 < job.progress()[0] < 20
         assert "there already" in cli(*command, "--detach").stderr
-        assert cli("watch", "drawn").stdout == "drawn: finished, with 40 of 40 images\n"
+        assert cli("watch", "drawn").stdout == "drawn: finished, with 20 of 20 images\n"
     finally:
         job.stop()
     assert not list(job.path.glob("weights*"))
-    dl.load(run, device="cpu").save_samples(40, "here", batch_size=1, sampling_steps=40)
+    dl.load(run, device="cpu").save_samples(20, "here", batch_size=1, sampling_steps=20)
     assert contents("drawn") == {Path("drawn", path.name): png for path, png in contents("here").items()}

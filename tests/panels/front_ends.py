@@ -82,8 +82,8 @@ class Lab:
 
 
 @contextmanager
-def serving(tmp_path, program="jupyterlab", **variables):
-    """JupyterLab, or Notebook 7, with these environment `variables`. The page may ask no other host for anything."""
+def serving(tmp_path, program="jupyterlab", without=(), **variables):
+    """JupyterLab or Notebook 7, `without` some extensions. The page may ask no other host for anything."""
     chromium = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
     if not chromium:
         unavailable("needs Chromium: put it on the path, or name it in $CHROMIUM")
@@ -98,6 +98,8 @@ def serving(tmp_path, program="jupyterlab", **variables):
         path = home / f"JUPYTER_CONFIG_DIR/lab/user-settings/@jupyterlab/{name}.jupyterlab-settings"
         path.parent.mkdir(parents=True)
         path.write_text(json.dumps(values))
+    (config := home / "JUPYTER_CONFIG_DIR/labconfig/page_config.json").parent.mkdir()
+    config.write_text(json.dumps({"disabledExtensions": dict.fromkeys(without, True)}))
     flags = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"]
     server = subprocess.Popen(
         [sys.executable, "-m", program, *flags, "--LabApp.extension_manager=readonly"], env=environment

@@ -330,6 +330,11 @@ def test_a_diffusion_run_shows_previews_as_it_trains_and_then_samples_from_its_f
     expect(view.get_by_role("group", name="Samples").locator("img")).to_have_count(20)
     expect(view).to_contain_text(".sample(20, seed=0, label='7', sampling_steps=8, sampler='heun')")
     lab.look_at(view, "diffusion-sampling")
+    lab.restart_kernel()
+    view = lab.run_cell("dl.launch")
+    view.get_by_role("tab", name="Sample").click()
+    expect(view.locator(".dlt-steps input")).to_have_value("8")
+    expect(view.get_by_role("group", name="Samples").locator("img")).to_have_count(20)
     expect(lab.run_cell("dl.load('run')").locator("img")).to_be_visible()
 
 
@@ -426,3 +431,17 @@ def test_five_hundred_runs_are_sorted_filtered_compared_and_tidied(lab, digits_r
     press(view, "New from this")
     expect(view.locator(".dlt-field-lr input")).to_have_value("0.001")
     assert lab.logged() == ""
+
+
+@pytest.mark.slow
+def test_a_front_end_without_anywidget_gets_a_plain_table_and_a_picture(tmp_path, digits_run):
+    shutil.copytree(digits_run, "runs/digits")
+    with serving(tmp_path, without=["anywidget"]) as lab:
+        lab.open_cells("import dltoolkit as dl\nbrowser = dl.RunBrowser()\nbrowser.select('runs/digits')\nbrowser")
+        view = lab.run_cell("RunBrowser").locator(".dlt").first
+        expect(view.get_by_role("cell", name="finished")).to_be_visible()
+        source = (picture := view.get_by_alt_text("Training and validation curves")).get_attribute("src")
+        view.get_by_label("Log scale").check()
+        expect(picture).not_to_have_attribute("src", source)
+        expect(view.get_by_text("javascript error").filter(visible=True)).to_have_count(0)
+        lab.screenshot("without-anywidget")

@@ -100,6 +100,7 @@ def test_each_recipe_keeps_its_own_options_and_shares_the_data():
     form.set(epochs=9, width=16)
     form._chooser.value = "custom"
     assert form._typed() == {"epochs": "9"}
+    form._chooser.value = "autoencoder"
     form._chooser.value = "classify"
     assert dict(form.recipe) == dict(dl.Classify(data="digits", epochs=9, model="resnet18", lr=0.5, mixup=0.2))
     form._chooser.value = "diffusion"

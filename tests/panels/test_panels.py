@@ -236,6 +236,7 @@ def test_a_panel_follows_a_rename_and_owns_up_to_a_deletion(digits_run):
     assert (dl.Run("runs/c").note, dl.Run("runs/c").tags) == ("<i>Mine</i>", ["a", "b"])
     press(manage.prune, panel._question.yes)
     assert "Freed" in panel._notice.value and manage.prune.disabled
+    shutil.copytree("runs/c", "runs/backup")  # it has the same id, and must not be taken for the run
     press(manage.delete)
     assert Path("runs/c").exists()
     press(panel._question.yes)

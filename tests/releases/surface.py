@@ -149,7 +149,7 @@ def results(folder):
     yield from members("comparison", comparison := dl.compare(classifier.run, labeller.run))
     yield from members("lr search", search := dl.find_lr(dl.Classify(data=photos), steps=10))
     yield from members("samples", diffusion.sample(2))
-    yield from members("sampling job", SamplingJob("drawn"))
+    yield from members("sampling job", SamplingJob)
     yield "data keys", keys(json.loads(inspected.to_json()))
     yield "data problems columns", inspected.problems
     yield "comparison columns", comparison.scores

@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from helpers import cli, contents, same_weights, weights
+from helpers import FIXTURES, cli, contents, same_weights, weights
 
 import dltoolkit as dl
 from dltoolkit.runs.status import Status
@@ -58,7 +58,7 @@ def test_a_live_run_is_never_renamed_pruned_or_deleted(run, digits_run):
         before = contents("runs")
         for words in [
             ("rename", "runs/a", "b"),
-            ("prune", "runs/ended", "runs/a"),
+            ("prune", "runs/a"),
             ("delete", "--yes", "runs/ended", "runs/a"),
         ]:
             assert cli(*words).returncode == 2
@@ -88,3 +88,11 @@ def test_pruning_keeps_every_weight_and_refuses_only_to_go_on(run):
     with pytest.raises(dl.InputError, match=r"pruned.*init_from"):
         run.resume(epochs=4)
     assert run.status == "finished"
+
+
+def test_a_sweep_does_without_a_deleted_run_whose_folder_stays():
+    sweep = dl.Sweep(shutil.copytree(next(FIXTURES.rglob("sweep.json")).parent, "sweep"))
+    first, *rest = sweep.runs
+    (first.path / "mine.txt").touch()
+    first.delete()
+    assert sweep.runs == rest and "failed" not in repr(sweep) and "is a sweep" in cli("delete", "sweep").stderr

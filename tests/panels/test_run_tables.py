@@ -11,6 +11,8 @@ from pressing import press
 import dltoolkit as dl
 from dltoolkit.panels.leaderboard import SweepPanel
 from dltoolkit.runs.status import Status
+from dltoolkit.runs.sweep import leaderboard
+from dltoolkit.runs.sweep_plot import option_axis
 from dltoolkit.utils.lock import LOCK, Lock
 
 
@@ -79,3 +81,9 @@ def test_a_leaderboard_s_row_leads_to_its_runs_and_a_run_to_a_form():
     panel.refresh()
     assert "deleted or moved" in panel._heading.value and not panel._notice.value
     panel.close()
+
+
+def test_a_grid_s_none_and_whole_numbers_show_as_they_were_given():
+    entries = [{"name": str(size), "values": {"micro_batch_size": size}} for size in (None, 16)]
+    board = leaderboard(Path(), entries, {entry["name"]: Status(state="stopped") for entry in entries})
+    assert option_axis(board["micro_batch_size"]).labels == ["16", "None"]
