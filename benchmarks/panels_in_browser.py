@@ -56,7 +56,11 @@ def measure(lab: Lab) -> None:
     print(f"An idle kernel: {share_of_a_core(lab, kernel, 10):.1%} of a core")
 
     (cell := lab.cell("RunBrowser")).locator(".cm-content").click()
-    first, *later = (lab.page.evaluate(OPEN) for _ in range(6))
+    times = []
+    for _ in range(8):
+        times.append(lab.page.evaluate(OPEN))
+        lab.page.wait_for_timeout(2000)  # until the kernel has read the hidden columns too
+    first, *later = times
     print(f"Opening the browser on 500 runs: {statistics.median(later):.2f} s; with the imports, {first:.2f} s")
     heading = cell.get_by_role("button", name="accuracy")
     print(f"Sorting them: {statistics.median(heading.evaluate(SORT) for _ in range(9)):.0f} ms")

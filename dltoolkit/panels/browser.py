@@ -27,13 +27,14 @@ from dltoolkit.utils.files import full_path, read_json
 _MOST_IN_STILL = 30
 
 # %% ../../nbs/api/panels/16_browser.ipynb #a0bcb119
-def _scores(entry: RunSummary) -> dict[str, float]:
+def _scores(entry: RunSummary, is_whole: bool) -> dict[str, float]:
     status = entry.status
     scores = {name: value for name, value in status.latest.items() if name.startswith("final/")}
-    if status.best:
+    if status.best and is_whole:
         with suppress(InputError):  # an older run has none
             if (whole := read_json(entry.run.path / BEST)).get("step") == status.best["step"]:
                 scores |= whole
+    if status.best:
         scores[str(status.monitor)] = status.best["value"]
     return {name: value for name, value in scores.items() if isinstance(value, float)}
 
@@ -45,10 +46,10 @@ def _option_cell(value: Any) -> tuple[Any, str]:
     return value if type(value) in (int, float) else text, text
 
 
-def _row(entry: RunSummary, root: Path) -> Row:
+def _row(entry: RunSummary, root: Path, is_whole: bool) -> Row:
     path = entry.run.path
     status = entry.status
-    texts = {"name": str(path.relative_to(root)) if root in path.parents else path.name}
+    texts = {"name": str(path.relative_to(root)) if path != root and path.is_relative_to(root) else path.name}
     texts |= {"recipe": entry.recipe, "state": status.label}
     try:
         notes = read_notes(path)
@@ -60,9 +61,10 @@ def _row(entry: RunSummary, root: Path) -> Row:
         cells["step"] = status.step, f"{status.step:,} / {status.total_steps:,}"
     pattern = "%d %b %H:%M" if time.time() - entry.created < 180 * 86400 else "%d %b %Y"
     cells["started"] = entry.created, time.strftime(pattern, time.localtime(entry.created))
-    size = disk_usage(path)
-    cells["size"] = size, describe_size(size)
-    cells |= {f"score/{name}": (value, f"{value:.4f}") for name, value in _scores(entry).items()}
+    if is_whole:
+        size = disk_usage(path)
+        cells["size"] = size, describe_size(size)
+    cells |= {f"score/{name}": (value, f"{value:.4f}") for name, value in _scores(entry, is_whole).items()}
     return Row(str(path), cells)
 
 # %% ../../nbs/api/panels/16_browser.ipynb #6ff71109
@@ -121,6 +123,7 @@ class RunBrowser(Panel):
         self._hint = text_box("dlt-hint")
         self._damaged = text_box()
         super().__init__([self._table.widget, self._hint, self._damaged])
+        self._refreshes = 0
         self.refresh()
 
     @property
@@ -151,7 +154,8 @@ class RunBrowser(Panel):
         if len(damaged) > 3:
             damaged = [*damaged[:3], f"And {len(damaged) - 3} more."]
         self._damaged.value = "".join(map(error_html, damaged))
-        if list(map(id, listed)) != list(map(id, self._listed)):
+        self._refreshes += 1
+        if self._refreshes == 2 or list(map(id, listed)) != list(map(id, self._listed)):
             self._listed = listed
             self._fill_table()
             self._follow_selected()
@@ -168,11 +172,13 @@ class RunBrowser(Panel):
             )
 
     def _fill_table(self) -> None:
-        earlier = self._rows
+        earlier = self._rows if self._refreshes > 2 else {}  # the first rows are not whole
         self._rows = {}
         for entry in self._listed:
             before = earlier.get(entry.run.path)
-            self._rows[entry.run.path] = before if before and before[0] is entry else (entry, _row(entry, self._root))
+            self._rows[entry.run.path] = (
+                before if before and before[0] is entry else (entry, _row(entry, self._root, self._refreshes > 1))
+            )
         options = _differing_options(self._listed)
         rows = []
         for entry, row in self._rows.values():

@@ -246,8 +246,8 @@ class Panel:
         self._notice.value = f'<div role="status">{as_text(text)}</div>'
 
     def _ipython_display_(self) -> None:
-        self.refresh()
         display(self.widget)
+        self.refresh()
         with self._lock:
             self._stills.add(self._still())
         if self not in _OPEN:

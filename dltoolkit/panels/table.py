@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/panels/06_table.ipynb #5aa0e455
+import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
@@ -16,7 +17,6 @@ import traitlets
 
 from dltoolkit.panels.theme import STATE_COLOURS, text_box
 from dltoolkit.reports.text import as_text
-from dltoolkit.utils.files import to_json
 
 _PAGE = 10
 
@@ -318,7 +318,9 @@ class Table:
     def _as_json(self) -> str:
         columns = [asdict(column) for column in self.columns]
         rows = [vars(row) for row in self.rows]
-        return to_json({"columns": columns, "rows": rows, "noun": self._noun, "page": _PAGE, "colours": STATE_COLOURS})
+        return json.dumps(
+            {"columns": columns, "rows": rows, "noun": self._noun, "page": _PAGE, "colours": STATE_COLOURS}
+        )
 
     def _on_change(self, change: dict[str, Any]) -> None:
         if not self._is_following:

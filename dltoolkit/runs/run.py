@@ -307,7 +307,7 @@ def _stamp(folder: str) -> tuple[int, ...]:
     times = []
     for name in (CONFIG, STATUS, NOTES, "checkpoints", "evaluations"):
         with suppress(OSError):
-            times.append(Path(folder, name).stat().st_ctime_ns)
+            times.append(os.lstat(f"{folder}/{name}").st_ctime_ns)
     return tuple(times)
 
 

@@ -30,6 +30,7 @@ def test_the_browser_has_scores_and_options_and_passes_over_damage(digits_run):
     with Lock.take(Path("runs/3", LOCK)):
         Status(state="running").save(Path("runs/3"))
         browser = dl.RunBrowser("runs")
+        browser.refresh()
         assert column(browser, "name") == ["3", "other", "2"] and browser._damaged.value.count("damaged") == 2
         assert column(browser, "option/lr", 0) == [0.003, 0.02, 0.003]
         assert column(browser, "score/auroc", 0)[:2] == [None, other.history()["val/auroc"].iloc[-1]]
