@@ -165,7 +165,7 @@ class OptionField:
         label.value = f'<div style="line-height:28px;overflow-wrap:anywhere">{as_text(name)}</div>'
         self._help.value = as_text(declared.description or "")
         columns = {
-            "grid_template_columns": "150px minmax(200px, 2fr) minmax(0, 3fr)",
+            "grid_template_columns": "170px minmax(200px, 2fr) minmax(0, 3fr)",
             "grid_gap": "0 8px",
             "align_items": "center",
         }

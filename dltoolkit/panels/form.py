@@ -74,7 +74,7 @@ def _labelled(label: str, widget: widgets.Widget) -> widgets.GridBox:
     name.value = f'<b style="line-height:28px">{label}</b>'
     return widgets.GridBox(
         [name, widget],
-        layout={"grid_template_columns": "150px minmax(0, 1fr)", "grid_gap": "0 8px"},
+        layout={"grid_template_columns": "170px minmax(0, 1fr)", "grid_gap": "0 8px"},
     )
 
 # %% ../../nbs/api/panels/19_form.ipynb #31f9fd24
