@@ -46,7 +46,7 @@ def test_a_queue_outlives_its_kernel_and_its_failures_and_keeps_to_its_slots(tmp
     assert (best["lr"], best["scored"], worst["runs"]) == (0.05, 2, "2 failed")
     assert (best["mean"], best["std"]) == pytest.approx((sum(losses) / 2, abs(losses[0] - losses[1]) / 2**0.5))
     wait_until(lambda: panel._thread is None and not job_processes(tmp_path))
-    assert "±" in panel._table.view.data and "not finite" in panel._troubles.value
+    assert "±" in panel._still()["text/plain"] and "not finite" in panel._troubles.value
 
     before, recipe = contents("sweep"), dl.Classify(data="digits", steps=8, optimizer="sgd", monitor="loss")
     assert (

@@ -7,9 +7,10 @@ import secrets
 import shutil
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import nbformat
+import psutil
 from helpers import PROJECT, unavailable, wait_until
 from playwright.sync_api import expect, sync_playwright
 
@@ -121,5 +122,9 @@ def serving(tmp_path, program="jupyterlab", without=(), **variables):
             browser.close()
             assert not outside
     finally:
+        started = [psutil.Process(server.pid), *psutil.Process(server.pid).children(recursive=True)]
         server.terminate()
-        server.wait(timeout=60)
+        for process in psutil.wait_procs(started, timeout=10)[1]:  # it can hang on a kernel that is just starting
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        server.wait()

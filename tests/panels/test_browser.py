@@ -159,6 +159,11 @@ def test_from_the_form_through_a_restart_to_a_comparison(lab, tmp_path):
     press(form, "Preview data")
     expect(form.get_by_role("group", name="A training batch")).to_be_visible()
     lab.look_at(form, "form-preview")
+    lab.set_theme("JupyterLab Dark")
+    expect(form.locator(".dlt-chart").last).to_have_css("filter", re.compile("invert"))
+    form.locator(".dlt-field-batch_size input").fill("32")
+    expect(form.get_by_role("group", name="A training batch")).to_have_count(0)
+    expect(form.locator(".dlt-error")).to_have_count(0)
     form.get_by_label("If it exists").select_option("new")
     form.get_by_role("button", name="Launch").dblclick()
     see_the_curves_move(form)
@@ -343,6 +348,8 @@ def copy_run(run, name, number):
     folder = Path(shutil.copytree(run, name, ignore=shutil.ignore_patterns("*.pt", "*.npz")))
     config, status = (json.loads((folder / file).read_text()) for file in ("config.json", "status.json"))
     config["id"], config["options"]["lr"] = f"{number:032d}", (1 + number % 3) / 1000
+    if number in (3, 4, 100):
+        config["options"] |= {f"option{place}": number for place in range(70)}
     status["best"]["value"] = 0.9 - (number - 7) * 37 % 500 / 1000
     status["state"] = "stopped" if number % 100 == 0 else "finished"
     for file, value in [("config.json", config), ("status.json", status)]:
@@ -406,6 +413,7 @@ def test_five_hundred_runs_are_sorted_filtered_compared_and_tidied(lab, digits_r
     press(table, "Untick all")
     table.get_by_label("Tick all that match").check()
     expect(view.locator(".dlt-legend [aria-pressed]")).to_have_count(3)
+    expect(view.get_by_role("rowheader", name=re.compile(r"^option\d+$"))).to_have_count(70)
     lab.look_at(browser, "browser-columns")
     press(table, "Columns")
     Path(f"runs/{stem}3").rename("runs/renamed")
