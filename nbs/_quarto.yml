@@ -26,6 +26,7 @@ website:
     contents:
       - index.qmd
       - tutorials/quickstart.ipynb
+      - tutorials/own_loop.ipynb
       - tutorials/own_code.ipynb
       - tutorials/transfer.ipynb
       - tutorials/imbalance.ipynb
@@ -50,6 +51,7 @@ website:
           - guide/training.qmd
           - guide/own_code.qmd
           - guide/tasks.qmd
+          - guide/own_loop.qmd
           - guide/runs.qmd
           - guide/panels.qmd
           - guide/sweeps.qmd
@@ -78,6 +80,7 @@ website:
           - { section: training, contents: api/training/*.ipynb }
           - { section: reports, contents: api/reports/*.ipynb }
           - { section: recipes, contents: api/recipes/*.ipynb }
+          - { section: loops, contents: api/loops/*.ipynb }
           - { section: classification, contents: [api/classification/*.ipynb, api/classification/exit_heads/*.ipynb] }
           - { section: generative, contents: [api/generative/*.ipynb, api/generative/diffusion/*.ipynb] }
           - { section: api, contents: api/api/*.ipynb }

@@ -29,7 +29,17 @@ with suppress(ImportError):  # `make gpu-check` runs without it
 
 # Workers take whole files, in this order. Those with long tests go first, so that no worker is left alone with one.
 # Tests of workers and panels wait much, and CI renders the site meanwhile.
-FIRST_FOLDERS = ["classification", "worker", "panels", "project", "generative", "releases", "usercode", "training"]
+FIRST_FOLDERS = [
+    "classification",
+    "worker",
+    "loops",
+    "panels",
+    "project",
+    "generative",
+    "releases",
+    "usercode",
+    "training",
+]
 
 
 @pytest.hookimpl(wrapper=True)

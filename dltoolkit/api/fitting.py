@@ -13,7 +13,8 @@ import gc
 import importlib
 import itertools
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -22,11 +23,13 @@ import torch
 import torch.distributed as dist
 
 from dltoolkit.api.claiming import Claim, IfExists, claim_folder, reusable, say_reused
-from dltoolkit.api.preparing import Prepared, prepare
+from dltoolkit.api.preparing import Prepared, check_is_recipe, prepare
 from dltoolkit.api.process import build_trainer, deferred_interrupts, train_run
 from dltoolkit.errors import InputError
+from dltoolkit.loops.recipe import Function, Script, as_recipe
+from dltoolkit.loops.starting import run_here
 from dltoolkit.models.registry import keeping_registry, register
-from dltoolkit.recipes.recipe import OWN_CLASS, TIMM_MODELS, Plan, Recipe
+from dltoolkit.recipes.recipe import OWN_CLASS, TIMM_MODELS, BaseRecipe, Plan, Recipe
 from dltoolkit.runs.attempt import Attempt, Lease, begin_attempt
 from dltoolkit.runs.devices import (
     Devices,
@@ -114,6 +117,15 @@ def _attempting(
             yield claim, attempt
 
 # %% ../../nbs/api/api/05_fitting.ipynb #61fc32db
+def _train(
+    recipe: Any, plan: Callable[[], Plan], lease: Lease, device: torch.device, interrupted: threading.Event
+) -> None:
+    if isinstance(recipe, Function):
+        run_here(lease, recipe, device, interrupted)
+    else:
+        train_run(lease, plan(), device, interrupted, [BarObserver()])
+
+
 def _plan_to_follow(prepared: Prepared, claim: Claim) -> Plan:
     folder = claim.run.path
     if claim.is_new:
@@ -123,7 +135,7 @@ def _plan_to_follow(prepared: Prepared, claim: Claim) -> Plan:
 
 # %% ../../nbs/api/api/05_fitting.ipynb #bf8cfaae
 def fit(
-    recipe: Recipe,
+    recipe: BaseRecipe | Callable[..., Any],
     *,
     out: str | os.PathLike[str] | None = None,
     devices: Devices = "auto",
@@ -133,6 +145,9 @@ def fit(
 
     Under torchrun or srun, call it in every process: together they train one run, and go on with it if `out` holds it.
     """
+    recipe = as_recipe(recipe)
+    if isinstance(recipe, Script):
+        raise InputError("A script needs processes of its own. Use dl.launch, from outside torchrun or srun.")
     if outside_rank():
         return _fit_as_rank(recipe, out, devices, "resume" if if_exists == "reuse" else if_exists)
     where = placement(None, devices, starts_cuda=True)
@@ -146,8 +161,8 @@ def fit(
             attempt.got(held, where)
             stack.callback(release_gpu_memory)
             with torch.cuda.device(held[0] if where.uses_gpus else -1), deferred_interrupts() as interrupted:
-                train_run(
-                    attempt.lease, _plan_to_follow(prepared, claim), torch.device(held[0]), interrupted, [BarObserver()]
+                _train(
+                    recipe, lambda: _plan_to_follow(prepared, claim), attempt.lease, torch.device(held[0]), interrupted
                 )
                 stack.close()  # the outcome is written before a deferred signal takes effect
     return claim.run
@@ -160,7 +175,7 @@ def _placement_of_rank(device: torch.device) -> Placement:
     return Placement(world_size(), "cuda", [str(device)], uuids=[gpu.uuid], major=gpu.major)
 
 
-def _fit_as_rank(recipe: Recipe, out: Any, devices: Devices, if_exists: IfExists) -> Run:
+def _fit_as_rank(recipe: Any, out: Any, devices: Devices, if_exists: IfExists) -> Run:
     if out is None:
         raise InputError(
             "Under torchrun or srun, give `out`: a folder that every process can see, and that a restart finds again."
@@ -193,7 +208,7 @@ def _fit_as_rank(recipe: Recipe, out: Any, devices: Devices, if_exists: IfExists
         if lease:
             with deferred_interrupts() as interrupted:
                 try:
-                    train_run(lease, Plan._read(folder), device, interrupted, [BarObserver()])
+                    _train(recipe, lambda: Plan._read(folder), lease, device, interrupted)
                 except Exception as error:
                     with lease.guarding():
                         failure_from(error, rank()).save(folder, lease.attempt, rank())
@@ -227,8 +242,8 @@ def check(recipe: Recipe, *, device: torch.device | str | None = None) -> dict[s
             row.update({name: value for name, value in values.items() if name.startswith(("train/", "val/"))})
 
     placed = one_device(device)
-    small = recipe.replace(debug=True) if isinstance(recipe, Recipe) else recipe
-    prepared = prepare(small, must_travel=True, where=placement(1, placed, starts_cuda=True))
+    check_is_recipe(recipe)
+    prepared = prepare(recipe.replace(debug=True), must_travel=True, where=placement(1, placed, starts_cuda=True))
     with _as_in_a_job(prepared) as unpacked:
         one_step = unpacked.replace(steps=1, max_val_steps=1, workers=0, compile=False)
         build_trainer(dataclasses.replace(prepared.plan, recipe=one_step), torch.device(placed), [Keeper()]).fit()

@@ -7,11 +7,13 @@ __all__ = ['launch']
 
 # %% ../../nbs/api/api/04_launching.ipynb #c661c560
 import os
+from collections.abc import Callable
+from typing import Any
 
 from dltoolkit.api.claiming import IfExists, claim_folder, reusable, say_reused
 from dltoolkit.api.preparing import prepare
 from dltoolkit.errors import InputError
-from dltoolkit.recipes.recipe import Recipe
+from dltoolkit.recipes.recipe import BaseRecipe
 from dltoolkit.runs.devices import Devices, outside_rank, placement
 from dltoolkit.runs.launcher import check_launch, join_job, start_job
 from dltoolkit.runs.run import Run
@@ -19,7 +21,7 @@ from dltoolkit.runs.slurm import SlurmOptions
 
 # %% ../../nbs/api/api/04_launching.ipynb #8ac83549
 def launch(
-    recipe: Recipe,
+    recipe: BaseRecipe | Callable[..., Any],
     *,
     nproc: int | None = None,
     out: str | os.PathLike[str] | None = None,
@@ -30,7 +32,7 @@ def launch(
     max_restarts: int | None = None,
     slurm: SlurmOptions | None = None,
 ) -> Run:
-    """Start `recipe` as a detached job, and return without waiting for it.
+    """Start `recipe`, or a function of your own, as a detached job, and return without waiting for it.
 
     `nproc` processes (by default 1) each take a free GPU, or share the CPU if there is none. `devices` may also be
     "cpu", "cuda", "mps" or a list of GPU numbers. `out` is the run's folder, by default a new one under runs/.

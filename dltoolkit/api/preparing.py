@@ -14,10 +14,11 @@ import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from dltoolkit.api.earlier_data import DATA_READER, plan_or_stored
 from dltoolkit.errors import InputError
+from dltoolkit.loops.recipe import Loop, as_recipe, warn_of_servers
 from dltoolkit.models.registry import keeping_registry
 from dltoolkit.options.declarations import imported, is_picked
 from dltoolkit.recipes.recipe import Plan, Recipe, as_stored
@@ -160,12 +161,28 @@ class Prepared:
             write_run(draft, self.config() | {"versions": versions}, self.plan.manifest)
 
 
+def _check_observers(observers: list[Any]) -> None:
+    from dltoolkit.training.observers import Observer
+
+    for each in observers:
+        if not issubclass(each if isinstance(each, type) else type(each), Observer):
+            raise InputError(f"observers should be dl.Observer objects or classes, not {each!r:.80}.")
+
+
+def check_is_recipe(recipe: Any) -> None:
+    """Raise `InputError` unless `recipe` is one for our trainer."""
+    if isinstance(as_recipe(recipe), Loop):
+        raise InputError("A loop of your own has no batch or model that dltoolkit can look at. To try it, call it.")
+    if not isinstance(recipe, Recipe):
+        raise InputError(f"Expected a recipe, such as dl.Classify(data='digits'), or a function, not {recipe!r:.80}.")
+
+
 def _checked(recipe: Recipe) -> tuple[Recipe, str | None]:
     from dltoolkit.recipes.trained import trained_class_of
     from dltoolkit.training.trackers import check_trackers
 
-    if not isinstance(recipe, Recipe):
-        raise InputError(f"Expected a recipe, such as dl.Classify(data='digits'), not {recipe!r:.80}.")
+    check_is_recipe(recipe)
+    _check_observers(recipe.observers)
     if "name" not in vars(type(recipe)):
         raise InputError(
             f"{type(recipe).__name__} needs a name of its own for its runs: add name = '...' to the class."
@@ -181,13 +198,36 @@ def planned(recipe: Recipe) -> Plan:
     return _checked(recipe)[0].plan()
 
 
-def prepare(given: Recipe, must_travel: bool, where: Placement | None = None, earlier: Any = None) -> Prepared:
+def _prepare_loop(loop: Loop, must_travel: bool) -> Prepared:
+    from dltoolkit.utils.rng import fork_rng
+
+    plan = loop.plan()
+    resolved = cast(Loop, plan.recipe)
+    with fork_rng(0), keeping_registry():
+        packed = resolved._pack(must_travel)
+    if packed.pickled and must_travel:
+        _as_a_job_loads(packed.pickled, dict(resolved))
+    warn_of_servers(packed)
+    given = {name: value for name, value in resolved._stored().items() if name in resolved.model_fields_set}
+    return Prepared(plan, given, {}, packed, None)
+
+
+def _as_a_job_loads(pickled: bytes, objects: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return loads_as_a_job_would(pickled)
+    except Exception as error:
+        raise cannot_travel(objects, error) from None
+
+
+def prepare(given: Any, must_travel: bool, where: Placement | None = None, earlier: Any = None) -> Prepared:
     """Check, pack and plan a recipe. If it `must_travel`, its objects have to be fit to send to other processes.
 
     `earlier` is a folder that may hold its run already.
     """
     from dltoolkit.utils.rng import fork_rng
 
+    if isinstance(given := as_recipe(given), Loop):
+        return _prepare_loop(given, must_travel)
     recipe, init_digest = _checked(given)
     objects = recipe._objects()
     packed = None
@@ -195,10 +235,7 @@ def prepare(given: Recipe, must_travel: bool, where: Placement | None = None, ea
         with fork_rng(0), keeping_registry():  # packing imports the local modules again
             packed = pack(objects, must_travel, dict(recipe))
     if packed and packed.pickled and must_travel:
-        try:
-            copies = loads_as_a_job_would(packed.pickled)
-        except Exception as error:
-            raise cannot_travel(objects, error) from None
+        copies = _as_a_job_loads(packed.pickled, objects)
         # Planning reads samples, which may open a dataset's files or fill its cache. Let that happen to a copy.
         recipe = recipe.replace(**{name: copy for name, copy in copies.items() if name.endswith(("data", "transform"))})
     plan = plan_or_stored(recipe, earlier)

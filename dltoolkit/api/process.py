@@ -11,11 +11,10 @@ import faulthandler
 import math
 import signal
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 
@@ -25,8 +24,8 @@ from dltoolkit.runs.attempt import Lease
 from dltoolkit.runs.events import append_event
 from dltoolkit.runs.folder import amend_option, read_config
 from dltoolkit.runs.resuming import check_last_checkpoint
-from dltoolkit.runs.status import pulse_file, stacks_file
-from dltoolkit.training.observers import Observer, Recorder
+from dltoolkit.runs.status import stacks_file
+from dltoolkit.training.observers import Observer, Pulse, Recorder
 from dltoolkit.training.trackers import Mirror
 from dltoolkit.training.trainer import SPLIT_HINT, Trainer
 from dltoolkit.utils.allocator import release_gpu_memory
@@ -60,7 +59,7 @@ def build_trainer(
         val,
         device=device,
         checkpoints=folder and folder / "checkpoints",
-        observers=[*observers, *mirrors],
+        observers=[*observers, *mirrors, *(each() if isinstance(each, type) else each for each in recipe.observers)],
         **options,
     )
 
@@ -68,23 +67,6 @@ def build_trainer(
 def _announce(folder: Path | None, kind: str, **fields: Any) -> None:
     if folder and rank() == 0:
         append_event(folder, kind, **fields)
-
-# %% ../../nbs/api/api/03_process.ipynb #908e1c2e
-class _Pulse(Observer):
-    def __init__(self, lease: Lease, log: IO[bytes], stall_seconds: float) -> None:
-        self._lease = lease
-        self._log = log
-        self._seconds = stall_seconds
-        self._next = 0.0
-        self.advanced()
-
-    def advanced(self) -> None:
-        if (now := time.monotonic()) >= self._next:
-            self._next = now + min(1, self._seconds / 10)
-            self._lease.check()
-            faulthandler.dump_traceback_later(self._seconds, file=self._log)
-            if rank() == 0:
-                pulse_file(self._lease.folder).touch()
 
 # %% ../../nbs/api/api/03_process.ipynb #dcebdb53
 _OUT_OF_MEMORY = "Memory ran out"
@@ -126,7 +108,7 @@ def _train(
         (folder / "checkpoints/best.pt").unlink(missing_ok=True)  # of a first evaluation that is now done again
     with lease.guarding(), stacks_file(folder, lease.attempt, rank()).open("ab") as log:
         try:
-            pulse = _Pulse(lease, log, 60 * plan.recipe.stall_minutes)
+            pulse = Pulse(lease, log, 60 * plan.recipe.stall_minutes)
             trainer = build_trainer(plan, device, [Recorder(folder, interrupted), pulse, *observers], folder)
             is_finished = trainer.fit()
             progress = trainer.progress

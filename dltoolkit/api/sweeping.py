@@ -13,7 +13,7 @@ import os
 import re
 import time
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,8 @@ from typing import Any
 from dltoolkit.api.differences import differences
 from dltoolkit.api.preparing import Prepared, prepare
 from dltoolkit.errors import InputError
-from dltoolkit.recipes.recipe import Plan, Recipe, default_options
+from dltoolkit.loops.recipe import as_recipe
+from dltoolkit.recipes.recipe import BaseRecipe, default_options
 from dltoolkit.runs.contents import check_is_run_or_empty
 from dltoolkit.runs.devices import Devices
 from dltoolkit.runs.folder import (
@@ -34,6 +35,7 @@ from dltoolkit.runs.folder import (
     make_folder,
     new_folder,
     read_config,
+    shown_options,
 )
 from dltoolkit.runs.launcher import check_launch, enqueue
 from dltoolkit.runs.slurm import SlurmOptions
@@ -126,7 +128,7 @@ def _check_same_run(folder: Path, prepared: Prepared) -> None:
 
 # %% ../../nbs/api/api/08_sweeping.ipynb #0c32b69e
 def _check_extension(
-    folder: Path, record: dict[str, Any], recipe: Recipe, fixed: dict[str, Any], jobs: dict[str, Prepared]
+    folder: Path, record: dict[str, Any], recipe: BaseRecipe, fixed: dict[str, Any], jobs: dict[str, Prepared]
 ) -> None:
     for name in jobs:
         if (folder / name).exists():
@@ -143,19 +145,19 @@ def _check_extension(
         for entry in record["runs"]:
             if not (folder / entry["name"] / CONFIG).exists():
                 continue
-            options = read_config(folder / entry["name"])["options"]
-            if not any(is_placeholder(options[name]) for name in entry["values"]):
-                _check_same_run(folder / entry["name"], prepare(_at(recipe, entry["values"]), must_travel=True))
+            options = shown_options(read_config(folder / entry["name"]))
+            if not any(is_placeholder(options.get(name)) for name in entry["values"]):
+                _check_same_run(folder / entry["name"], prepare(recipe._varied(entry["values"]), must_travel=True))
                 return
 
 
-def _at(recipe: Recipe, point: dict[str, Any]) -> Recipe:
-    return recipe.replace(**_other_length(point) | point)
-
-
-def _other_length(grid: Mapping[str, Any]) -> dict[str, None]:
-    """A grid over one kind of length sets the recipe's own aside."""
-    return dict.fromkeys(["epochs", "steps"]) if {"epochs", "steps"} & set(grid) else {}
+def _fixed_options(recipe: BaseRecipe, grid: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that all runs share. A grid over one kind of length sets the other aside."""
+    varied = {*grid, "epochs", "steps"} if {"epochs", "steps"} & set(grid) else set(grid)
+    options = {name: value for name, value in recipe._stored().items() if name not in varied}
+    if isinstance(options.get("args"), dict) and recipe.name == "function":
+        options["args"] = {name: value for name, value in options["args"].items() if name not in grid}
+    return options
 
 
 def _warn_of_other_sets(shown: list[dict[str, Any]], prepared: list[Prepared]) -> None:
@@ -170,7 +172,7 @@ def _warn_of_other_sets(shown: list[dict[str, Any]], prepared: list[Prepared]) -
 
 # %% ../../nbs/api/api/08_sweeping.ipynb #6eee5f98
 def sweep(
-    recipe: Recipe,
+    recipe: BaseRecipe | Callable[..., Any],
     grid: Mapping[str, Iterable[Any]],
     *,
     out: str | os.PathLike[str] | None = None,
@@ -181,23 +183,24 @@ def sweep(
 ) -> Sweep:
     """Queue a run of `recipe` for each combination of the values in `grid`, and return without waiting.
 
+    For a function, `grid` may name its arguments, and for a script, its flags.
     Each run has `nproc` processes, on any of `devices`. At most `max_jobs` run at once: by default as many as the GPUs
     allow, or on a CPU one for each two cores that a process can have, up to 4. With `slurm`, as for `launch`, each
     run is a Slurm job, and by default the cluster decides how many run.
     """
     check_launch()
-    if not isinstance(recipe, Recipe):
-        raise InputError(f"Expected a recipe, such as dl.Classify(data='digits'), not {recipe!r:.80}.")
+    recipe = as_recipe(recipe)
+    if not isinstance(recipe, BaseRecipe):
+        raise InputError(f"Expected a recipe, such as dl.Classify(data='digits'), or a function, not {recipe!r:.80}.")
     where, most = sweep_placement(nproc, devices, max_jobs, slurm)
     points = _points(grid)
-    recipes = [_at(recipe, point) for point in points]
-    shown = _shown(grid, [{name: getattr(each, name) for name in grid} for each in recipes])
+    recipes = [recipe._varied(point) for point in points]
+    shown = _shown(grid, [each._taken(point) for each, point in zip(recipes, points, strict=True)])
     if repeated := [point for at, point in enumerate(shown) if point in shown[:at]]:
         raise InputError(f"grid gives {repeated[0]} twice. For repeats of a setting, add seeds.")
     planned = [prepare(each, must_travel=True, where=where) for each in recipes]
     _warn_of_other_sets(shown, planned)
-    varied = {*grid, *_other_length(grid)}
-    fixed = {name: value for name, value in Plan(recipe)._config()["options"].items() if name not in varied}
+    fixed = _fixed_options(recipe, grid)
 
     folder = new_folder(full_path(f"runs/sweep-{time.strftime('%Y%m%d-%H%M%S')}")) if out is None else full_path(out)
     _earlier_record(folder, grid)  # before a lock file is put in someone else's folder

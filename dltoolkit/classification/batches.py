@@ -7,22 +7,23 @@ __all__ = []
 
 # %% ../../nbs/api/classification/04_batches.ipynb #90d395dd
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils.data import default_collate
+from torch.utils.data import Subset, default_collate
 
 from dltoolkit.classification.recipe import Classify, ClassifyFacts
 from dltoolkit.data.augment import CROPPING, augmented, mix
 from dltoolkit.data.batches import Batch, Batches
 from dltoolkit.data.cache import kept_images, open_images
-from dltoolkit.data.datasets import DatasetBatches, is_fixed, planned_dataset
+from dltoolkit.data.datasets import DatasetBatches, as_dataset, is_fixed, planned_dataset
 from dltoolkit.data.images import ImageReader, in_channels
-from dltoolkit.data.inputs import Items, as_input
+from dltoolkit.data.inputs import Items, as_input, input_of, part_of
+from dltoolkit.data.own_sampler import own_sampler
 from dltoolkit.data.preprocessing import Preprocessing
 from dltoolkit.data.samplers import (
     ResampledBatchSampler,
@@ -33,6 +34,9 @@ from dltoolkit.data.samplers import (
     make_resampler,
 )
 from dltoolkit.data.samples import Samples, label_array
+from dltoolkit.data.sources import label_of
+from dltoolkit.data.streams import head_of, stream_batches
+from dltoolkit.errors import InputError
 from dltoolkit.recipes.recipe import Plan
 from dltoolkit.utils.rng import fork_rng
 
@@ -58,8 +62,14 @@ def read_inputs(recipe: Classify, samples: Samples) -> Callable[[int], Tensor]:
             return functools.partial(_real_or_extra, real, extra, len(parts[0]), len(real(0)))
     if "option" not in samples.source:
         return open_images(samples, reading)
-    dataset = planned_dataset(getattr(recipe, samples.source["option"]), samples.source)
-    return functools.partial(_input_of, dataset, samples.ids, reading)
+    option = samples.source["option"]
+    if samples.is_stream and (option != "data" or samples.ids != ["0"]):
+        raise InputError("The images of a stream cannot be read again by their numbers.")
+    if samples.is_stream:
+        dataset = list(head_of(as_dataset(getattr(recipe, option), option, takes_stream=True), 1))
+    else:
+        dataset = planned_dataset(getattr(recipe, option), samples.source)
+    return functools.partial(_input_of, dataset, samples.ids, reading, getattr(recipe, "collate_fn", None))
 
 
 def _real_or_extra(
@@ -68,8 +78,22 @@ def _real_or_extra(
     return real(index) if index < count else in_channels(extra(index - count), channels)
 
 
-def _input_of(dataset: Any, ids: list[str], reading: ImageReader, index: int) -> Tensor:
-    return as_input(dataset[int(ids[index])][0], reading)
+def _input_of(dataset: Any, ids: list[str], reading: ImageReader, collate_fn: Any, index: int) -> Tensor:
+    item = dataset[int(ids[index])]
+    return as_input(_own_batch(collate_fn, [item])[0][0] if collate_fn else input_of(item), reading)
+
+
+def _own_batch(collate_fn: Callable[[list[Any]], Any], items: list[Any]) -> tuple[Tensor, Any]:
+    """The inputs and the labels that the user's `collate_fn` makes of `items`."""
+    batch = collate_fn(items)
+    if isinstance(batch, Mapping):
+        batch = part_of(batch, "input"), part_of(batch, "label")
+    is_pair = isinstance(batch, tuple | list) and len(batch) == 2
+    if not (is_pair and isinstance(batch[0], Tensor) and batch[0].dtype != torch.uint8 and len(batch[0]) == len(items)):
+        raise InputError(
+            "collate_fn should give the model's inputs as one tensor, and the labels. For other batches, use dl.Custom."
+        )
+    return batch[0], batch[1]
 
 # %% ../../nbs/api/classification/04_batches.ipynb #b5853c33
 def _thumbnail(value: Tensor) -> Tensor:
@@ -83,6 +107,10 @@ def training_sampler(recipe: Classify, samples: Samples, classes: list[str]) -> 
     """The sampler that the options ask for, unless each sample is to come once an epoch."""
     labels = label_array(samples.labels)
     batch_size = int(recipe.batch_size or 1)
+    if recipe.sampler is not None or recipe.batch_sampler is not None:
+        if "length" not in samples.source:
+            raise InputError("A sampler draws a Dataset's indices. For other data, use sample_weights or balance.")
+        return own_sampler(recipe, samples.source["length"], list(map(int, samples.ids)))
     if recipe.resampler is not None:
         resampler = make_resampler(recipe.resampler, recipe.resampler_args)
         features = None
@@ -105,6 +133,29 @@ def training_sampler(recipe: Classify, samples: Samples, classes: list[str]) -> 
 def _collate(items: list[Any]) -> tuple[Tensor, list[float], Tensor]:
     images, aspects, labels = default_collate(items)
     return images, aspects.tolist(), labels  # a list stays on the host, where the crops are drawn
+
+
+def _checked_label(classes: int, item: Any) -> Any:
+    label = label_of(item, "An item")
+    if (len(label) != classes) if isinstance(label, str) else label >= classes:
+        raise InputError(
+            f"An item has the label {label}, and the run has {classes} classes. Name them all in the data's `classes`."
+        )
+    return label_array([label])[0]
+
+
+def _streamed_item(items: Items, reading: ImageReader, classes: int, item: Any) -> tuple[Tensor, Tensor, Any]:
+    return items.prepared(as_input(input_of(item), reading), _checked_label(classes, item))
+
+
+def _own_items(recipe: Classify, samples: Samples) -> Any:
+    dataset = planned_dataset(getattr(recipe, samples.source["option"]), samples.source)
+    return Subset(dataset, list(map(int, samples.ids)))
+
+
+def _collated_by(collate_fn: Any, classes: int, items: list[Any]) -> tuple[Tensor, None, Tensor]:
+    inputs, labels = _own_batch(collate_fn, items)
+    return inputs, None, torch.tensor(np.stack([_checked_label(classes, (None, label)) for label in labels]))
 
 
 def classifier_batches(recipe: Classify, plan: Plan[ClassifyFacts], split: str, training: bool) -> Batches:
@@ -134,19 +185,25 @@ def classifier_batches(recipe: Classify, plan: Plan[ClassifyFacts], split: str, 
     }
     transform = recipe.transform if training else recipe.val_transform or recipe.transform
     labels = label_array(samples.labels)
-    read = read_inputs(recipe, samples)
+    classes = len(plan.facts["classes"])
+    reading = ImageReader.of(dict(recipe))
+    collate = functools.partial(_collated_by, recipe.collate_fn, classes) if recipe.collate_fn else _collate
+    read: Any = None if samples.is_stream or recipe.collate_fn else read_inputs(recipe, samples)
+    items = Items(read, labels, transform, view, plan.facts["input_shape"][0])
+    if samples.is_stream:
+        each = None if recipe.collate_fn else functools.partial(_streamed_item, items, reading, classes)
+        return stream_batches(recipe, samples.source, training, prepare=each, transform=prepare, collate_fn=collate)
     kept = None
     if preprocessing and not transform and is_fixed(recipe, own.source):
-        kept = kept_images(samples, read, view, [view.__name__, settings, vars(ImageReader.of(dict(recipe)))])
+        kept = kept_images(samples, read, view, [view.__name__, settings, vars(reading)])
     if kept:
         batches = Batches(kept[0], kept[1].numpy(), torch.tensor(labels), **order, transform=prepare)
     else:
-        items = Items(read, labels, transform, view, plan.facts["input_shape"][0])
         batches = DatasetBatches(
-            items,
+            _own_items(recipe, samples) if recipe.collate_fn else items,
             **order,
             transform=prepare,
-            collate_fn=_collate,
+            collate_fn=collate,
             workers=recipe.workers,
             worker_start_method=recipe.worker_start_method,
         )

@@ -21,14 +21,22 @@ from dltoolkit.classification.task import Classification, MultiLabelClassificati
 from dltoolkit.classification.tuning import Tuning
 from dltoolkit.data.inputs import Items
 from dltoolkit.data.preprocessing import Preprocessing
-from dltoolkit.data.samples import Samples, Splits, label_array
+from dltoolkit.data.samples import Samples, Splits, count_in_words, label_array
 from dltoolkit.data.sources import locate
 from dltoolkit.data.splits import located
 from dltoolkit.errors import InputError, name_some
-from dltoolkit.models.factory import ModelCard, ModelSpec, check_arguments, classifier_parameters, instantiate
+from dltoolkit.models.factory import (
+    ModelCard,
+    ModelSpec,
+    check_arguments,
+    classifier_parameters,
+    instantiate,
+    model_card,
+)
+from dltoolkit.models.huggingface import is_hf, name_classes, processed
 from dltoolkit.options.declarations import sides, size_of
 from dltoolkit.recipes.recipe import Builder, Plan, with_defaults
-from dltoolkit.recipes.resolver import Resolver
+from dltoolkit.recipes.resolver import Resolver, pick_for_stream
 from dltoolkit.training.monitor import monitored
 from dltoolkit.training.warm_start import WarmStart, starting_weights, warm_start
 from dltoolkit.utils.rng import fork_rng
@@ -53,7 +61,10 @@ def build_task(recipe: Classify, plan: Plan[ClassifyFacts], fresh: bool) -> Clas
     classes = plan.facts["classes"]
     if isinstance(recipe.model, str):
         model = model_spec(recipe, plan).build(pretrained=fresh and bool(recipe.pretrained))
-        model.to(memory_format=torch.channels_last)
+        if is_hf(recipe.model):
+            name_classes(model, classes, bool(recipe.multi_label))
+        else:
+            model.to(memory_format=torch.channels_last)
     else:
         model = instantiate(recipe.model, recipe.model_args, offer={"num_classes": len(classes)})
     weights = {name: getattr(recipe, name) for name in ("class_weights", "pos_weights")}
@@ -103,14 +114,16 @@ def input_spec(recipe: Classify, samples: Samples) -> InputSpec:
     specs = [InputSpec(tuple(each.shape), not each.is_floating_point() and each.element_size() == 1) for each in inputs]
     specs.sort(key=lambda spec: spec.side)
     spec = specs[(len(specs) - 1) // 2]
-    asks_for_pixels = recipe.flip or recipe.resize or (recipe.center_crop and not recipe.transform)
+    asks_for_pixels = (
+        recipe.flip or recipe.resize or recipe.mean or recipe.std or (recipe.center_crop and not recipe.transform)
+    )
     if not spec.is_pixels and (
         asks_for_pixels
         or recipe.augment not in (None, "none")
         or recipe.image_size not in (None, spec.side, list(spec.shape[1:]))
     ):
         raise InputError(
-            "image_size, resize, center_crop, augment and flip work on pixels, "
+            "image_size, resize, center_crop, augment, flip, mean and std work on pixels, "
             "but these inputs are tensors already. Use your transform."
         )
     if len(spec.shape) != 3 and (recipe.cutmix or not callable(recipe.model)):
@@ -143,19 +156,41 @@ def _inherit(resolver: Resolver[Classify], earlier: dict[str, Any], classes: lis
 def _preprocessing(
     recipe: Classify, card: ModelCard, spec: InputSpec, inherited: dict[str, Any] | None
 ) -> dict[str, Any]:
-    channels = len(card.mean) if recipe.pretrained or hasattr(recipe.model, "pretrained_cfg") else spec.shape[0]
+    has_own = recipe.pretrained or hasattr(recipe.model, "pretrained_cfg") or is_hf(recipe.model)
+    channels = len(card.mean) if has_own else spec.shape[0]
     if recipe.init_from and not inherited and isinstance(recipe.model, str):
         kernels = (value for value in starting_weights(recipe.init_from)[0].values() if value.ndim == 4)
         channels = next((kernel.shape[1] for kernel in kernels if kernel.shape[1] in (1, 3)), channels)
     mean, std = ((values * 3)[:channels] for values in (card.mean, card.std))
-    has_margin = spec.side > SMALL and not recipe.center_crop  # small images have none to lose
+    has_margin = (spec.side > SMALL or is_hf(recipe.model)) and not recipe.center_crop  # small ones have none to lose
     usual = Preprocessing(card.size, mean, std, card.crop_fraction if has_margin else 1.0, card.interpolation)
-    if has_margin and recipe.resize is None and (recipe.pretrained or callable(recipe.model)):
+    if has_margin and recipe.resize is None and (has_own or callable(recipe.model)):
         usual = dataclasses.replace(usual, crop_mode=card.crop_mode)
-    return (inherited or dataclasses.asdict(usual)) | {
+    settings: dict[str, Any] = (inherited or dataclasses.asdict(usual)) | {
         "size": recipe.image_size,
         "is_whole": recipe.resize == "squeeze",
     }
+    channels = len(settings["mean"])
+    for name, given in (("mean", recipe.mean), ("std", recipe.std)):
+        if given and len(given) > channels:
+            raise InputError(f"{name} has three values, but the model takes grey images. Give one.")
+        if given:
+            settings[name] = tuple((given * 3)[:channels])
+    return settings
+
+
+def _check_processor(name: str) -> None:
+    """Our preprocessing was read from the processor's settings. A trial shows whether the two agree."""
+    card = model_card(name)
+    ours = Preprocessing(card.size, card.mean, card.std, card.crop_fraction, card.interpolation, False, card.crop_mode)
+    coarse = torch.rand(1, 3, 9, 12, generator=torch.Generator().manual_seed(0))
+    image = (255 * nn.functional.interpolate(coarse, (301, 405), mode="bilinear")).byte()
+    made, theirs = ours.normalize(ours.frame(image))[0], processed(name, image[0])
+    if made.shape != theirs.shape or (made - theirs).abs().mean() * min(card.std) > 1 / 255:
+        raise InputError(
+            f"{name} prepares its images in a way that dltoolkit cannot repeat. Give its processor as a transform: "
+            "transform=lambda image: processor(image, return_tensors='pt').pixel_values[0]."
+        )
 
 # %% ../../nbs/api/classification/07_builder.ipynb #730938ac
 def _model_notes(recipe: Classify, plan: Plan[ClassifyFacts]) -> list[str]:
@@ -166,6 +201,8 @@ def _model_notes(recipe: Classify, plan: Plan[ClassifyFacts]) -> list[str]:
         scaled = f", normalised with mean {scaling['mean']} and std {scaling['std']}" if scaling else ""
         notes.append(f"Your model gets inputs of shape {plan.facts['input_shape']}{scaled}.")
     else:
+        if is_hf(recipe.model) and plan.facts["preprocessing"]:
+            _check_processor(recipe.model)
         model_spec(recipe, plan).check()
         if recipe.pretrained:
             notes.append(f"{recipe.model} starts from its published weights, with a new head.")
@@ -184,7 +221,7 @@ def _model_notes(recipe: Classify, plan: Plan[ClassifyFacts]) -> list[str]:
 
 
 def _data_note(splits: Splits, spec: InputSpec) -> str:
-    counts = ", ".join(f"{len(samples):,} {split}" for split, samples in splits.samples.items())
+    counts = ", ".join(f"{count_in_words(vars(samples))} {split}" for split, samples in splits.samples.items())
     kind = f"images of about {spec.side} px" if spec.is_pixels else "samples"
     what = "labels" if splits.multi_label else "classes"
     return f"Data: {len(splits.classes):,} {what} ({name_some(splits.classes, 4)}); {counts} {kind}."
@@ -220,7 +257,9 @@ def plan_inputs(resolver: Resolver[Classify]) -> Plan[ClassifyFacts]:
         resolver.pick("fine-tuning", freeze_bn_stats=True)
     elif recipe.freeze_bn_stats is None:
         resolver.settle(freeze_bn_stats=False)
-    passes = pick_schedule(resolver, len(train) + len(splits.samples.get(EXTRA, ())), max(size), fine_tunes)
+    pick_for_stream(resolver, train.source)
+    count = train.source["items"] if train.is_stream else len(train) + len(splits.samples.get(EXTRA, ()))
+    passes = pick_schedule(resolver, count, max(size), fine_tunes)
     pick_augmentation(resolver, spec, passes)
     pick_rates(resolver, card, fine_tunes)
 

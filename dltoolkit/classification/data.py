@@ -24,6 +24,7 @@ from dltoolkit.data.sources import add_split, locate
 from dltoolkit.data.splits import SOURCES, check_apart, find_splits, shared_groups, with_groups
 from dltoolkit.errors import InputError, name_some, suggestion
 from dltoolkit.options.declarations import mark_for
+from dltoolkit.options.loaders import dataset_of, is_loader
 from dltoolkit.recipes.recipe import Plan, Recipe
 from dltoolkit.recipes.resolver import AnyRecipe
 from dltoolkit.training.warm_start import starting_config
@@ -31,6 +32,11 @@ from dltoolkit.utils.files import full_path
 from dltoolkit.utils.messages import say
 
 # %% ../../nbs/api/classification/05_data.ipynb #3db28345
+def _check_collated(recipe: Classify, splits: Splits) -> None:
+    if recipe.collate_fn and not all("option" in samples.source for samples in splits.samples.values()):
+        raise InputError("collate_fn is for the items of a Dataset. Images from files are brought to one size for you.")
+
+
 def _check_labels(recipe: Classify, splits: Splits) -> None:
     if len(splits.classes) < 2 and not splits.multi_label:
         raise InputError(f"The data has only the class {name_some(splits.classes)}. A classifier needs two or more.")
@@ -45,10 +51,15 @@ def _check_labels(recipe: Classify, splits: Splits) -> None:
         if isinstance(weights, dict):
             for unknown in set(weights) - set(splits.classes):
                 raise InputError(f"{name} names {unknown!r}, which is no class. {suggestion(unknown, splits.classes)}")
+    if splits.samples["train"].is_stream and "balanced" in (recipe.class_weights, recipe.pos_weights):
+        raise InputError("A stream's classes are not counted, so their weights cannot be 'balanced'. Give the numbers.")
+    _check_collated(recipe, splits)
     if recipe.pos_weights and not splits.multi_label:
         raise InputError("pos_weights is for data with several labels. With one class to an image, use class_weights.")
     if recipe.resampler is not None and splits.multi_label:
         raise InputError("imbalanced-learn's samplers need one class for each image. With several labels, use balance.")
+    if splits.samples["train"].is_stream:
+        return
     if recipe.resampler is None or is_random(make_resampler(recipe.resampler, recipe.resampler_args)):
         training_sampler(recipe, splits.samples["train"], splits.classes)
 
@@ -106,6 +117,7 @@ def _other_split(recipe: Classify, classes: list[str], split: str, data: Any, ro
     options = recipe.replace(data_root=root)
     splits = Splits(classes, bool(recipe.multi_label))
     add_split(splits, split, data, options, option="test_data")
+    _check_collated(recipe, splits)
     with_groups(splits, options)
     check_splits(splits, [split], ImageReader.of(dict(recipe)))
     settle_problems(splits, recipe.skip_bad_files)
@@ -143,6 +155,8 @@ def plan_other_data(recipe: Classify, plan: Plan, split: str, data: Any, data_ro
         return dataclasses.replace(plan, manifest=manifest)
     if isinstance(data, str):
         data = locate(data)
+    elif is_loader(data):
+        data = dataset_of(data)
     looks_nearby = not data_root and (is_table(data) or (isinstance(data, str) and Path(data).is_absolute()))
     try:
         splits = _other_split(recipe, plan.facts["classes"], split, data, None if looks_nearby else root)

@@ -14,6 +14,7 @@ from dltoolkit.classification.recipe import Classify
 from dltoolkit.data.named import named_set
 from dltoolkit.errors import InputError
 from dltoolkit.models.factory import CONVNET, ModelCard, model_card
+from dltoolkit.models.huggingface import is_hf
 from dltoolkit.options.declarations import sides
 from dltoolkit.recipes.resolver import Resolver
 from dltoolkit.training.optim import DEFAULT_WEIGHT_DECAY, family
@@ -46,7 +47,9 @@ def pick_model(resolver: Resolver[Classify], spec: InputSpec) -> ModelCard:
         resolver.pick(f"images of about {spec.side} px", model=card.name)
         resolver.settle(model=card.name)
 
-    suits_weights = max(spec.side, *sides(recipe.image_size or 0)) > SMALL or "." in str(recipe.model)
+    suits_weights = (
+        max(spec.side, *sides(recipe.image_size or 0)) > SMALL or "." in str(recipe.model) or is_hf(recipe.model)
+    )
     pretrained = card.has_weights and suits_weights and not recipe.init_from
     resolver.pick("whether published weights suit these images", pretrained=pretrained)
     if resolver.recipe.pretrained and not card.has_weights:
@@ -62,7 +65,7 @@ def _pick_image_size(resolver: Resolver[Classify], spec: InputSpec, card: ModelC
     recipe = resolver.recipe
     if isinstance(recipe.model_args.get("img_size"), int | list):
         resolver.pick("img_size in model_args", image_size=recipe.model_args["img_size"])
-    elif recipe.pretrained or not is_small:
+    elif recipe.pretrained or not is_small or is_hf(recipe.model):
         resolver.pick("the size that the model was made for", image_size=card.size)
     elif card.name == CONVNET or callable(recipe.model) or "patch_size" in recipe.model_args:
         resolver.pick("the images' own size", image_size=spec.side)
@@ -88,6 +91,7 @@ def _card_of_own(model: Any, is_small: bool) -> ModelCard:
 # %% ../../nbs/api/classification/06_defaults.ipynb #ca5d6284
 _RATES = {
     "fine-tuning": {"adaptive": 1e-4, "sgd": 2e-3},
+    "fine-tuning a transformers model": {"adaptive": 1e-5, "sgd": 2e-4},
     "the convnet": {"adaptive": 3e-3, "sgd": 0.03},
     "training from scratch": {"adaptive": 1e-3, "sgd": 0.05},
 }
@@ -99,7 +103,7 @@ def pick_rates(resolver: Resolver[Classify], card: ModelCard, fine_tunes: bool) 
     recipe = resolver.recipe
     optimizer = "sgd" if family(recipe) == "sgd" else "adaptive"
     if fine_tunes:
-        case = "fine-tuning"
+        case = "fine-tuning a transformers model" if is_hf(card.name) else "fine-tuning"
     elif card.name == CONVNET:
         case = "the convnet"
     else:
@@ -112,8 +116,11 @@ def pick_rates(resolver: Resolver[Classify], card: ModelCard, fine_tunes: bool) 
     resolver.pick("the usual decay for the optimiser", weight_decay=DEFAULT_WEIGHT_DECAY.get(family(recipe)))
 
 # %% ../../nbs/api/classification/06_defaults.ipynb #c0930a13
-def pick_schedule(resolver: Resolver[Classify], count: int, size: int, fine_tunes: bool) -> float:
+def pick_schedule(resolver: Resolver[Classify], count: int | None, size: int, fine_tunes: bool) -> float:
     """Pick the length and the batch size for `count` images. Returns how many passes over them that makes."""
+    if count is None:
+        resolver.pick("a stream with no length", batch_size=32, epochs=None if resolver.recipe.steps else 10)
+        return 1
     recipe = resolver.recipe
     if recipe.batch_size:
         batch_size = recipe.batch_size

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, NotRequired, Self, TypedDict
 
-from pydantic import Field, NonNegativeFloat, WrapValidator, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeFloat, WrapValidator, model_validator
 
 from dltoolkit.options.data import DataOptions
 from dltoolkit.options.declarations import (
@@ -24,10 +24,20 @@ from dltoolkit.options.declarations import (
     Options,
     listed,
 )
+from dltoolkit.options.loaders import LoaderOptions
 from dltoolkit.options.text import Patterns, Rules, pairs
 from dltoolkit.recipes.recipe import Recipe
 
 # %% ../../nbs/api/classification/01_recipe.ipynb #01f6946f
+def _by_channel(value: Any) -> Any:
+    values = (
+        [value] if isinstance(value, int | float) else listed(value.strip("()") if isinstance(value, str) else value)
+    )
+    if isinstance(values, list | tuple) and len(values) not in (1, 3):
+        raise ValueError("it should be one number, or one for each of three channels")
+    return values
+
+
 class InputOptions(Options):
     """The size, the framing and the augmentation of images."""
 
@@ -39,7 +49,15 @@ class InputOptions(Options):
         None, description="none, shift or crop, or a preset: small (for small images), imagenet or xray."
     )
     flip: bool | None = Field(None, description="Whether to mirror half of the training images.")
-    transform: Code = Field(None, description="Your own function of each training image, which gets it as a PIL image.")
+    mean: Annotated[list[Annotated[float, Field(ge=0, le=1)]] | None, BeforeValidator(_by_channel)] = Field(
+        None, description="What is taken from pixels that run from 0 to 1, by channel; by default the model's own."
+    )
+    std: Annotated[list[Annotated[float, Field(gt=0, le=1)]] | None, BeforeValidator(_by_channel)] = Field(
+        None, description="What they are then divided by."
+    )
+    transform: Code = Field(
+        None, description="Your own function of each training image, as a PIL image; or an albumentations pipeline."
+    )
     val_transform: Code = Field(None, description="The same for evaluation and prediction; by default, transform.")
 
 # %% ../../nbs/api/classification/01_recipe.ipynb #8a4daec8
@@ -63,19 +81,20 @@ _Weights = Annotated[
 ]
 
 # %% ../../nbs/api/classification/01_recipe.ipynb #44847eec
-class Classify(InputOptions, DataOptions, Recipe):
+class Classify(InputOptions, DataOptions, LoaderOptions, Recipe):
     """Train an image classifier. Only `data` is needed: options that are left out are picked to suit it."""
 
     name = "classify"
     trained_class = "dltoolkit.classification.trained:Classifier"
     _builder: ClassVar[str] = "dltoolkit.classification.builder:BUILDER"
     _half_precisions: ClassVar[tuple[str, ...]] = ("bf16", "fp16")
+    _takes_streams: ClassVar[bool] = True
 
     extra_data: Location | None = Field(
         None, description="Class folders or a label table to add to training alone, such as synthetic images."
     )
     model: NameOrCode = Field(
-        None, description="convnet, fixup_resnet18 to 152, any timm name, or your own class, function or module."
+        None, description="convnet, fixup_resnet18 to 152, a timm name, hf:NAME, or your own class, function or module."
     )
     model_args: Arguments = Field(
         {}, description="Arguments for the model, such as drop_rate=0.1,drop_path_rate=0.1, or JSON."
@@ -128,6 +147,14 @@ class Classify(InputOptions, DataOptions, Recipe):
             )
         if self.resampler is not None and (self.balance or self.sample_weights):
             raise ValueError("Give a resampler, or balance and sample_weights, not both")
+        has_sampler = self.sampler is not None or self.batch_sampler is not None
+        if has_sampler and (self.balance or self.sample_weights or self.resampler is not None or self.extra_data):
+            raise ValueError(
+                "A sampler decides what is drawn, and so does a DataLoader that does not shuffle. "
+                "So it rules out balance, sample_weights, resampler and extra_data"
+            )
+        if self.collate_fn and (self.transform or self.val_transform or self.extra_data):
+            raise ValueError("collate_fn gets the Dataset's own items, so it rules out transform and extra_data")
         if self.resampler is None and self.resampler_args:
             raise ValueError("resampler_args needs a resampler")
         return self

@@ -50,7 +50,8 @@ def stored_report(run: Run) -> Report:
         raise InputError("This run has too many scores to keep. dl.load(run).report() makes its report.")
     outputs = Outputs(torch.from_numpy(kept["score"]), torch.from_numpy(kept["target"]), config["classes"])
     step = int(kept["_step"])
-    samples = Samples.from_manifest(read_json(run.path / MANIFEST)["val"]).subset(kept["_rows"].tolist())
+    samples = Samples.from_manifest(read_json(run.path / MANIFEST)["val"]).numbered(len(kept["_rows"]))
+    samples = samples.subset(kept["_rows"].tolist())
     rule, cuts = ("youden", chosen_thresholds(outputs, "youden")) if outputs.multi_label else (None, None)
     scores = {"split": "val", "step": step, "chose_checkpoint": step == best, "chose_thresholds": bool(rule)}
     reading = ImageReader.of(stored_options(config))

@@ -31,11 +31,12 @@ from dltoolkit.classification.outputs import (
 from dltoolkit.classification.report import Report, described
 from dltoolkit.data.datasets import HeldGenerators
 from dltoolkit.data.images import ImageReader, in_channels
-from dltoolkit.data.inputs import as_input, each_image, to_pil
+from dltoolkit.data.inputs import as_input, each_image, transformed
 from dltoolkit.data.preprocessing import Preprocessing
 from dltoolkit.data.samples import Samples
 from dltoolkit.errors import InputError
 from dltoolkit.models.factory import classifier_parameters
+from dltoolkit.models.huggingface import logits_of
 from dltoolkit.recipes.trained import Trained
 from dltoolkit.training.evaluation import evaluating
 from dltoolkit.utils.rng import fork_rng
@@ -105,7 +106,7 @@ class Classifier(Trained):
         rule = "youden" if thresholds is None and self.multi_label else thresholds
         scores, evaluation, plan = self._evaluate(split, data, data_root, nproc, keeps_all=True)
         outputs = Outputs(evaluation.outputs["score"], evaluation.outputs["target"], self.classes)
-        samples = Samples.from_manifest(plan.manifest[split])
+        samples = Samples.from_manifest(plan.manifest[split]).numbered(scores["n"])
         is_own_val = split == "val" and data is None
         cuts = self._thresholds(rule, outputs if is_own_val else None, data_root if data is None else None, nproc)
         is_validation = is_own_val if data is None else self._is_validation(plan.manifest[split])
@@ -164,7 +165,7 @@ class Classifier(Trained):
             if value.dtype == torch.uint8:
                 value = in_channels(value, self._facts["source_channels"])
                 if transform:
-                    value = as_input(transform(to_pil(value)))
+                    value = transformed(transform, value)
             if preprocessing:
                 return preprocessing.frame(in_channels(value, preprocessing.channels)[None])[0]
             if value.dtype == torch.uint8:
@@ -183,11 +184,12 @@ class Classifier(Trained):
             evaluating(self.model),
             ThreadPoolExecutor(torch.get_num_threads() if in_threads else 1) as pool,
         ):
-            for start in range(0, len(items), 64):
-                batch = torch.stack(list(pool.map(prepare, items[start : start + 64]))).to(self.device)
+            size = 1 if options.get("collate_fn") else 64  # its inputs may differ in shape
+            for start in range(0, len(items), size):
+                batch = torch.stack(list(pool.map(prepare, items[start : start + size]))).to(self.device)
                 if preprocessing:
                     batch = preprocessing.normalize(batch)
                 if not isinstance(options["model"], str):
                     batch = batch.contiguous()
-                scores.append((scoring or self.model)(batch).cpu())
+                scores.append(logits_of((scoring or self.model)(batch)).cpu())
         return items, torch.cat(scores)

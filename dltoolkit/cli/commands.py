@@ -83,6 +83,15 @@ def train(recipe: str, config: str | None, detach: bool, **flags: Any) -> None:
         _see_through(run, detach)
 
 
+def run(script: str, args: list[str], detach: bool, **flags: Any) -> None:
+    """Run a training script of your own, as torchrun would."""
+    from dltoolkit.api.launching import launch
+    from dltoolkit.loops.recipe import Script
+
+    options = {name: flags.pop(name) for name in Script.model_fields if name in flags}
+    _see_through(launch(Script(path=script, args=args, **options), **flags), detach)
+
+
 def resume(run: str, detach: bool, **changes: Any) -> None:
     """Go on with a run from its last checkpoint."""
     _see_through(Run(run).resume(**changes), detach)

@@ -18,6 +18,7 @@ from dltoolkit.api.claiming import IfExists
 from dltoolkit.cli import commands, housekeeping
 from dltoolkit.errors import InputError, suggestion
 from dltoolkit.generative.options import FidOptions, GuidingOptions, SamplingOptions
+from dltoolkit.loops.recipe import Script
 from dltoolkit.options.data import DataOptions
 from dltoolkit.options.declarations import summary
 from dltoolkit.options.flags import add_flags
@@ -34,7 +35,7 @@ class _Parser(argparse.ArgumentParser):
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         # Before argparse's own checks, which would only say that the flag that was meant is missing.
-        has_commands = any(action.nargs == argparse.PARSER for action in self._actions)
+        has_commands = any(action.nargs in (argparse.PARSER, argparse.REMAINDER) for action in self._actions)
         for word in itertools.takewhile(lambda word: word != "--", [] if has_commands else args or []):
             if word.startswith("--") and (flag := word.partition("=")[0]) not in self._option_string_actions:
                 hint = suggestion(flag, self._option_string_actions) or f"See `{self.prog} --help`."
@@ -57,6 +58,16 @@ def _job_flags(parser: argparse.ArgumentParser) -> None:
     slurm = "Submit the job to Slurm, with sbatch's options as in partition=gpu,time=4:00:00."
     add("--slurm", nargs="?", const="", metavar="OPTIONS", help=slurm)
     parser.add_argument("--detach", action="store_true", help="Print the run's folder and return at once.")
+
+
+def _folder_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", help="The run's folder; by default a new one under runs/.")
+    parser.add_argument(
+        "--if-exists",
+        choices=get_args(IfExists),
+        default="reuse",
+        help="What to do if --out holds a run. Default: reuse.",
+    )
 
 
 def _checkpoint_flags(parser: argparse.ArgumentParser, computes: bool = True) -> None:
@@ -153,14 +164,15 @@ def make_parser() -> argparse.ArgumentParser:
         train.add_argument(
             "--config", metavar="FILE", help="Options in YAML or JSON, or a run's config.json. Flags override it."
         )
-        train.add_argument("--out", help="The run's folder; by default a new one under runs/.")
-        train.add_argument(
-            "--if-exists",
-            choices=get_args(IfExists),
-            default="reuse",
-            help="What to do if --out holds a run. Default: reuse.",
-        )
+        _folder_flags(train)
         _job_flags(train)
+
+    run = command(commands.run, takes_run=False)
+    add_flags(run, Script, without=["path", "args"])
+    _folder_flags(run)
+    _job_flags(run)
+    run.add_argument("script", metavar="SCRIPT", help="A Python file. All that follows it is its own.")
+    run.add_argument("args", metavar="ARGS", nargs=argparse.REMAINDER, help="{run} stands for the run's folder.")
 
     resume = command(commands.resume)
     resume.epilog = "To change any other option, train a new run with --init-from RUN."

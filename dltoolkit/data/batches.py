@@ -11,7 +11,7 @@ import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, ValuesView
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Self
@@ -44,6 +44,27 @@ class Batch:
 
     def __getitem__(self, key: int | str) -> Any:
         return self.data[key]
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def keys(self) -> KeysView[Any]:
+        """If the items are dicts, a batch is one too: `model(**batch)` works."""
+        return self._as_dict().keys()
+
+    def values(self) -> ValuesView[Any]:
+        return self._as_dict().values()
+
+    def items(self) -> ItemsView[Any, Any]:
+        return self._as_dict().items()
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self._as_dict().get(key, default)
+
+    def _as_dict(self) -> Mapping[Any, Any]:
+        if not isinstance(self.data, Mapping):
+            raise TypeError(f"This batch is a {type(self.data).__name__}, as its dataset's items are, and has no keys.")
+        return self.data
 
     @property
     def size(self) -> int:

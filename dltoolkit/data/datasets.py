@@ -53,13 +53,13 @@ def _generators_in(holder: object) -> list[Any]:
     return list(filter(is_generator, objects_in(holder, parts)))
 
 
-def _state_of(generator: Any) -> Any:
+def generator_state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
-def _restore(generator: Any, state: Any) -> None:
+def restore_generator(generator: Any, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, random.Random):
@@ -87,13 +87,13 @@ class HeldGenerators:
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
         """Run the block with them seeded, and put them back afterwards."""
-        states = [_state_of(generator) for generator in self._generators]
+        states = [generator_state(generator) for generator in self._generators]
         self.seed(seed)
         try:
             yield
         finally:
             for generator, state in zip(self._generators, states, strict=True):
-                _restore(generator, state)
+                restore_generator(generator, state)
 
 # %% ../../nbs/api/data/10_datasets.ipynb #ab6c99c0
 def _is_arrays(given: Any) -> bool:
@@ -102,11 +102,27 @@ def _is_arrays(given: Any) -> bool:
     )
 
 
-def as_dataset(given: Any, option: str) -> Any:
+def is_stream(given: Any) -> bool:
+    """Whether `given` can only be read from its start."""
+    return isinstance(given, IterableDataset) or (hasattr(given, "__iter__") and not hasattr(given, "__getitem__"))
+
+
+class _Regenerated:
+    """A stream that calls a generator function for each pass."""
+
+    def __init__(self, function: Callable[[], Iterator[Any]]) -> None:
+        self.function = function
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.function()
+
+
+def as_dataset(given: Any, option: str, takes_stream: bool = False) -> Any:
     """The dataset that the value of `option` stands for."""
     if isinstance(given, type) or (callable(given) and not hasattr(given, "__getitem__")):
         with fork_rng(0):
-            given = given()
+            made = given()
+        given = _Regenerated(given) if isinstance(made, Iterator) and not isinstance(made, IterableDataset) else made
     if _is_arrays(given):
         columns = [torch.as_tensor(column) for column in (given if isinstance(given, tuple) else [given])]
         if len({len(column) for column in columns}) > 1:
@@ -114,8 +130,14 @@ def as_dataset(given: Any, option: str) -> Any:
         given = TensorDataset(*columns)
     if isinstance(given, DataLoader):
         raise InputError(
-            f"{option} is a DataLoader. Give its .dataset instead, with the options batch_size and workers."
+            f"{option} gives a DataLoader only when it is called. Give the loader itself, or return its .dataset."
         )
+    if isinstance(given, Iterator) and not isinstance(given, IterableDataset):
+        raise InputError(f"{option} can be read only once. Give the function that makes it.")
+    if is_stream(given):
+        if takes_stream:
+            return given
+        raise InputError(f"{option} is a stream, which only Classify and Custom take. Give a Dataset with an index.")
     if isinstance(given, getattr(sys.modules.get("pandas"), "DataFrame", ())):
         raise InputError(
             f"{option} is a DataFrame, which is indexed by its columns and not by its samples. Give a tuple of arrays, "
@@ -123,8 +145,8 @@ def as_dataset(given: Any, option: str) -> Any:
         )
     if isinstance(given, Mapping) and 0 not in given:
         raise InputError(f"{option} is a dict, which is not indexed by samples. Give a tuple of arrays, or a Dataset.")
-    if isinstance(given, IterableDataset | str) or not (hasattr(given, "__len__") and hasattr(given, "__getitem__")):
-        raise InputError(f"{option} should be a Dataset with __len__ and __getitem__, which can be shared out exactly.")
+    if isinstance(given, str) or not (hasattr(given, "__len__") and hasattr(given, "__getitem__")):
+        raise InputError(f"{option} should be a Dataset with __len__ and __getitem__, or a stream with __iter__.")
     if not len(given):
         raise InputError(f"{option} is empty.")
     return given
@@ -170,7 +192,12 @@ class _Fetcher(torch.utils.data.Dataset[Any]):
                 self._generators.seed(seed)
                 items.append(dataset[index])
             data = collate(items)
-        return data if isinstance(data, list | tuple | Mapping) else (data,)
+        return as_batch_data(data)
+
+
+def as_batch_data(collated: Any) -> Any:
+    """A lone tensor is a batch of one column."""
+    return collated if isinstance(collated, list | tuple | Mapping) else (collated,)
 
 # %% ../../nbs/api/data/10_datasets.ipynb #390858c7
 @functools.cache
@@ -200,6 +227,17 @@ def _settle_worker(is_exiting: Any, _number: int) -> None:
 
     threading.Thread(target=watch, daemon=True).start()
 
+
+def worker_options(workers: int, start_method: str | None) -> dict[str, Any]:
+    """A DataLoader's arguments for such workers."""
+    start_method = start_method or multiprocessing.get_all_start_methods()[0]
+    return {
+        "num_workers": workers,
+        "worker_init_fn": functools.partial(_settle_worker, _exit_flag()) if workers else None,
+        "multiprocessing_context": start_method if workers else None,
+        "persistent_workers": bool(workers) and start_method != "fork",  # forking again costs little
+    }
+
 # %% ../../nbs/api/data/10_datasets.ipynb #09f10981
 class DatasetBatches(Batches):
     """`Batches` from a map-style dataset. By default there is a worker for each spare core, up to 32."""
@@ -221,16 +259,12 @@ class DatasetBatches(Batches):
             spare_cores = max(0, own_cores() - 2)
             workers = 0 if type(dataset) is TensorDataset else min(spare_cores, len(self), 32)
         self._requests = _Requests()
-        worker_start_method = worker_start_method or multiprocessing.get_all_start_methods()[0]
         self._loader = DataLoader(
             _Fetcher(dataset, collate_fn or default_collate),
             batch_size=None,
             sampler=self._requests,
-            num_workers=workers,
-            worker_init_fn=functools.partial(_settle_worker, _exit_flag()) if workers else None,
-            multiprocessing_context=worker_start_method if workers else None,
-            persistent_workers=bool(workers) and worker_start_method != "fork",  # forking again costs little
             generator=torch.Generator(),  # or it would draw from the global one
+            **worker_options(workers, worker_start_method),
         )
 
     def _fetch(self, shares: Iterator[Shard], device: torch.device) -> Iterator[tuple[Shard, Any]]:

@@ -6,8 +6,9 @@
 __all__ = []
 
 # %% ../../nbs/api/data/15_inputs.ipynb #9fd5dc17
+import io
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,16 +56,50 @@ class Items:
         return len(self.labels)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor, Any]:
-        value = as_input(self.read(index))
+        return self.prepared(self.read(index), self.labels[index])
+
+    def prepared(self, given: Any, label: Any) -> tuple[Tensor, Tensor, Any]:
+        """The item for an input that has been read."""
+        value = as_input(given)
         if self.transform:
-            value = as_input(self.transform(to_pil(value) if value.dtype == torch.uint8 else value))
+            value = transformed(self.transform, value)
         if value.dtype != torch.uint8 or self.view is None:
-            return value, torch.tensor(1.0), self.labels[index]
-        return (
-            in_channels(self.view(value[None])[0], self.channels),
-            torch.tensor(value.shape[2] / value.shape[1]),
-            self.labels[index],
+            return value, torch.tensor(1.0), label
+        aspect = torch.tensor(value.shape[2] / value.shape[1])
+        return in_channels(self.view(value[None])[0], self.channels), aspect, label
+
+# %% ../../nbs/api/data/15_inputs.ipynb #e308be58
+_KEYS = {
+    "input": ("image", "img", "pixel_values", "input", "inputs", "x", "jpg", "jpeg", "png", "webp"),
+    "label": ("label", "labels", "target", "y", "cls", "class"),
+}
+
+
+def part_of(item: Mapping[Any, Any], part: str) -> Any:
+    """The "input" or the "label" of an `item` that is a dict."""
+    keys = [key for key in item if str(key).lower() in _KEYS[part]]
+    if len(keys) != 1:
+        raise InputError(
+            f"An item has the keys {name_some(map(str, item), 10)}. Just one should be its {part}: "
+            f"{' or '.join(_KEYS[part][:3])}. Rename it, or give (input, label) pairs."
         )
+    return item[keys[0]]
+
+
+def input_of(item: Any) -> Any:
+    """The input of a pair, or of a dict."""
+    value = part_of(item, "input") if isinstance(item, Mapping) else item[0]
+    return Image.open(io.BytesIO(value)) if isinstance(value, bytes) else value
+
+# %% ../../nbs/api/data/15_inputs.ipynb #1e4df5d5
+def transformed(transform: Callable[..., Any], value: Tensor) -> Tensor:
+    """`value` after the user's `transform`."""
+    if not any(kind.__module__.startswith("albumentations.") for kind in type(transform).__mro__):
+        return as_input(transform(to_pil(value) if value.dtype == torch.uint8 else value))
+    image = transform(image=value.permute(1, 2, 0).contiguous().numpy())["image"]
+    if isinstance(image, np.ndarray):
+        image = torch.from_numpy(np.atleast_3d(image).copy()).permute(2, 0, 1)
+    return as_input(image)
 
 # %% ../../nbs/api/data/15_inputs.ipynb #6ee7406c
 def each_image(given: Any, prepared_shape: tuple[int, ...] | None) -> Iterator[str | Image.Image | Tensor]:

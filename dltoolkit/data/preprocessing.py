@@ -56,6 +56,9 @@ class Preprocessing:
             images = centre(images, *kept)
             height, width = kept
         resized = self._resize(images, height * scaled // short, width * scaled // short)
+        if self.crop_mode == "center-floor":  # transformers leaves an odd pixel on the far side
+            resized = resized[..., (resized.shape[2] - size[0]) // 2 :, (resized.shape[3] - size[1]) // 2 :]
+            return resized[..., : size[0], : size[1]]
         return centre(resized, *size)
 
     def squeeze(self, images: Tensor) -> Tensor:

@@ -66,9 +66,20 @@ class Shard:
         seeds = torch.cat([self.all_seeds[-1:], self.all_seeds])
         return Shard(indices, seeds, slice(start, start + max(count, 1) + 1))
 
+# %% ../../nbs/api/data/02_samplers.ipynb #50290e42
+def _take_back_loader_seed(before: Tensor) -> None:
+    trial = torch.Generator().set_state(before)
+    torch.empty((), dtype=torch.int64).random_(generator=trial)
+    if torch.equal(trial.get_state(), torch.get_rng_state()):
+        torch.set_rng_state(before)
+
 # %% ../../nbs/api/data/02_samplers.ipynb #3904f628
 class ShardedBatchSampler:
     """Batches of indices into `size` samples. `rank` and `world_size` default to this process's."""
+
+    _resumed = (0, 0)  # the epoch and the batch that `job.restore` has gone on from
+    _epochs: int | None = None
+    _before_loader: Tensor | None = None
 
     def __init__(
         self,
@@ -104,10 +115,28 @@ class ShardedBatchSampler:
         self._edges = _batch_edges(size, batch_size)
         self.set_epoch(0)
 
+    def epochs(self, count: int) -> Iterator[int]:
+        """The numbers of the epochs that are left of `count`, each of which is set as it comes."""
+        self._epochs = count
+        for epoch in range(self._resumed[0], count):
+            self.set_epoch(epoch)
+            yield epoch
+
     def set_epoch(self, epoch: int, start: int = 0) -> None:
         """Iterate over `epoch` from now on, beginning with its batch number `start`."""
+        if epoch < self._resumed[0]:
+            raise InputError(
+                f"This job goes on in epoch {self._resumed[0]}, but the loop asks for epoch {epoch}. "
+                "Write it as `for epoch in sampler.epochs(count)`."
+            )
         self._epoch = epoch
-        self._start = start
+        self._start = self._resumed[1] if epoch == self._resumed[0] and not start else start
+        self._before_loader = None
+
+    def _resume(self, step: int) -> None:
+        """Go on after that many batches."""
+        self._resumed = divmod(step, self.steps_per_epoch)
+        self.set_epoch(*self._resumed)
 
     def _shares(self, epoch: int, start: int = 0) -> Iterator[Shard]:
         """This process's share of each batch of `epoch`, from batch number `start`."""
@@ -127,7 +156,15 @@ class ShardedBatchSampler:
 
     def __iter__(self) -> Iterator[list[int]]:
         """Index lists for a DataLoader. It cannot collate an empty share, so those are left out."""
-        return (share.indices.tolist() for share in self._shares(self._epoch, self._start) if len(share.indices))
+        if self._start and self._before_loader is None:
+            self._before_loader = torch.get_rng_state()
+        return self._lists(self._shares(self._epoch, self._start))
+
+    def _lists(self, shares: Iterator[Shard]) -> Iterator[list[int]]:
+        if self._before_loader is not None:
+            _take_back_loader_seed(self._before_loader)
+            self._before_loader = None
+        yield from (share.indices.tolist() for share in shares if len(share.indices))
 
     def __len__(self) -> int:
         return sum(end - begin > self.rank for begin, end in itertools.pairwise(self._edges[self._start :]))

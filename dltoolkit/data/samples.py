@@ -9,7 +9,7 @@ __all__ = []
 import dataclasses
 import heapq
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, TypedDict
@@ -52,6 +52,8 @@ class Source(TypedDict, total=False):
     lsun: Any
     option: str  # for a Dataset: the recipe's option that holds it, and its `length`
     length: int
+    is_stream: bool  # for a stream in an option: it lists no samples, and has that many `items`, if that is known
+    items: int | None
     parts: tuple["Samples", "Samples"]  # for real and extra samples together; never stored
 
 
@@ -74,6 +76,17 @@ class Samples:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether these stand for a stream, whose samples cannot be listed. There is then one, with a blank label."""
+        return self.source.get("is_stream", False)
+
+    def numbered(self, count: int) -> Self:
+        """These samples; or of a stream, `count` stand-ins whose ids are their places in the order of reading."""
+        if not self.is_stream:
+            return self
+        return dataclasses.replace(self, ids=list(map(str, range(count))), labels=self.labels[:1] * count)
 
     @property
     def paths(self) -> list[str]:
@@ -113,6 +126,14 @@ class Samples:
         return cls(**known)
 
 # %% ../../nbs/api/data/06_samples.ipynb #63061506
+def count_in_words(listing: Mapping[str, Any]) -> str:
+    """How many samples one split of a manifest has."""
+    source = listing["source"]
+    if not source.get("is_stream"):
+        return f"{len(listing['ids']):,}"
+    return "streamed" if source["items"] is None else f"{source['items']:,} streamed"
+
+
 @dataclass(frozen=True)
 class Problem:
     """A file that is "missing", "unreadable" or "ignored", and the `row` of the `table` that names it."""

@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/api/data/11_sources.ipynb #177c74ad
 import dataclasses
 import operator
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,9 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
-from dltoolkit.data.datasets import as_dataset
+from dltoolkit.data.datasets import as_dataset, is_stream
 from dltoolkit.data.folders import TABLES, is_table
+from dltoolkit.data.inputs import part_of
 from dltoolkit.data.layouts.reader import LabelledDownload
 from dltoolkit.data.named import (
     NAMED_SETS,
@@ -29,6 +31,7 @@ from dltoolkit.data.named import (
     set_name,
 )
 from dltoolkit.data.samples import Samples, Splits, marks_of
+from dltoolkit.data.streams import MOST_COUNTED, head_of, needs_length, stream_source
 from dltoolkit.data.unpacking import PACKED, unpacked
 from dltoolkit.errors import InputError, name_some, suggestion
 from dltoolkit.options.data import DataOptions
@@ -47,16 +50,23 @@ def _as_label(value: Any) -> int | str | None:
     return None
 
 
-def _label(dataset: Any, index: int, option: str) -> int | str:
-    item = dataset[index]
-    if not isinstance(item, tuple | list) or len(item) != 2:
-        raise InputError(f"{option}[{index}] should be an (input, class) pair. For other batches, use dl.Custom.")
-    if (label := _as_label(item[1])) is None:
+def label_of(item: Any, name: str) -> int | str:
+    """The label of the `item` of that `name`: a class, or marks for several labels."""
+    if not isinstance(item, Mapping) and (not isinstance(item, tuple | list) or len(item) != 2):
+        raise InputError(f"{name} should be an (input, class) pair, or a dict. For other batches, use dl.Custom.")
+    given = part_of(item, "label") if isinstance(item, Mapping) else item[1]
+    if isinstance(given, bytes) and given.strip().isdigit():  # a WebDataset's, before any decoding
+        given = int(given)
+    if (label := _as_label(given)) is None:
         raise InputError(
-            f"{option}[{index}] has the class {item[1]!r:.60}, which should be a whole number from 0, "
+            f"{name} has the class {given!r:.60}, which should be a whole number from 0, "
             "or a vector of 0 and 1 for several labels."
         )
     return label
+
+
+def _label(dataset: Any, index: int, option: str) -> int | str:
+    return label_of(dataset[index], f"{option}[{index}]")
 
 
 def _listed_labels(dataset: Any) -> list[Any] | None:
@@ -156,8 +166,33 @@ def _renumbered(samples: Samples, own: list[str], classes: list[str], option: st
     return dataclasses.replace(samples, labels=labels)
 
 
-def _add_dataset(splits: Splits, split: str, data: Any, option: str) -> None:
-    dataset = as_dataset(data, option)
+def _declared_classes(stream: Any) -> list[str] | None:
+    named = getattr(stream, "classes", None)
+    features = getattr(stream, "features", None)  # Hugging Face's
+    if named is None and isinstance(features, Mapping):
+        named = getattr(part_of(features, "label"), "names", None)
+    return None if named is None else [str(name) for name in named]
+
+
+def _add_stream(splits: Splits, split: str, stream: Any, option: str, options: DataOptions) -> None:
+    """A stream is read through only for what it does not declare: its length, and training's classes."""
+    declared = _declared_classes(stream)
+    is_counted = needs_length(options, option)
+    reads_all = not (declared or splits.classes) or (is_counted and not hasattr(stream, "__len__"))
+    items = transient_bar(f"Labels of {option}", head_of(stream, MOST_COUNTED + 1 if reads_all else 1))
+    labels = [label_of(item, f"An item of {option}") for item in items]
+    source = stream_source(stream, option, is_counted or (reads_all and len(labels) <= MOST_COUNTED), len(labels))
+    is_multi = isinstance(labels[0], str)
+    if declared or not splits.classes:
+        _agree(splits, option, declared or class_names(None, labels), is_multi)
+    splits.samples[split] = Samples(source, ["0"], ["0" * len(splits.classes) if splits.multi_label else 0])
+
+
+def _add_dataset(splits: Splits, split: str, data: Any, option: str, options: DataOptions) -> None:
+    dataset = as_dataset(data, option, takes_stream=options._takes_streams)
+    if is_stream(dataset):
+        _add_stream(splits, split, dataset, option, options)
+        return
     samples = splits.samples[split] = dataset_samples(dataset, option)
     is_multi = isinstance(samples.labels[0], str)
     if not splits.classes:
@@ -167,6 +202,8 @@ def _add_dataset(splits: Splits, split: str, data: Any, option: str) -> None:
         raise InputError(f"{option} should have {wanted} for each sample, as training has.")
     own = class_names(dataset, samples.labels)
     if own != splits.classes and own != list(map(str, range(len(own)))) and set(own) & set(splits.classes):
+        if getattr(options, "collate_fn", None):
+            raise InputError(f"{option} numbers its classes in another way than training, and collate_fn would too.")
         splits.samples[split] = _renumbered(samples, own, splits.classes, option)
     elif not is_multi and (highest := max(samples.labels)) >= len(splits.classes):
         raise InputError(f"{option} has the class {highest}, but training has only 0 to {len(splits.classes) - 1}.")
@@ -234,5 +271,5 @@ def add_split(splits: Splits, split: str, data: Any, options: DataOptions, optio
     if is_table(data):
         _add_table(splits, split, data, options)
     else:
-        _add_dataset(splits, split, data, option)
+        _add_dataset(splits, split, data, option, options)
     return set()

@@ -93,6 +93,8 @@ def cut_pool(pool: Samples, options: DataOptions) -> tuple[Samples, Samples]:
 
 def _cut(splits: Splits, options: DataOptions) -> None:
     pool = splits.samples["train"]
+    if pool.is_stream:
+        raise InputError("data is a stream, from which no validation split can be cut. Give val_data.")
     seed = options.split_seed
     if options.folds:
         joined = " and validation" if "val" in splits.samples else ""
@@ -158,7 +160,7 @@ def _warn_of_classes(splits: Splits) -> None:
 def note_absent_classes(splits: Splits) -> None:
     """Say which classes training or validation lacks, in the place of any earlier word on that."""
     splits.notes[:] = [note for note in splits.notes if not note.startswith("No sample in ")]
-    if "val" in splits.samples:
+    if "val" in splits.samples and not any(samples.is_stream for samples in splits.samples.values()):
         for split, effect in (("train", "learnt"), ("val", "scored")):
             counts = class_counts(splits.samples[split], splits.classes)
             if absent := [name for name, count in counts.items() if not count]:

@@ -21,7 +21,7 @@ from dltoolkit.data.cache import open_images
 from dltoolkit.data.datasets import as_dataset, planned_dataset
 from dltoolkit.data.folders import is_table
 from dltoolkit.data.images import EXTENSIONS, ImageReader
-from dltoolkit.data.inputs import as_input
+from dltoolkit.data.inputs import as_input, input_of
 from dltoolkit.data.layouts.listing import Listing, list_folder
 from dltoolkit.data.layouts.reader import Download
 from dltoolkit.data.named import named_set
@@ -134,7 +134,7 @@ def open_pixels(options: DataOptions, samples: Samples) -> Callable[[int], Tenso
 
 def first_of_item(dataset: Any, samples: Samples, reading: ImageReader, index: int) -> Tensor:
     item = dataset[int(samples.ids[index])]
-    image = item[0] if isinstance(item, tuple | list) else item
+    image = input_of(item) if isinstance(item, tuple | list | Mapping) else item
     if isinstance(image, Mapping | str | os.PathLike):
         raise InputError(
             f"Each item of {samples.source['option']} should be an image, or an (image, class) pair, "

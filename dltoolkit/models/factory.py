@@ -16,6 +16,7 @@ from torch import nn
 
 from dltoolkit.errors import InputError, headline, suggestion
 from dltoolkit.models.convnets import FIXUP_DEPTHS, ConvNet, FixupResNet
+from dltoolkit.models.huggingface import create_hf_model, full_name, is_hf, logits_of, preprocessing_of
 from dltoolkit.options.declarations import Size, sides
 
 CONVNET = "convnet"
@@ -48,6 +49,8 @@ def model_card(name: str) -> ModelCard:
     """The card of "convnet", of "fixup_resnet50", or of a timm model such as "resnet18" or "resnet18.a1_in1k"."""
     if name == CONVNET:
         return ModelCard(name)
+    if is_hf(name):
+        return ModelCard(full_name(name), has_weights=True, **preprocessing_of(full_name(name)))
     if (fixup := name.replace("-", "_")) in _FIXUPS:
         return ModelCard(fixup, size=224, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225), crop_fraction=0.875)
     import timm
@@ -116,7 +119,7 @@ class ModelSpec:
 
     def for_timm(self) -> dict[str, Any] | None:
         """The arguments of `timm.create_model`; None if the model is not timm's."""
-        if self.name == CONVNET or self.name in _FIXUPS:
+        if self.name == CONVNET or self.name in _FIXUPS or is_hf(self.name):
             return None
         sized = {"img_size": self.size} if model_card(self.name).has_fixed_size else {}
         return dict(
@@ -127,6 +130,8 @@ class ModelSpec:
         shared: dict[str, Any] = {"num_classes": self.num_classes, "in_chans": self.channels}
         if self.name == CONVNET:
             return ConvNet(**shared, image_size=self.size, **self.arguments)
+        if is_hf(self.name):
+            return create_hf_model(self.name, self.num_classes, pretrained, self.arguments)
         if self.name in _FIXUPS:
             return FixupResNet(_FIXUPS[self.name], **shared, **self.arguments)
         import timm
@@ -136,9 +141,11 @@ class ModelSpec:
     def _output_shape(self, device: str) -> Any:
         with torch.random.fork_rng(devices=[]), torch.device(device), torch.no_grad():
             output = self._create(pretrained=False).eval()(torch.zeros(2, self.channels, *sides(self.size)))
-        return getattr(output, "shape", None)
+        return getattr(logits_of(output), "shape", None)
 
     def _explain(self, error: Exception) -> str:
+        if isinstance(error, InputError):
+            return str(error)
         for argument in self.arguments:
             if f"unexpected keyword argument '{argument}'" in str(error):
                 hint = suggestion(argument, _argument_names(self.name))
@@ -152,6 +159,8 @@ class ModelSpec:
 def classifier_parameters(model: nn.Module) -> list[nn.Parameter]:
     """The parameters of the model's last layer, or layers if it is distilled."""
     head = getattr(model, "get_classifier", lambda: model)()
+    if hasattr(model, "distillation_classifier"):  # transformers' DeiT and LeViT
+        head = tuple(part for name, part in model.named_children() if "classifier" in name)
     layers = [part for part in (head if isinstance(head, tuple) else [head]) if isinstance(part, nn.Module)]
     last = [
         [module for module in layer.modules() if isinstance(module, nn.Linear | nn.Conv2d)][-1:] for layer in layers

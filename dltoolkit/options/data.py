@@ -6,11 +6,12 @@
 __all__ = []
 
 # %% ../../nbs/api/options/05_data.ipynb #7ec946f6
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, model_validator
 
 from dltoolkit.options.declarations import Count, Data, Location, Options, Seed
+from dltoolkit.options.loaders import without_loaders
 from dltoolkit.options.text import Encoding, Regex, items, pairs
 
 # %% ../../nbs/api/options/05_data.ipynb #aafa7445
@@ -65,10 +66,12 @@ _PRESETS: dict[str, dict[str, Any]] = {
 class DataOptions(Options):
     """The options that decide which samples there are, and what their pixels are."""
 
+    _takes_streams: ClassVar[bool] = False
+
     data: Data = Field(
         description="A folder or an archive of images, a label table (CSV, JSON, xlsx or DataFrame), "
         "an .npz or parquet file, a set's name (digits, fashion-mnist, cifar10, ...), "
-        "or a Dataset of (input, label) pairs."
+        "or a Dataset, a stream or a DataLoader of (input, label) pairs or dicts."
     )
     val_data: Data = Field(None, description="Data to validate on, in place of the data's own split.")
     test_data: Data = Field(None, description="Data to test on, in place of the data's own split.")
@@ -122,6 +125,11 @@ class DataOptions(Options):
         False, description="Read deep colour and multi-band files as the first release did. Its runs have this."
     )
     skip_bad_files: bool = Field(False, description="Leave out missing and unreadable images, and count them.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_loaders(cls, given: Any) -> Any:
+        return without_loaders(given, cls.model_fields)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -18,7 +18,7 @@ from dltoolkit.panels.panel import Panel
 from dltoolkit.panels.table import Column, Row, Table
 from dltoolkit.panels.theme import error_html, set_shown, text_box
 from dltoolkit.reports.text import as_text
-from dltoolkit.runs.folder import BEST, CONFIG
+from dltoolkit.runs.folder import BEST, CONFIG, shown_options
 from dltoolkit.runs.housekeeping import describe_size, disk_usage, find_renamed, identity, read_notes
 from dltoolkit.runs.run import Run, RunSummary, survey
 from dltoolkit.usercode.packing import is_placeholder
@@ -59,6 +59,8 @@ def _row(entry: RunSummary, root: Path, is_whole: bool) -> Row:
     cells: dict[str, tuple[Any, str]] = {key: (text, text) for key, text in texts.items() if text}
     if status.total_steps:
         cells["step"] = status.step, f"{status.step:,} / {status.total_steps:,}"
+    elif status.step:
+        cells["step"] = status.step, f"{status.step:,}"
     pattern = "%d %b %H:%M" if time.time() - entry.created < 180 * 86400 else "%d %b %Y"
     cells["started"] = entry.created, time.strftime(pattern, time.localtime(entry.created))
     if is_whole:
@@ -73,11 +75,11 @@ def _differing_options(entries: list[RunSummary]) -> list[str]:
     first: dict[str, Any] = {}
     differing = {}
     for entry in entries:
-        for name, value in entry.config["options"].items():
+        for name, value in shown_options(entry.config).items():
             if first.setdefault(name, value) != value:
                 differing[name] = 0
     for entry in entries:
-        for name in differing.keys() & entry.config.get("given", {}).keys():
+        for name in differing.keys() & shown_options(entry.config, "given").keys():
             differing[name] += 1
     return sorted(differing, key=lambda name: (-differing[name], name))
 
@@ -85,7 +87,7 @@ def _differing_options(entries: list[RunSummary]) -> list[str]:
 def _columns(entries: list[RunSummary], rows: list[Row], options: list[str]) -> list[Column]:
     present = {key for row in rows for key in row.cells}
     rises = {entry.status.monitor: entry.status.best.get("higher_is_better") for entry in entries if entry.status.best}
-    given = {name for entry in entries for name in entry.config.get("given", {})}
+    given = {name for entry in entries for name in shown_options(entry.config, "given")}
     columns = [
         Column("name", "Run", "name"),
         Column("recipe", "Recipe", group="Run", is_shown=len({entry.recipe for entry in entries}) > 1),
@@ -182,7 +184,7 @@ class RunBrowser(Panel):
         options = _differing_options(self._listed)
         rows = []
         for entry, row in self._rows.values():
-            values = entry.config["options"]
+            values = shown_options(entry.config)
             rows.append(Row(row.id, row.cells | {f"option/{name}": _option_cell(values.get(name)) for name in options}))
         self._table.show(_columns(self._listed, rows, options), rows)
 

@@ -24,6 +24,7 @@ from dltoolkit.runs.curves import (
     curve_points,
     draw_curves,
     draw_overlay,
+    known_axis,
     metric_names,
     plotted_metrics,
     run_colours,
@@ -154,6 +155,7 @@ class Curves:
     def show(self, runs: dict[str, Run], statuses: list[Status]) -> None:
         """Draw `runs`, by name, if anything has changed."""
         self._offer(metric_names(name for status in statuses for name in status.latest), statuses[0].monitor)
+        self.x.value = known_axis(self.x.value, statuses)
         view = View(self._shown, self.x.value, self.smoothing.value, self.log_scale.value, self.chart.plots.span)
         state = view, list(runs), [(each.state, each.step, each.total_steps, each.latest) for each in statuses]
         if state == self._drawn_for:
@@ -173,7 +175,7 @@ class Curves:
         self._drawn_for = state
 
     def _offer(self, metrics: list[str], monitor: str | None) -> None:
-        usual = plotted_metrics(None, monitor)
+        usual = plotted_metrics(None, monitor, metrics)
         names = list(dict.fromkeys([*usual, *sorted(metrics, key=lambda name: ("/" in name, name))]))
         self._shown = [name for name in self._chosen or [] if name in names] or usual
         if names != list(self.switches):

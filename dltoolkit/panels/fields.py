@@ -16,10 +16,9 @@ import ipywidgets as widgets
 from IPython import get_ipython
 
 from dltoolkit.errors import InputError, suggestion
-from dltoolkit.options.declarations import is_picked
+from dltoolkit.options.declarations import Options, is_picked
 from dltoolkit.options.flags import as_typed
 from dltoolkit.panels.theme import error_html, row, set_shown, stack, text_box
-from dltoolkit.recipes.recipe import Recipe
 from dltoolkit.reports.text import as_text
 from dltoolkit.runs.devices import core_count
 from dltoolkit.runs.gpus import gpu_usage, visible_gpus
@@ -130,11 +129,13 @@ def _variables() -> dict[str, Any]:
 
 # %% ../../nbs/api/panels/17_fields.ipynb #c8ab09b4
 class OptionField:
-    """The field of the option `name`. Editing it calls `changed`."""
+    """The field of the option `name`, under that name or a `title`. Editing it calls `changed`."""
 
-    def __init__(self, kind: type[Recipe], name: str, changed: Callable[[], Any]) -> None:
+    def __init__(self, kind: type[Options], name: str, changed: Callable[[], Any], title: str | None = None) -> None:
         self._kind = kind
-        self.name = name
+        self._option = name
+        self.name = title or name
+        usual = getattr(kind, "_usual", ())
         declared = kind.model_fields[name]
         has_none = declared.is_required() or is_picked(declared)
         self._default = None if has_none else declared.get_default(call_default_factory=True)
@@ -156,13 +157,13 @@ class OptionField:
                 options.append(("none", "None"))
             self.input = widgets.Dropdown(options=options, layout=layout)
         else:
-            self.input = (widgets.Combobox if name == "model" and name in kind._usual else widgets.Text)(
-                placeholder=hint or ("automatic" if name in kind._usual else " "), layout=layout
+            self.input = (widgets.Combobox if name == "model" and name in usual else widgets.Text)(
+                placeholder=hint or ("automatic" if name in usual else " "), layout=layout
             )
         label = text_box()
         self._help = text_box("dlt-hint")
         self._error = text_box()
-        label.value = f'<div style="line-height:28px;overflow-wrap:anywhere">{as_text(name)}</div>'
+        label.value = f'<div style="line-height:28px;overflow-wrap:anywhere">{as_text(self.name)}</div>'
         self._help.value = as_text(declared.description or "")
         columns = {
             "grid_template_columns": "170px minmax(200px, 2fr) minmax(0, 3fr)",
@@ -172,7 +173,7 @@ class OptionField:
         self.beside = row(self.input)
         self.widget = widgets.GridBox(
             [label, self.beside, widgets.VBox([self._error, self._help])], layout=columns
-        ).add_class(f"dlt-field-{name}")
+        ).add_class(f"dlt-field-{self.name}")
         self.input.observe(lambda _: changed(), "value")
 
     @property
@@ -220,7 +221,7 @@ class OptionField:
             self.input.value = "@" + (value["$code"] if value["$code"].isidentifier() else self.name)
         elif isinstance(value, str):
             self.input.value = value
-        elif is_plain(value) and (text := as_typed(self._kind, self.name, value)):
+        elif is_plain(value) and (text := as_typed(self._kind, self._option, value)):
             self.input.value = text
         else:
             name = next((name for name, each in _variables().items() if each is value), None)

@@ -12,10 +12,10 @@ import os
 import re
 import threading
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import ipywidgets as widgets
 
@@ -23,17 +23,19 @@ from dltoolkit.api.claiming import IfExists
 from dltoolkit.api.launching import launch
 from dltoolkit.api.preparing import first_batch
 from dltoolkit.errors import InputError, suggestion
+from dltoolkit.loops.recipe import Function, Loop, as_recipe
 from dltoolkit.options.config_files import read_options
 from dltoolkit.options.data import DataOptions
 from dltoolkit.options.declarations import declared, summary
 from dltoolkit.options.flags import command_line
+from dltoolkit.panels.arguments import ArgumentFields
 from dltoolkit.panels.data_picker import DataPicker
 from dltoolkit.panels.fields import DevicePicker, OptionField
 from dltoolkit.panels.live import RunPanel
 from dltoolkit.panels.panel import Panel
 from dltoolkit.panels.presses import button
 from dltoolkit.panels.theme import close_all, error_html, row, set_shown, stack, text_box
-from dltoolkit.recipes.recipe import Recipe, is_built_in, recipe_named, recipe_names
+from dltoolkit.recipes.recipe import BaseRecipe, Recipe, is_built_in, recipe_named, recipe_names
 from dltoolkit.reports.text import as_html, as_text, pre_html
 from dltoolkit.runs.folder import CONFIG
 from dltoolkit.runs.run import Run
@@ -41,9 +43,9 @@ from dltoolkit.usercode.parts import is_plain
 from dltoolkit.utils.files import full_path
 
 _TITLES = {
-    "DataOptions": "Data",
+    **dict.fromkeys(["DataOptions", "LoaderOptions"], "Data"),
     "TrainingOptions": "Training",
-    "Recipe": "Job",
+    **dict.fromkeys(["Recipe", "Loop", "Function"], "Job"),
     "Classify": "Model and loss",
     **dict.fromkeys(["InputOptions", "SquareRecipe"], "Images"),
     **dict.fromkeys(["ExitHeads", "Diffusion", "SpikingDiffusion", "Autoencoder", "Guide"], "Model"),
@@ -56,8 +58,10 @@ _TITLES = {
 }
 
 # %% ../../nbs/api/panels/19_form.ipynb #c0ea2880
-def _sections(kind: type[Recipe]) -> dict[str, list[str]]:
+def _sections(kind: type[BaseRecipe]) -> dict[str, list[str]]:
     options = declared(kind)
+    if kind is Function:
+        del options["args"]  # each has a field of its own
     owners = {name: base for base in kind.__mro__ for name in inspect.get_annotations(base)}
     own = [name for name in options if owners[name] is kind]
     first = [name for name in options if options[name].is_required()] + own * (
@@ -101,17 +105,21 @@ _ALWAYS_SHARED = {"epochs", "steps", "seed", "eval_every", "log_every", *inspect
 _NEVER_SHARED = {"init_from", "init_only"}
 
 
-def _shared(kind: type[Recipe]) -> set[str]:
+def _shared(kind: type[BaseRecipe]) -> set[str]:
     names = _ALWAYS_SHARED - _NEVER_SHARED
     if issubclass(kind, DataOptions):  # the data of any other is no path
         names |= set(DataOptions.model_fields)
     return names & set(kind.model_fields)
 
 # %% ../../nbs/api/panels/19_form.ipynb #d2da32f8
-def _equivalents(recipe: Recipe, fields: list[OptionField], arguments: dict[str, Any]) -> tuple[str, str | None]:
+def _equivalents(
+    recipe: BaseRecipe, fields: list[OptionField], arguments: dict[str, Any], args: str
+) -> tuple[str, str | None]:
     kind = type(recipe)
     is_ours = is_built_in(type(recipe))
     parts = [f"{field.name}={field.in_python(getattr(recipe, field.name))}" for field in fields]
+    if args != "{}":
+        parts.insert(1, f"args={args}")
     inside = ", ".join(parts) if len(", ".join(parts)) < 70 else "".join(f"\n    {part}," for part in parts) + "\n"
     launching = "".join(f", {name}={value!r}" for name, value in arguments.items())
     python = f"recipe = {'dl.' if is_ours else ''}{kind.__name__}({inside})\nrun = dl.launch(recipe{launching})"
@@ -121,15 +129,15 @@ def _equivalents(recipe: Recipe, fields: list[OptionField], arguments: dict[str,
     return python, command_line(kind, ["dltoolkit", "train", kind.name], options | arguments)
 
 
-def _starting_point(start: Any) -> tuple[type[Recipe], dict[str, Any]]:
-    if isinstance(start, Recipe):
+def _starting_point(start: Any) -> tuple[type[BaseRecipe], dict[str, Any]]:
+    if isinstance(start := as_recipe(start), BaseRecipe):
         return type(start), {name: value for name, value in start if name in start.model_fields_set}
-    if isinstance(start, type) and issubclass(start, Recipe):
+    if isinstance(start, type) and issubclass(start, BaseRecipe):
         return start, {}
     if start is None or (isinstance(start, str) and start in recipe_names()):
         return recipe_named(start or "classify"), {}
     if not isinstance(start, str | os.PathLike):
-        raise InputError(f"A form starts from a recipe, a run or a config file, not {start!r:.60}.")
+        raise InputError(f"A form starts from a recipe, a function, a run or a config file, not {start!r:.60}.")
     if isinstance(start, str) and start.replace("-", "_").isidentifier() and not Path(start).exists():
         raise InputError(f"There is no recipe, run or file called {start!r}. {suggestion(start, recipe_names())}")
     path = Path(start).expanduser()
@@ -156,12 +164,12 @@ def _quietly() -> Iterator[list[str]]:
 
 # %% ../../nbs/api/panels/19_form.ipynb #e3eac2ac
 class LaunchPanel(Panel):
-    """A form that launches a recipe. It may `start` from a recipe, an earlier run or a config file.
+    """A form that launches a recipe. It may `start` from a recipe, a function, an earlier run or a config file.
 
     `recipe` is what the form holds now, and `run` is the run that it launched last.
     """
 
-    def __init__(self, start: Recipe | type[Recipe] | Run | str | os.PathLike[str] | None = None) -> None:
+    def __init__(self, start: BaseRecipe | Callable[..., Any] | Run | str | os.PathLike[str] | None = None) -> None:
         kind, options = _starting_point(start)
         self.run: Run | None = None
         self._kind = kind
@@ -177,6 +185,7 @@ class LaunchPanel(Panel):
         self._about = text_box("dlt-hint", flex="1 1 260px")
         self._first = stack()
         self._rest = stack()
+        self._args = ArgumentFields(self._check)
         self._picker = DataPicker(self._picked, self._pressed)
         self._data_report = text_box(flex="1 1 320px", max_height="440px", overflow="auto", padding="0 8px")
         self._data_report.layout.border = "1px solid var(--dlt-line)"
@@ -206,6 +215,7 @@ class LaunchPanel(Panel):
             _labelled("Recipe", row(self._chooser, self._about)),
             self._first,
             self._picking,
+            self._args.widget,
             self._rest,
             _labelled("Run on", self._devices.widget),
             _labelled("Folder", row(self._out.add_class("dlt-out"), self._if_exists)),
@@ -214,11 +224,36 @@ class LaunchPanel(Panel):
         ]
         super().__init__(controls, [self._said, self._batch])
         self._build(kind)
-        self.set(**options)
+        self.set(**({"args": {}} if kind is Function else {}) | options)
 
     @property
-    def recipe(self) -> Recipe:
-        return self._kind(**{field.name: field.get() for field in self._given()})
+    def recipe(self) -> BaseRecipe:
+        return self._kind(**{field.name: field.get() for field in self._given()} | self._function_args())
+
+    def _function_args(self) -> dict[str, Any]:
+        """The option `args`, if this is a function's form and any is given."""
+        if self._kind is not Function:
+            return {}
+        self._follow_function()
+        return {"args": args} if (args := self._args.get()) else {}
+
+    def _follow_function(self) -> None:
+        was_filling, self._is_filling = self._is_filling, True
+        try:
+            with suppress(InputError):  # its own field says so
+                self._args.follow(self._fields["function"].get())
+        finally:
+            self._is_filling = was_filling
+
+    def _set_args(self, options: dict[str, Any]) -> None:
+        """Fill in a function and its arguments, and take them out of `options`."""
+        if "function" in options:
+            self._fields["function"].set(options.pop("function"))
+        self._follow_function()
+        if "args" in options:  # the rest are then the recipe's own
+            self._args.set(options.pop("args"))
+        else:
+            self._args.set({name: options.pop(name) for name in list(options) if name in self._args.fields})
 
     def set(self, **options: Any) -> None:
         """Fill in fields, and `nproc`, `out` or `if_exists`. Empty text leaves one to the recipe."""
@@ -231,6 +266,8 @@ class LaunchPanel(Panel):
             if (if_exists := options.pop("if_exists", self._if_exists.value)) not in get_args(IfExists):
                 raise InputError(f"if_exists cannot be {if_exists!r}. {suggestion(str(if_exists), get_args(IfExists))}")
             self._if_exists.value = if_exists
+            if self._kind is Function:
+                self._set_args(options)
             picks = {name for name in ("preset", "init_from") if options.get(name)} | {
                 each.name for each in self._given()
             }
@@ -249,7 +286,7 @@ class LaunchPanel(Panel):
 
         self._batch.value = ""
         with self._working("Reading the data…"):
-            plan, batch = first_batch(self.recipe)
+            plan, batch = first_batch(cast(Recipe, self.recipe))
             self._batch.value = as_html(plan.notes) + batch_html(batch, plan.facts, plan.manifest)
             self._previewed = self._typed()
 
@@ -267,6 +304,7 @@ class LaunchPanel(Panel):
     def _request(self) -> object:
         """What a launch would now be given. An object counts by its identity."""
         values = {field.name: field.get() for field in self._given()}
+        values |= {f"args.{name}": value for name, value in self._function_args().get("args", {}).items()}
         plain = {name: value if is_plain(value) else id(value) for name, value in values.items()}
         return self._kind, plain, self._arguments()
 
@@ -291,7 +329,7 @@ class LaunchPanel(Panel):
     def _typed(self) -> dict[str, Any]:
         return {field.name: field.input.value for field in self._given()}
 
-    def _build(self, kind: type[Recipe]) -> None:
+    def _build(self, kind: type[BaseRecipe]) -> None:
         """Lay out the fields of `kind`, with what was typed for it before or means the same in it."""
         old = [*self._first.children, *self._rest.children]
         typed = {field.name: field._held.get(field.input.value, field.input.value) for field in self._given()}
@@ -329,6 +367,8 @@ class LaunchPanel(Panel):
         self._first.children = first[:cut]
         self._rest.children = [*first[cut:], *(fold.widget for fold in self._folds)]
         self._picker.hide()
+        set_shown(self._args.widget, self._kind is Function)
+        set_shown(self._buttons[1], not issubclass(self._kind, Loop))
         if issubclass(self._kind, DataOptions):
             self._browse = button("Browse…", "Choose a folder or a file", self._pressed(self._open_picker))
             self._fields["data"].beside.children += (self._browse,)
@@ -391,6 +431,13 @@ class LaunchPanel(Panel):
                 options[field.name] = field.get()
             except InputError as error:
                 problems[field.name] = str(error)
+        args = "{}"
+        try:
+            if own := self._function_args():
+                options |= own
+                args = self._args.in_python()
+        except InputError as error:
+            problems["args"] = str(error)
         try:
             recipe = self._kind(**options)
         except InputError as error:
@@ -399,7 +446,7 @@ class LaunchPanel(Panel):
             } | problems
         self._complain(problems)
         self._python, command = (
-            _equivalents(recipe, self._given(), self._arguments()) if recipe and not problems else ("", None)
+            _equivalents(recipe, self._given(), self._arguments(), args) if recipe and not problems else ("", None)
         )
         self._code.value = "".join(pre_html(code, selects_all=True) for code in (self._python, command) if code)
 

@@ -33,11 +33,15 @@ def _mean(setting: Any) -> tuple[float | None, str]:
     return setting["mean"], f"{setting['mean']:.4f}{spread}"
 
 
+def _title(monitor: str | None) -> str:
+    return monitor if monitor and "/" in monitor else f"best val {monitor or 'score'}"  # a loop's may be of any split
+
+
 def _table(board: pd.DataFrame, descends: bool) -> tuple[list[Column], list[Row]]:
     options = [*board.attrs["options"], *(["score_group"] if "score_group" in board else [])]
     columns = [Column("place", "Place", "name"), *(Column(f"option/{name}", name, group="Options") for name in options)]
     columns += [
-        Column("mean", f"best val {board.attrs['monitor'] or 'score'}", "number", "Scores", descends=descends),
+        Column("mean", _title(board.attrs["monitor"]), "number", "Scores", descends=descends),
         Column("range", "range", "number", "Scores", bool((board["scored"] > 1).any()), descends),
         Column("runs", "runs", group="Scores"),
     ]

@@ -17,6 +17,7 @@ from dltoolkit.panels.previews import previews_by_step, previews_html
 from dltoolkit.panels.snapshot import Snapshot
 from dltoolkit.reports.comparison import option_value
 from dltoolkit.reports.text import Markup, as_html, pre_html
+from dltoolkit.runs.folder import shown_options
 from dltoolkit.runs.run import Run
 from dltoolkit.utils.files import atomic_write
 
@@ -30,7 +31,7 @@ def options_html(run: Run) -> str:
     """What the launch said, the options that are set, and the versions."""
     config = run.config
     options = {
-        name: str(option_value(value)) for name, value in config["options"].items() if value not in (None, [], {})
+        name: str(option_value(value)) for name, value in shown_options(config).items() if value not in (None, [], {})
     }
     versions = ", ".join(f"{name} {version}" for name, version in config.get("versions", {}).items())
     table = pd.DataFrame({config["recipe"]: options})
@@ -51,6 +52,10 @@ def is_classifier(run: Run) -> bool:
     return bool(run.config.get("classes")) and (run.path / "evaluations/val.npz").exists()
 
 # %% ../../nbs/api/panels/09_page.ipynb #f2218d10
+def _sources(run: Run) -> list[Path]:
+    return sorted(run.path.glob("code/modules/**/*.py" if run.config["recipe"] == "script" else "code/cells/*.py"))
+
+
 def save_html(run: Run | str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> Path:
     """Save a run's curves, report, newest previews, options and code as one page; by default as its `report.html`."""
     run = Run(run)
@@ -60,10 +65,7 @@ def save_html(run: Run | str | os.PathLike[str], out: str | os.PathLike[str] | N
         "Report": classifier_html(run) if is_classifier(run) else "",
         "Previews": previews_html([*previews_by_step(run.path).values(), []][-2:][0]),
         "Options": options_html(run),
-        "Code": "".join(
-            pre_html(cell.read_text("utf-8", "replace"), height="none")
-            for cell in sorted(run.path.glob("code/cells/*.py"))
-        ),
+        "Code": "".join(pre_html(cell.read_text("utf-8", "replace"), height="none") for cell in _sources(run)),
     }
     parts = [
         Snapshot.take(run).output["text/html"],

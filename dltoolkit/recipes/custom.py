@@ -8,12 +8,13 @@ __all__ = ['Custom']
 # %% ../../nbs/api/recipes/06_custom.ipynb #f61c8d49
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from dltoolkit.errors import InputError
 from dltoolkit.options.declarations import Arguments, Code, Count
+from dltoolkit.options.loaders import LoaderOptions, without_loaders
 from dltoolkit.recipes.recipe import Plan, Recipe
-from dltoolkit.recipes.resolver import Resolver
+from dltoolkit.recipes.resolver import Resolver, pick_for_stream
 
 if TYPE_CHECKING:
     from dltoolkit.data.batches import Batches
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 _OPTIONS = {"train": "data", "val": "val_data", "test": "test_data"}
 
 # %% ../../nbs/api/recipes/06_custom.ipynb #5ec2dc5d
-class Custom(Recipe):
+class Custom(LoaderOptions, Recipe):
     """Train a `Task` of your own on a `Dataset` of your own."""
 
     name = "custom"
@@ -30,13 +31,21 @@ class Custom(Recipe):
 
     task: Code = Field(description="A dl.Task: its class, a function that makes one, or an instance.")
     task_args: Arguments = Field({}, description="Arguments for that class or function.")
-    data: Any = Field(description="A Dataset, a tuple of tensors, or a function that returns either.")
+    data: Any = Field(
+        description="A Dataset, a stream, a tuple of tensors, a function that returns one, or a DataLoader."
+    )
     val_data: Any = Field(None, description="The same, to validate on.")
     test_data: Any = Field(None, description="The same, to test on.")
-    collate_fn: Code = Field(None, description="Makes a batch of a list of items, as for a DataLoader.")
     batch_size: Count | None = Field(64, description="Samples in each step, over all processes together.")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_loaders(cls, given: Any) -> Any:
+        return without_loaders(given, cls.model_fields)
+
     def plan(self) -> Plan:
+        from dltoolkit.data.own_sampler import own_sampler
+        from dltoolkit.data.samples import count_in_words
         from dltoolkit.models.factory import check_arguments
         from dltoolkit.training.monitor import task_direction
         from dltoolkit.training.optim import peak_lr
@@ -50,7 +59,10 @@ class Custom(Recipe):
         }
         resolver = Resolver(self)
         resolver.pick("the usual value", lr=peak_lr(self), epochs=None if self.steps else 10)
-        counts = ", ".join(f"{len(listing['ids']):,} {split}" for split, listing in manifest.items())
+        pick_for_stream(resolver, manifest["train"]["source"])
+        if not manifest["train"]["source"].get("is_stream"):
+            own_sampler(self, len(manifest["train"]["ids"]))  # a wrong one should not wait for the job
+        counts = ", ".join(f"{count_in_words(listing)} {split}" for split, listing in manifest.items())
         plan = resolver.finish(Plan(self, manifest=manifest, notes=[f"Data: {counts} samples."]))
         is_task = isinstance(self.task, Task) or (isinstance(self.task, type) and issubclass(self.task, Task))
         if is_task and not (self.monitor or self.monitor_mode) and (assumption := task_direction(self.task)[1]):
@@ -69,10 +81,14 @@ class Custom(Recipe):
     def build_batches(self, plan: Plan, split: str, training: bool) -> "Batches | None":
         from dltoolkit.data.batches import Batches
         from dltoolkit.data.datasets import DatasetBatches, is_fixed, planned_dataset
+        from dltoolkit.data.own_sampler import own_sampler
+        from dltoolkit.data.streams import stream_batches
 
         if split not in plan.manifest:
             return None
         source = plan.manifest[split]["source"]
+        if source.get("is_stream"):
+            return stream_batches(self, source, training, collate_fn=self.collate_fn)
         dataset = planned_dataset(getattr(self, source["option"]), source)
         order: dict[str, Any] = {
             "batch_size": self.batch_size or 1,
@@ -80,23 +96,25 @@ class Custom(Recipe):
             "seed": self.seed if training else 0,
         }
         if is_fixed(self, source) and not self.collate_fn:
-            return Batches(*dataset.tensors, **order)
-        return DatasetBatches(
-            dataset,
-            **order,
-            collate_fn=self.collate_fn,
-            workers=self.workers,
-            worker_start_method=self.worker_start_method,
-        )
+            batches = Batches(*dataset.tensors, **order)
+        else:
+            workers: dict[str, Any] = {"workers": self.workers, "worker_start_method": self.worker_start_method}
+            batches = DatasetBatches(dataset, **order, collate_fn=self.collate_fn, **workers)
+        sampler = own_sampler(self, len(dataset)) if training else None
+        return batches if sampler is None else batches.drawn_by(sampler)
 
     def _with_other_data(self, plan: Plan, split: str, data: Any, data_root: str | None) -> Plan:
         recipe = self.replace(test_data=data)
         return Plan(recipe, manifest={split: recipe._listing("test_data")})
 
     def _listing(self, option: str) -> dict[str, Any]:
-        from dltoolkit.data.datasets import as_dataset
+        from dltoolkit.data.datasets import as_dataset, is_stream
+        from dltoolkit.data.streams import needs_length, stream_source
 
-        count = len(as_dataset(getattr(self, option), option))
+        dataset = as_dataset(getattr(self, option), option, takes_stream=True)
+        if is_stream(dataset):
+            return {"source": stream_source(dataset, option, needs_length(self, option)), "ids": [], "groups": None}
+        count = len(dataset)
         return {
             "source": {"option": option, "length": count},
             "ids": [str(index) for index in range(count)],

@@ -20,7 +20,7 @@ from pydantic import BeforeValidator, Field, create_model
 from dltoolkit.errors import InputError, suggestion
 from dltoolkit.models.registry import models_named_in, register
 from dltoolkit.options.data import DataOptions
-from dltoolkit.options.declarations import Count, Location, Names, document, listed, mark_for
+from dltoolkit.options.declarations import Count, Location, Names, Options, document, listed, mark_for
 from dltoolkit.options.training import TrainingOptions
 from dltoolkit.runs.folder import MANIFEST, kept_inputs, read_config, stored_options
 from dltoolkit.usercode.packing import PICKLE, is_placeholder, placeholder, unpack
@@ -40,9 +40,11 @@ BUILT_IN = {
     "autoencoder": "dltoolkit.generative.recipe:Autoencoder",
     "guide": "dltoolkit.generative.recipe:Guide",
     "custom": "dltoolkit.recipes.custom:Custom",
+    "function": "dltoolkit.loops.recipe:Function",
+    "script": "dltoolkit.loops.recipe:Script",
 }
 OWN_CLASS, TIMM_MODELS = "$recipe", "$timm"
-_REGISTERED: dict[str, type["Recipe"]] = {}  # the recipes that users have defined
+_REGISTERED: dict[str, type["BaseRecipe"]] = {}  # the recipes that users have defined
 Facts = TypeVar("Facts", bound=Mapping[str, Any])
 
 # %% ../../nbs/api/recipes/01_recipe.ipynb #75485282
@@ -61,14 +63,60 @@ def is_built_in(kind: type) -> bool:
     """Whether `kind` is one of our recipes itself, and not a subclass of one."""
     return f"{kind.__module__}:{kind.__name__}" in BUILT_IN.values()
 
-# %% ../../nbs/api/recipes/01_recipe.ipynb #1eb492d5
-class Recipe(TrainingOptions):
-    """One kind of experiment. A subclass with a `name` is registered under it."""
+# %% ../../nbs/api/recipes/01_recipe.ipynb #f8b2e4be
+class BaseRecipe(Options):
+    """Anything that can be launched."""
 
     name: ClassVar[str]
     trained_class: ClassVar[type | str] = "dltoolkit.recipes.trained:Trained"
-    _builder: ClassVar[str | None] = None
     _on_command_line: ClassVar[bool] = True
+    _usual: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str], **changes: Any) -> Self:
+        """The recipe in a YAML or JSON file, or in a run's `config.json`, with `changes` made."""
+        from dltoolkit.options.config_files import read_options
+
+        named, options = read_options(Path(path).expanduser())
+        kind: Any = cls if hasattr(cls, "name") else recipe_named(str(named))
+        if named not in (None, kind.name):
+            raise InputError(f"{path} is for the recipe {named!r}, not {kind.name!r}.")
+        if "epochs" in changes or "steps" in changes:  # a new length replaces the old, in either unit
+            options |= {"epochs": None, "steps": None}
+        options |= changes
+        if missing := [name for name, value in options.items() if is_placeholder(value)]:
+            raise InputError(f"In {path}, {' and '.join(missing)} came from cells. Give each to from_file again.")
+        return kind(**options)
+
+    def _stored(self) -> dict[str, Any]:
+        """The options as `config.json` holds them."""
+        return {name: as_stored(value) for name, value in self}
+
+    def _varied(self, point: Mapping[str, Any]) -> Self:
+        """This recipe at one `point` of a sweep's grid."""
+        return self.replace(**point)
+
+    def _taken(self, point: Mapping[str, Any]) -> dict[str, Any]:
+        """`point`, with its options as this recipe has read them."""
+        return {name: getattr(self, name) if name in type(self).model_fields else point[name] for name in point}
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        super().__pydantic_init_subclass__(**kwargs)
+        if is_built_in(cls):
+            document(cls)  # a user's class is left as it was written, as it is compared
+        elif isinstance(vars(cls).get("name"), str):
+            _REGISTERED[cls.name] = cls
+
+# %% ../../nbs/api/recipes/01_recipe.ipynb #1eb492d5
+def _one_or_more(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+class Recipe(BaseRecipe, TrainingOptions):
+    """One kind of experiment. A subclass with a `name` is registered under it."""
+
+    _builder: ClassVar[str | None] = None
     _half_precisions: ClassVar[tuple[str, ...]] = ()  # those that a GPU may be given unasked
     _usual: ClassVar[tuple[str, ...]] = ("model", "image_size", "epochs", "batch_size", "lr")  # first in the form
 
@@ -95,23 +143,10 @@ class Recipe(TrainingOptions):
     )
     tracker_project: str | None = Field(None, description="The W&B project; by default dltoolkit.")
     tracker_name: str | None = Field(None, description="The W&B run's name; by default that of the folder.")
+    observers: Annotated[list[Any], BeforeValidator(_one_or_more)] = Field(
+        [], description="Your own dl.Observer objects or classes, which watch the training and may stop it."
+    )
     track_own_images: bool = Field(False, description="Also mirror previews that show your own images.")
-
-    @classmethod
-    def from_file(cls, path: str | os.PathLike[str], **changes: Any) -> Self:
-        """The recipe in a YAML or JSON file, or in a run's `config.json`, with `changes` made."""
-        from dltoolkit.options.config_files import read_options
-
-        named, options = read_options(Path(path).expanduser())
-        kind: Any = cls if hasattr(cls, "name") else recipe_named(str(named))
-        if named not in (None, kind.name):
-            raise InputError(f"{path} is for the recipe {named!r}, not {kind.name!r}.")
-        if "epochs" in changes or "steps" in changes:  # a new length replaces the old, in either unit
-            options |= {"epochs": None, "steps": None}
-        options |= changes
-        if missing := [name for name, value in options.items() if is_placeholder(value)]:
-            raise InputError(f"In {path}, {' and '.join(missing)} came from cells. Give each to from_file again.")
-        return kind(**options)
 
     def _objects(self) -> dict[str, Any]:
         """The options that JSON cannot hold, this class itself unless it is built in, and models added to timm."""
@@ -129,17 +164,14 @@ class Recipe(TrainingOptions):
         is_built_on_ours = any(is_built_in(kind) for kind in type(self).__mro__)
         return set() if is_built_on_ours else set(type(self).model_fields)
 
+    def _varied(self, point: Mapping[str, Any]) -> Self:
+        """A grid over one kind of length sets the recipe's own aside."""
+        lengths = dict.fromkeys(["epochs", "steps"]) if {"epochs", "steps"} & set(point) else {}
+        return self.replace(**lengths | dict(point))
+
     def _unused(self) -> list[str]:
         """The options for which nothing should be picked."""
         return []
-
-    @classmethod
-    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
-        super().__pydantic_init_subclass__(**kwargs)
-        if is_built_in(cls):
-            document(cls)  # a user's class is left as it was written, as it is compared
-        elif isinstance(vars(cls).get("name"), str):
-            _REGISTERED[cls.name] = cls
 
     def plan(self) -> "Plan":
         """Check the inputs and resolve every option."""
@@ -185,7 +217,7 @@ def _builder_of(recipe: Recipe) -> Builder | None:
     return pkgutil.resolve_name(recipe._builder) if recipe._builder else None
 
 # %% ../../nbs/api/recipes/01_recipe.ipynb #0197f3d9
-def recipe_named(name: str) -> type[Recipe]:
+def recipe_named(name: str) -> type[BaseRecipe]:
     """A built-in recipe, or one that was defined in this process."""
     if name in BUILT_IN:
         return pkgutil.resolve_name(BUILT_IN[name])
@@ -204,7 +236,7 @@ def as_stored(value: Any) -> Any:
     return json.loads(json.dumps(value)) if is_plain(value) else placeholder(value)
 
 
-def default_options(kind: type[Recipe]) -> dict[str, Any]:
+def default_options(kind: type[BaseRecipe]) -> dict[str, Any]:
     """The defaults of a recipe's options, as they are stored."""
     optional = {name: declared for name, declared in kind.model_fields.items() if not declared.is_required()}
     return {name: as_stored(declared.default) for name, declared in optional.items()}
@@ -242,8 +274,7 @@ class Plan(Generic[Facts]):
 
     def _config(self) -> dict[str, Any]:
         """This plan's part of `config.json`."""
-        options = {name: as_stored(value) for name, value in self.recipe}
-        return {"recipe": self.recipe.name, "options": options, **self.facts, "notes": self.notes}
+        return {"recipe": self.recipe.name, "options": self.recipe._stored(), **self.facts, "notes": self.notes}
 
     @classmethod
     def _read(cls, folder: Path, **known: Any) -> Self:
@@ -259,7 +290,7 @@ class Plan(Generic[Facts]):
         objects = stored | known
         if TIMM_MODELS in objects:
             register(objects[TIMM_MODELS])
-        kind = _with_new_options(objects[OWN_CLASS]) if OWN_CLASS in objects else recipe_named(config["recipe"])
+        kind: Any = _with_new_options(objects[OWN_CLASS]) if OWN_CLASS in objects else recipe_named(config["recipe"])
         options |= {name: objects[name] for name in missing}
         recipe = kind(**{name: value for name, value in options.items() if name in kind.model_fields})
         notes = config.pop("notes", [])

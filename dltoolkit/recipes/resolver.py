@@ -8,8 +8,10 @@ __all__ = []
 # %% ../../nbs/api/recipes/02_resolver.ipynb #bc9ce7be
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
+from dltoolkit.errors import InputError
 from dltoolkit.recipes.recipe import Plan, Recipe
 
 # %% ../../nbs/api/recipes/02_resolver.ipynb #4b4dc7aa
@@ -59,3 +61,18 @@ def steps_per_epoch(recipe: Recipe, samples: int, batch_size: int | None = None)
     """The steps in an epoch over that many `samples`, at the recipe's batch size unless another is given."""
     steps = math.ceil(samples / (batch_size or recipe.batch_size or 1))
     return min(steps, recipe.max_steps_per_epoch or steps)
+
+# %% ../../nbs/api/recipes/02_resolver.ipynb #fec65dd3
+_NEED_AN_INDEX = ("sampler", "batch_sampler", "balance", "resampler", "sample_weights", "extra_data", "mixup", "cutmix")
+
+
+def pick_for_stream(resolver: Resolver[Any], source: Mapping[str, Any]) -> None:
+    """Check and complete the options, if the training data's `source` is a stream."""
+    recipe = resolver.recipe
+    if not source.get("is_stream"):
+        return
+    for name in _NEED_AN_INDEX:
+        if getattr(recipe, name, None):
+            raise InputError(f"{name} needs data with an index, and this is a stream. Do that in the stream itself.")
+    if source["items"] is None and not recipe.max_steps_per_epoch:
+        resolver.pick("ten evaluations of a stream with no length", eval_every=math.ceil(recipe.steps / 10))

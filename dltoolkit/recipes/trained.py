@@ -23,11 +23,11 @@ from dltoolkit.models.factory import instantiate
 from dltoolkit.models.registry import keeping_registry
 from dltoolkit.options.declarations import imported, path_as_text
 from dltoolkit.recipes.export import export_model
-from dltoolkit.recipes.recipe import BUILT_IN, Plan, Recipe, recipe_named, with_defaults
+from dltoolkit.recipes.recipe import BUILT_IN, BaseRecipe, Plan, Recipe, recipe_named, with_defaults
 from dltoolkit.recipes.side_jobs import REQUEST, RESULT, WEIGHTS, side_job
 from dltoolkit.runs.devices import one_device
 from dltoolkit.runs.events import append_event
-from dltoolkit.runs.folder import chosen_checkpoint
+from dltoolkit.runs.folder import OWN_LOOP, chosen_checkpoint
 from dltoolkit.runs.predictions import evaluation_name
 from dltoolkit.runs.run import Run, short_path
 from dltoolkit.runs.status import read_status, repair_status
@@ -187,6 +187,8 @@ class Trained:
             return None
         data = f"other-{derive_seed(repr(other)):016x}"[:16] if other else split
         columns = {f"_{key}": other[key] for key in ("ids", "groups") if other and other.get(key)}
+        if other and other["source"].get("is_stream"):
+            columns = {"_ids": list(map(str, range(evaluation.scores["n"])))}
         with suppress(OSError, InputError):  # a read-only run can still be evaluated
             if self.run.config["id"] == self._facts["id"]:  # or another run has taken its folder
                 best = read_status(self.run.path).best or {}
@@ -214,7 +216,7 @@ class Trained:
         return f"<{type(self).__name__}: {type(self.model).__name__} at step {self.step:,}, on {self.device}>"
 
 # %% ../../nbs/api/recipes/05_trained.ipynb #e99b2ab2
-def trained_class_of(kind: type[Recipe]) -> type[Trained]:
+def trained_class_of(kind: type[BaseRecipe]) -> type[Trained]:
     """What `dl.load` returns for a run of this recipe."""
     found = imported(kind.trained_class)
     if not (isinstance(found, type) and issubclass(found, Trained)):
@@ -263,6 +265,10 @@ def load(
         raise InputError(
             f"{short_path(run)} has no checkpoint of step {checkpoint}. keep_checkpoints has kept {kept or 'none'}."
         )
+    if not path.exists() and run.config.get(OWN_LOOP) and not read_status(run.path).is_live:
+        raise InputError(
+            f"{short_path(run)} has saved no weights. Name them in job.restore(model=model), or return them."
+        )
     if not path.exists():
         raise InputError(
             f"{short_path(run)} has no checkpoint yet: it is {run.status}, at step {read_status(run.path).step}."
@@ -271,7 +277,8 @@ def load(
         say(f"{short_path(run)} has no best checkpoint, so this is its last.")
     with keeping_registry():
         plan: Plan | None = None
-        if model is None:
+        kind: type[BaseRecipe]
+        if model is None and not run.config.get(OWN_LOOP):
             plan = Plan._read(run.path)
             kind = type(plan.recipe)
         elif run.config["recipe"] in BUILT_IN:

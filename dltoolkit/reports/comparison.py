@@ -19,7 +19,7 @@ from dltoolkit.errors import InputError, name_some
 from dltoolkit.reports.text import Markup, as_html, diff_html, notice_html
 from dltoolkit.runs.comparability import ValidationSet, differing, frechet_settings, loss_settings, validation_set
 from dltoolkit.runs.curves import draw_overlay, to_png
-from dltoolkit.runs.folder import SWEEP
+from dltoolkit.runs.folder import SWEEP, shown_options
 from dltoolkit.runs.run import Run
 from dltoolkit.runs.status import read_status
 from dltoolkit.runs.sweep import Sweep
@@ -86,13 +86,15 @@ class Comparison:
     def __init__(self, runs: list[Run]) -> None:
         above = os.path.commonpath([run.path.parent for run in runs])
         self._runs = {str(run.path.relative_to(above)): run for run in runs}
-        options = {name: {"recipe": run.config["recipe"]} | run.config["options"] for name, run in self._runs.items()}
+        options = {
+            name: {"recipe": run.config["recipe"]} | shown_options(run.config) for name, run in self._runs.items()
+        }
         names = dict.fromkeys(name for each in options.values() for name in each)
         rows = {name: [option_value(each.get(name, "")) for each in options.values()] for name in names}
         if (
             len({each["recipe"] for each in options.values()}) == 1
         ):  # an option that is newer than a run had its default
-            given = {name for run in runs for name in run.config.get("given", ())}
+            given = {name for run in runs for name in shown_options(run.config, "given")}
             rows = {
                 name: row
                 for name, row in rows.items()

@@ -21,7 +21,7 @@ from dltoolkit.errors import InputError, JobError
 from dltoolkit.runs.contents import delete_leftovers
 from dltoolkit.runs.devices import Placement
 from dltoolkit.runs.events import EventReader
-from dltoolkit.runs.folder import CONFIG, read_config
+from dltoolkit.runs.folder import CONFIG, OWN_LOOP, read_config
 from dltoolkit.runs.gpus import gpu_usage
 from dltoolkit.runs.status import (
     PAUSED,
@@ -129,7 +129,9 @@ class Attempt:
         self._pulse: float | None = None
         self._uuids: list[str] = []
         self._usage_at = -math.inf
-        self._stall_minutes = read_config(folder)["options"].get("stall_minutes", math.inf)
+        config = read_config(folder)
+        self._stall_minutes = config["options"].get("stall_minutes", math.inf)
+        self._may_lack_pulse = bool(config.get(OWN_LOOP))  # a loop that never calls us is not stalled for that
         self._over = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="dltoolkit-heartbeat", daemon=True)
 
@@ -203,7 +205,7 @@ class Attempt:
         if pulse.exists() and (touched := pulse.stat().st_mtime) != self._pulse:  # another host's clock may differ
             self._pulse = touched
             status.last_progress = status.heartbeat
-        if status.state == "running":
+        if status.state == "running" and (self._pulse or not self._may_lack_pulse):
             status.stalled = status.heartbeat - status.last_progress > 60 * self._stall_minutes
             reason = f"No progress for over {self._stall_minutes:g} minutes. run.log() has the stack of each process."
             status.reason = reason if status.stalled else None

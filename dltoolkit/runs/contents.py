@@ -20,11 +20,11 @@ from dltoolkit.utils.lock import LOCK
 
 # For each sub-folder, the names that a run writes there.
 _NAMES = {
-    "": r"(config|manifest|status|run_notes)\.json|events\.jsonl|curves\.png|report\.html",
+    "": r"(config|manifest|status|run_notes)\.json|events\.jsonl|curves\.png|report\.html|result\.pt",
     "checkpoints": r"(best|last|step-\d{8,})\.pt",
     "evaluations": r"(best|final)\.json|(train|val|test|other-[0-9a-f]{10})(-at-\d+(-no-ema)?)?(-\d{8,})?\.npz",
     "samples": r".+-\d{8,}\.png",
-    "logs": r"pulse|\d+\.(log|stop|kill|pause|rank\d+\.stacks\.log|rank\d+\.error\.json|.+\.lock)",
+    "logs": r"pulse|\d+\.(log|stop|kill|pause|rank\d+\.stacks\.log|rank\d+\.error\.json|.+\.lock|.+\.values)",
     "tensorboard": r"events\.out\.tfevents\..+",
     "wandb": r"latest-run|debug(-internal)?\.log",
 }

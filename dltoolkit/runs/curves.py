@@ -68,10 +68,19 @@ def metric_names(columns: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def plotted_metrics(metric: str | Sequence[str] | None, monitor: str | None) -> list[str]:
-    """The metrics of a plot: the loss and one `metric`, or just those of a list."""
-    names = ["loss", metric or monitor or "loss"] if not metric or isinstance(metric, str) else metric
+def plotted_metrics(metric: str | Sequence[str] | None, monitor: str | None, known: Sequence[str] = ()) -> list[str]:
+    """The metrics of a plot: the loss and one `metric`, or just those of a list. `known` ones stand in for a loss."""
+    loss = "loss"
+    if known and loss not in known:
+        loss = next((name for name in known if "loss" in name.lower()), known[0])
+    names = [loss, metric or monitor or loss] if not metric or isinstance(metric, str) else metric
     return list(dict.fromkeys(str(name).removeprefix("val/").removeprefix("train/") for name in names))
+
+
+def known_axis(x: str, statuses: Iterable[Status]) -> str:
+    """`x`, or "step" in the place of epochs if a loop of the user's own has none."""
+    lacks_epochs = any((status.step or status.latest) and not status.steps_per_epoch for status in statuses)
+    return "step" if x == "epoch" and lacks_epochs else x
 
 
 def curve_points(columns: TableColumns, key: str, x: str) -> tuple[np.ndarray, np.ndarray]:
@@ -84,11 +93,11 @@ def curve_points(columns: TableColumns, key: str, x: str) -> tuple[np.ndarray, n
 
 def best_point(columns: TableColumns, status: Status, name: str, x: str) -> tuple[float, float] | None:
     """The best score along `x`, if the metric `name` is the monitored one."""
-    if not (status.best and name == status.monitor and status.steps_per_epoch):
+    if not (status.best and name == status.monitor):
         return None
     step = status.best["step"]
     if x != "time":
-        return step / (status.steps_per_epoch if x == "epoch" else 1), status.best["value"]
+        return step / ((status.steps_per_epoch or 1) if x == "epoch" else 1), status.best["value"]
     if not len(columns["step"]):
         return None
     return float(np.interp(step, columns["step"], columns["time"])) / 60, status.best["value"]
@@ -118,7 +127,7 @@ def _line(axes: Axes, columns: TableColumns, key: str, x: str, smoothing: float,
 def _plots(
     metric: str | Sequence[str] | None, known: list[str], monitor: str | None, x: str, legend_height: float = 0
 ) -> dict[str, Axes]:
-    names = plotted_metrics(metric, monitor)
+    names = plotted_metrics(metric, monitor, known)
     for name in names:
         if metric and known and name not in (*known, "loss"):
             raise InputError(f"Nothing called {name!r} has been logged. {suggestion(name, known)}")
@@ -159,6 +168,7 @@ def draw_curves(
     x: str = "epoch",
 ) -> Any:
     """The curves of one run."""
+    x = known_axis(x, [status])
     for name, axes in _plots(metric, metric_names([*columns, *status.latest]), status.monitor, x).items():
         _line(axes, columns, name, x, smoothing, color=TRAINING)
         _line(axes, columns, f"train/{name}", x, smoothing, color=TRAINING, label="training")
@@ -186,6 +196,7 @@ def draw_overlay(
 ) -> Any:
     """The curves of several runs, each given as its name, history and status."""
     known = metric_names(name for _, columns, status in runs for name in [*columns, *status.latest])
+    x = known_axis(x, [status for *_, status in runs])
     colours = run_colours(len(runs))
     # A long name is folded, as any part of it may be the one that differs.
     names = [" " + "\n ".join(textwrap.wrap(name, 48)).replace("$", r"\$") for name, *_ in runs]

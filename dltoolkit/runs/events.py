@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/api/runs/01_events.ipynb #b778ebbf
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,12 @@ EVENTS = "events.jsonl"
 # %% ../../nbs/api/runs/01_events.ipynb #bf2cbca4
 def append_event(folder: Path, kind: str, **fields: Any) -> None:
     """Add one event to the log in `folder`."""
-    line = to_json({"kind": kind, **fields}).encode() + b"\n"
+    append_events(folder, [{"kind": kind, **fields}])
+
+
+def append_events(folder: Path, events: Iterable[dict[str, Any]]) -> None:
+    """Add several, in one write."""
+    lines = "".join(f"{to_json(event)}\n" for event in events).encode()
     guard = WRITE_GUARD.get()
     guard(folder)
     with (folder / EVENTS).open("a+b") as file:
@@ -28,8 +33,8 @@ def append_event(folder: Path, kind: str, **fields: Any) -> None:
         if file.tell():
             file.seek(-1, os.SEEK_END)
             if file.read(1) != b"\n":
-                line = b"\n" + line
-        file.write(line)
+                lines = b"\n" + lines
+        file.write(lines)
 
 # %% ../../nbs/api/runs/01_events.ipynb #4a175d48
 class EventReader:

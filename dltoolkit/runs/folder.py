@@ -27,6 +27,7 @@ BEST, FINAL = "evaluations/best.json", "evaluations/final.json"
 CLAIM = ".claim"
 SWEEP = "sweep.json"
 NOTES = "run_notes.json"
+OWN_LOOP = "own_loop"  # true in the config of a function's or a script's run
 ADJUSTABLE = ("micro_batch_size", "workers", "worker_start_method")  # these only change how the work is cut up
 
 # %% ../../nbs/api/runs/04_folder.ipynb #4324fd74
@@ -58,6 +59,15 @@ def stored_options(config: dict[str, Any]) -> dict[str, Any]:
     """A run's options. One of the first release goes on getting the pixels that it was trained on."""
     reads_images_as_then = "data_reader" not in config and "bit_depth" in config["options"]
     return config["options"] | ({"legacy_pixels": True} if reads_images_as_then else {})
+
+
+def shown_options(config: dict[str, Any], key: str = "options") -> dict[str, Any]:
+    """A run's options, or those that were "given", with a function's arguments among them."""
+    options = dict(config.get(key, {}))
+    if config["recipe"] == "function":
+        arguments = options.pop("args", {})
+        options = {f"{name} (job)" if name in arguments else name: value for name, value in options.items()} | arguments
+    return options
 
 
 def amend_option(folder: Path, name: str, value: Any, note: str) -> None:

@@ -42,7 +42,7 @@ class _Decoder:
         event: Any = [
             ("kind", str),
             ("step", int, 0),
-            ("epoch", float, 0.0),
+            ("epoch", float, math.nan),
             ("time", float, 0.0),
             ("values", values | None, None),
         ]
@@ -136,6 +136,7 @@ class History:
         old = self._length
         reached = np.maximum.accumulate(np.append(self._table[old - 1, 0] if old else -math.inf, rows[:, 0]))
         is_first = rows[:, 0] > reached[:-1]
+        is_late = rows[:, 0] < reached[1:]
         self._length += int(is_first.sum())
         if self._length > len(self._table) or rows.shape[1] > self._table.shape[1]:
             room = 2 * self._length + self._reader.unread() // 200  # so that a long log is not copied as it is read
@@ -144,11 +145,22 @@ class History:
             self._table[:old, : before.shape[1]] = before
             self._table[:old, before.shape[1] :] = math.nan
         self._table[old : self._length] = rows[is_first]
-        joins = ~is_first & (rows[:, 0] == reached[1:])
-        places = (old - 1 + is_first.cumsum())[joins]
-        added = rows[joins, len(_POSITION) :]
+        if is_late.any():
+            self._insert(rows[is_late])
+        places = self._table[: self._length, 0].searchsorted(rows[~is_first, 0])
+        added = rows[~is_first, len(_POSITION) :]
         row, column = np.nonzero(~np.isnan(added))
         self._table[places[row], column + len(_POSITION)] = added[row, column]
+
+    def _insert(self, rows: np.ndarray) -> None:
+        """Make room for those of `rows` whose step has none yet."""
+        steps = self._table[: self._length, 0]
+        rows = rows[np.unique(rows[:, 0], return_index=True)[1]]
+        places = steps.searchsorted(rows[:, 0])
+        is_new = steps[places] != rows[:, 0]
+        if is_new.any():
+            self._table = np.insert(self._table, places[is_new], rows[is_new], axis=0)
+            self._length += int(is_new.sum())
 
 # %% ../../nbs/api/runs/10_history.ipynb #d28c0975
 _SHARED: weakref.WeakValueDictionary[tuple[Any, ...], History] = weakref.WeakValueDictionary()

@@ -116,6 +116,8 @@ def read_predictions(folder: Path, split: str, step: int | None = None) -> "pd.D
     step = int(outputs.pop("_step"))
     rows = outputs.pop("_rows")
     samples |= {name: outputs.pop(f"_{name}").tolist() for name in ("ids", "groups") if f"_{name}" in outputs}
+    if samples.get("source", {}).get("is_stream"):  # its samples are known only by their order
+        samples["ids"] = list(map(str, range(len(rows))))
     columns = {name: samples.get(f"{name}s") and [samples[f"{name}s"][row] for row in rows] for name in ("id", "group")}
     for name, values in outputs.items():
         if values.ndim == 1:

@@ -14,7 +14,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from dltoolkit.runs.status import Status, read_status
+from dltoolkit.runs.folder import OWN_LOOP, read_config
+from dltoolkit.runs.status import Status, log_file, read_status
 from dltoolkit.utils.messages import say
 
 # %% ../../nbs/api/runs/05_progress.ipynb #bb8ce2da
@@ -32,17 +33,20 @@ def describe_scores(values: Mapping[str, Any], monitor: str | None) -> str:
 
 def describe_progress(status: Status) -> str:
     """The epoch and step, and while the job runs, its speed and the time left."""
-    if not status.total_steps or not status.steps_per_epoch:
+    if not (status.total_steps or status.step):
         return status.phase if status.is_live else ""
-    epoch, epochs = (math.ceil(step / status.steps_per_epoch) for step in (status.step, status.total_steps))
-    parts = [f"epoch {max(epoch, 1):,} of {epochs:,}", f"step {status.step:,} of {status.total_steps:,}"]
+    parts = [f"step {status.step:,} of {status.total_steps:,}" if status.total_steps else f"step {status.step:,}"]
+    if status.total_steps and status.steps_per_epoch:
+        epoch, epochs = (math.ceil(step / status.steps_per_epoch) for step in (status.step, status.total_steps))
+        parts.insert(0, f"epoch {max(epoch, 1):,} of {epochs:,}")
     seconds = status.latest.get("speed/step_seconds")
     speed = status.latest.get("speed/images_per_second")
     if status.is_live and (status.stalled or status.phase != "training"):
         parts.append(status.phase)
-    elif status.is_live and seconds and speed:
-        left = tqdm.format_interval(seconds * (status.total_steps - status.step))
-        parts += [f"{speed:,.0f} images/s", f"about {left} left"]
+    elif status.is_live and seconds:
+        parts.append(f"{speed:,.0f} images/s" if speed else f"{1 / seconds:,.1f} steps/s")
+        if status.total_steps:
+            parts.append(f"about {tqdm.format_interval(seconds * max(0, status.total_steps - status.step))} left")
     return " · ".join(parts)
 
 
@@ -90,6 +94,9 @@ def follow_in_terminal(folder: Path) -> None:
     """Show the progress of the job in `folder` until it ends."""
     from dltoolkit.runs.history import History  # NumPy is slow to import
 
+    if read_config(folder).get(OWN_LOOP):
+        _echo_log(folder)
+        return
     status = read_status(folder)
     history = History(folder)
     bar = None
@@ -113,6 +120,16 @@ def follow_in_terminal(folder: Path) -> None:
     finally:
         if bar is not None:
             bar.close()
+
+
+def _echo_log(folder: Path) -> None:
+    """A loop of the user's own prints its own progress."""
+    status = read_status(folder)
+    with log_file(folder, status.attempt).open(encoding="utf-8", errors="replace", newline="") as log:
+        while status.is_live:
+            time.sleep(0.2)
+            status = read_status(folder)
+            print(log.read(), end="", flush=True)
 
 
 def _mark(row: Mapping[str, Any]) -> tuple[int, bool]:

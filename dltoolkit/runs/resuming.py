@@ -13,7 +13,7 @@ from typing import Any
 from dltoolkit.errors import InputError, suggestion
 from dltoolkit.runs.data_files import can_be_unpacked, check_files
 from dltoolkit.runs.events import EVENTS, EventReader
-from dltoolkit.runs.folder import ADJUSTABLE, MANIFEST
+from dltoolkit.runs.folder import ADJUSTABLE, CONFIG, MANIFEST, OWN_LOOP, read_config
 from dltoolkit.runs.status import Status
 from dltoolkit.utils.files import read_json
 
@@ -24,6 +24,8 @@ _START_METHODS = ("fork", "spawn", "forkserver")
 def resumed_options(folder: Path, config: dict[str, Any], status: Status, changes: dict[str, Any]) -> dict[str, Any]:
     """The run's options with `changes` made, if it can go on with them."""
     changes = {name: value for name, value in changes.items() if value is not None}
+    if changes and config.get(OWN_LOOP):
+        raise InputError(f"A resume of your own loop cannot change {' or '.join(changes)}; only where it runs.")
     options = config["options"] | changes
     launched = config["launched_with"]
     for name, value in options.items():
@@ -59,8 +61,11 @@ def _count(name: str, value: Any, least: int) -> int:
 
 # %% ../../nbs/api/runs/09_resuming.ipynb #834d3b68
 def _had_checkpoint(folder: Path) -> bool:
+    events = EventReader(folder).read()
+    if (folder / CONFIG).exists() and read_config(folder).get(OWN_LOOP):
+        return any(event["kind"] == "saved" for event in events)
     was_evaluated = False
-    for event in EventReader(folder).read():
+    for event in events:
         if event["kind"] == "start":
             was_evaluated = False
         if event.get("step") and (was_evaluated or event["kind"] in ("start", "end")):

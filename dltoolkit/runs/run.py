@@ -19,9 +19,10 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from dltoolkit.errors import InputError, JobError, name_some
 from dltoolkit.runs.devices import Devices, placement
 from dltoolkit.runs.events import EVENTS
-from dltoolkit.runs.folder import CONFIG, FINAL, MANIFEST, NOTES, launch_lock, lock_folder, read_config
+from dltoolkit.runs.folder import CONFIG, FINAL, MANIFEST, NOTES, OWN_LOOP, launch_lock, lock_folder, read_config
 from dltoolkit.runs.housekeeping import delete_run, disk_usage, read_notes, rename_run, write_notes
 from dltoolkit.runs.launcher import check_launch, join_job, start_job
+from dltoolkit.runs.results import RESULT, read_result
 from dltoolkit.runs.resuming import check_resumable, resumed_options
 from dltoolkit.runs.slurm import SlurmOptions, cancel
 from dltoolkit.runs.status import STATUS, State, Status, log_file, read_status, repair_status, stacks_file, stop_file
@@ -119,6 +120,14 @@ class Run(Job):
         return read_json(self.path / FINAL) if (self.path / FINAL).exists() else None
 
     @property
+    def result(self) -> Any:
+        """What a launched function returned in process 0. It is None until the run has finished."""
+        if (state := self.status) != "finished":
+            say(f"{short_path(self)} has no result, as its status is {state!r}. run.wait() waits for one.")
+            return None
+        return read_result(self.path) if self.config["recipe"] == "function" and (self.path / RESULT).exists() else None
+
+    @property
     def note(self) -> str:
         """Your own words on this run. Assign to it to change them."""
         return read_notes(self.path)["note"]
@@ -157,9 +166,8 @@ class Run(Job):
         import pandas as pd
 
         columns = self._columns()
-        names = sorted(
-            dict.fromkeys(["step", "epoch", "time", "lr", *columns]), key=lambda name: name.startswith("speed/")
-        )
+        first = [] if self.config.get(OWN_LOOP) else ["step", "epoch", "time", "lr"]
+        names = sorted(dict.fromkeys([*first, *columns]), key=lambda name: name.startswith("speed/"))
         return pd.DataFrame({name: columns.get(name) for name in names}, dtype=float).astype({"step": int})
 
     def predictions(self, split: str = "val", step: int | None = None) -> "pd.DataFrame":
@@ -222,11 +230,13 @@ class Run(Job):
             with lock_folder(self.path) as lock:
                 options = resumed_options(self.path, config, status, changes)
                 if status.state != "finished" or any(
-                    options[name] != config["options"][name] for name in ("epochs", "steps")
+                    options.get(name) != config["options"].get(name) for name in ("epochs", "steps")
                 ):
                     check_resumable(self.path, config)
                     if edits := self._edits():
                         warnings.warn(edits, stacklevel=2)
+                    if config.get(OWN_LOOP) and not (self.path / "checkpoints/last.pt").exists():
+                        say(f"{short_path(self)} has no checkpoint from job.checkpoint, so it starts again.")
                     write_json(self.path / CONFIG, config | {"options": options})
                     start_job(self.path, lock, where)
         return self
@@ -261,7 +271,9 @@ class Run(Job):
 
     def __repr__(self) -> str:
         status = read_status(self.path)
-        progress = f" at step {status.step:,} of {status.total_steps:,}" if status.total_steps else ""
+        progress = f" at step {status.step:,}" if status.step or status.total_steps else ""
+        if status.total_steps:
+            progress += f" of {status.total_steps:,}"
         return f"<Run {short_path(self)!r}: {status.label}{progress}>"
 
     def __eq__(self, other: object) -> bool:

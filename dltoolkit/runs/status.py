@@ -78,8 +78,11 @@ class Status:
 
     def apply(self, event: dict[str, Any]) -> None:
         """Take in the progress and the scores of one event."""
+        reached = self.step
         for name in event.keys() & {"phase", "step", "total_steps", "steps_per_epoch", "monitor", "best"}:
             setattr(self, name, event[name])
+        if event["kind"] == "values":  # they may be of an earlier step
+            self.step = max(self.step, reached)
         if event["kind"] == "start":  # a run that goes on has no closing score yet
             self.latest = {name: value for name, value in self.latest.items() if "final/" not in name}
         self.latest.update(event.get("values", {}) | event.get("final", {}))
@@ -245,7 +248,7 @@ def first_failure(folder: Path, attempt: int) -> Failure | None:
     return min(failures, key=lambda failure: failure.time, default=None)
 
 # %% ../../nbs/api/runs/02_status.ipynb #2879ca99
-_MEMORY_HINT = "Memory ran out: resume with a micro_batch_size, or lower batch_size or image_size."
+_MEMORY_HINT = "Memory ran out: lower batch_size or image_size. A recipe can also resume with a micro_batch_size."
 _HINTS = {
     (
         "shared memory",
@@ -259,6 +262,7 @@ _HINTS = {
         "rendezvousconnection",
     ): "The machines did not meet: start the job on each, and check rdzv_endpoint.",
     ("to be on the same device",): "Keep your tensors in a module's buffers, or move them with .to(inputs.device).",
+    ("each tensor to be equal size",): "Items of different sizes need a collate_fn, or a transform that resizes them.",
     ("more than 1 value per channel",): "BatchNorm needs two images in each process: raise batch_size, or lower nproc.",
 }
 

@@ -37,7 +37,7 @@ _REPEATS = ("seed", *_CUTS)
 
 # %% ../../nbs/api/runs/13_sweep.ipynb #9f2d2ecd
 def _is_loss(monitor: str | None) -> bool:
-    return f"_{monitor}".endswith("_loss")
+    return f"_{monitor}".endswith(("_loss", "/loss"))
 
 
 @dataclass

@@ -44,6 +44,14 @@ _SCORE_WORDS = {
 _SCORE_WORDS |= {"precision", "recall", "sensitivity", "specificity", "kappa", "mcc", "correlation", "score", "reward"}
 
 # %% ../../nbs/api/training/06_monitor.ipynb #30e37970
+def direction_by_name(name: str) -> bool | None:
+    """Whether higher is better, going by the words in a score's `name`; None if they do not say."""
+    words = set(re.findall(r"r2|f1|l[12]|[a-z]+", name.lower()))
+    if words & _LOSS_WORDS:
+        return False
+    return True if words & _SCORE_WORDS else None
+
+
 def _defined_at(task: Task | type[Task], name: str) -> int:
     """How far up from `task` the attribute is set. It is 0 for the object itself."""
     owners = task.__mro__ if isinstance(task, type) else [task, *type(task).__mro__]
@@ -61,12 +69,11 @@ def task_direction(task: Task | type[Task]) -> tuple[bool, str | None]:
         return task.higher_is_better, None
     if name == "loss" or name in _HIGHER_IS_BETTER:
         return name != "loss", None
-    words = set(re.findall(r"r2|f1|l[12]|[a-z]+", name.lower()))
     if task.higher_is_better:  # as a base class says
         return True, None
-    if words & _LOSS_WORDS:
+    if direction_by_name(name) is False:
         return False, None
-    rises = bool(words & _SCORE_WORDS)
+    rises = bool(direction_by_name(name))
     return rises, (
         f"The task monitors {name!r} and does not set higher_is_better. "
         f"It is assumed that {'higher' if rises else 'lower'} is better."

@@ -6,20 +6,23 @@
 __all__ = ['Observer']
 
 # %% ../../nbs/api/training/09_observers.ipynb #79f708ba
+import faulthandler
 import threading
+import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 from urllib.parse import quote
 
 from torch import Tensor
 
 from dltoolkit.data.inputs import to_pil
+from dltoolkit.runs.attempt import Lease
 from dltoolkit.runs.events import append_event
 from dltoolkit.runs.folder import BEST, FINAL
 from dltoolkit.runs.predictions import drop_old_predictions, save_predictions
 from dltoolkit.runs.progress import ProgressBar, describe_scores, final_values
-from dltoolkit.runs.status import pause_file, read_status, stop_file
+from dltoolkit.runs.status import pause_file, pulse_file, read_status, stop_file
 from dltoolkit.training.evaluation import Evaluation
 from dltoolkit.training.task import Progress
 from dltoolkit.utils.distributed import rank
@@ -121,7 +124,7 @@ class Recorder(Observer):
             make_parent(self._folder / BEST)
             write_json(self._folder / BEST, evaluation.scores | {"step": row["step"]})
         for name, images in evaluation.previews.items():
-            _save_grid(self._folder / "samples" / f"{quote(name, safe='')}-{row['step']:08d}.png", images)
+            save_preview(self._folder, name, row["step"], images)
         self._append_values(row, {name: value for name, value in row.items() if name.startswith("val/")}, best=best)
 
     def concluded(self, step: int, scores: dict[str, Any]) -> None:
@@ -157,8 +160,29 @@ def as_grid(images: Tensor) -> Tensor:
     return make_grid(images.cpu())
 
 
-def _save_grid(path: Path, images: Tensor) -> None:
+def save_preview(folder: Path, name: str, step: int, images: Tensor) -> None:
+    """Save them in the run `folder`."""
+    path = folder / "samples" / f"{quote(name, safe='')}-{step:08d}.png"
 
     make_parent(path)
     with atomic_write(path) as file:
         to_pil(as_grid(images)).save(file, format="png")
+
+# %% ../../nbs/api/training/09_observers.ipynb #b61b2d98
+class Pulse(Observer):
+    """Writes the stacks to `log` after `stall_seconds` without a batch."""
+
+    def __init__(self, lease: Lease, log: IO[bytes], stall_seconds: float) -> None:
+        self._lease = lease
+        self._log = log
+        self._seconds = stall_seconds
+        self._next = 0.0
+        self.advanced()
+
+    def advanced(self) -> None:
+        if (now := time.monotonic()) >= self._next:
+            self._next = now + min(1, self._seconds / 10)
+            self._lease.check()
+            faulthandler.dump_traceback_later(self._seconds, file=self._log)
+            if rank() == 0:
+                pulse_file(self._lease.folder).touch()

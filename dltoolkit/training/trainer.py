@@ -112,9 +112,10 @@ class Pacer:
 
     _SECONDS_BETWEEN = 0.5
 
-    def __init__(self, wants_stop: Callable[[], bool], checkpoint_seconds: float, step: int) -> None:
+    def __init__(self, wants_stop: Callable[[], bool], checkpoint_seconds: float, step: int, group: Any = None) -> None:
         self._wants_stop = wants_stop
-        self._checkpoint_seconds = checkpoint_seconds
+        self._group = group
+        self.checkpoint_seconds = checkpoint_seconds
         self._met_step = self.next_step = step
         self._met_at = self._saved_at = time.monotonic()
 
@@ -125,7 +126,8 @@ class Pacer:
         now = time.monotonic()
         steps = step - self._met_step
         fitting = int(steps * self._SECONDS_BETWEEN / max(now - self._met_at, 1e-6))
-        votes = gather((self._wants_stop(), now - self._saved_at >= self._checkpoint_seconds, min(fitting, 2 * steps)))
+        is_overdue = now - self._saved_at >= self.checkpoint_seconds
+        votes = gather((self._wants_stop(), is_overdue, min(fitting, 2 * steps)), self._group)
         stops, saves, gaps = zip(*votes, strict=True)
         self._met_step = step
         self._met_at = now

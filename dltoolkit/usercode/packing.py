@@ -25,10 +25,10 @@ from dltoolkit.usercode.importing import Importer, ModuleCopy
 from dltoolkit.usercode.parts import objects_in
 from dltoolkit.usercode.pickling import can_travel, cannot_travel, dumps
 from dltoolkit.usercode.settings import module_settings, pickled_settings, with_settings
-from dltoolkit.usercode.sources import cell_sources, local_modules, words_in
+from dltoolkit.usercode.sources import cell_sources, local_modules, script_modules, words_in
 
 PICKLE = "objects.pkl"
-_TRAINED = ("model", "task", "$recipe")
+_TRAINED = ("model", "task", "$recipe", "function", "args")
 
 # %% ../../nbs/api/usercode/04_packing.ipynb #e5e98389
 @dataclass(frozen=True)
@@ -122,9 +122,27 @@ def pack(objects: dict[str, Any], must_travel: bool = True, options: Mapping[str
         pickled = None
 
     fingerprints = fingerprints_of(objects | carried)
-    for name, copy in modules.items():
-        fingerprints.code[_file_name(name, copy)] = hashlib.blake2b(copy.text, digest_size=8).hexdigest()
+    fingerprints.code.update(_digests(modules))
     return PackedCode(pickled, cell_sources(things), modules, fingerprints)
+
+
+def script_name(script: Path) -> str:
+    """The name under which a run keeps `script` among its modules."""
+    return script.stem.replace(".", "_")
+
+
+def pack_script(script: Path) -> PackedCode:
+    """Pack `script` with the modules beside it."""
+    files = script_modules(script)
+    files[script_name(script)] = script
+    modules = {name: ModuleCopy(file.read_bytes(), str(file), str(file)) for name, file in files.items()}
+    return PackedCode(dumps({}), {}, modules, Fingerprints(_digests(modules)))
+
+
+def _digests(modules: Mapping[str, ModuleCopy]) -> dict[str, str]:
+    return {
+        _file_name(name, copy): hashlib.blake2b(copy.text, digest_size=8).hexdigest() for name, copy in modules.items()
+    }
 
 
 def _copies(things: list[Any], options: Mapping[str, Any] | None) -> dict[str, ModuleCopy]:

@@ -172,3 +172,23 @@ def _imports(whole: CodeType, package: str, words: Callable[[], set[str]]) -> se
             candidates = {prefix + text.strip(".") for prefix in ["", *prefixes] for text in texts}
             names |= {name for name in candidates if all(map(str.isidentifier, name.split(".")))}
     return names
+
+# %% ../../nbs/api/usercode/03_sources.ipynb #d35b3276
+def script_modules(script: Path) -> dict[str, Path]:
+    """The modules beside `script` that it imports, itself or through each other, by name."""
+    found: dict[str, Path] = {}
+    waiting = [(script, "")]
+    while waiting:
+        file, package = waiting.pop()
+        try:
+            names = _imports(compile(file.read_bytes(), str(file), "exec", dont_inherit=True), package, set)
+        except (SyntaxError, ValueError):  # importing it will say so, with a traceback
+            continue
+        for parts in (name.split(".")[:depth] for name in names for depth in range(1, name.count(".") + 2)):
+            place = script.parent.joinpath(*parts)
+            sources = [(place / "__init__.py", ".".join(parts)), (Path(f"{place}.py"), ".".join(parts[:-1]))]
+            source = next((pair for pair in sources if pair[0].is_file()), None)
+            if source and ".".join(parts) not in found:
+                found[".".join(parts)] = source[0]
+                waiting.append(source)
+    return dict(sorted(found.items()))

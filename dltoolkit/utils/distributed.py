@@ -44,18 +44,22 @@ def gather(value: Any, group: "dist.ProcessGroup | None" = None) -> list[Any]:
     return values
 
 # %% ../../nbs/api/utils/04_distributed.ipynb #0d9d3d96
+def backend_for(device: torch.device) -> str:
+    """Objects and CPU tensors always go through gloo, which makes no GPU wait."""
+    return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+
+
 @contextmanager
 def process_group(store: "dist.Store", rank: int, size: int, device: torch.device) -> Iterator[None]:
     """Run the block as process `rank` of `size`, which find each other through `store`."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", store=store, rank=rank, world_size=size
-    )
+    dist.init_process_group(backend_for(device), store=store, rank=rank, world_size=size)
     yield
     # Not after an error: the others may be stuck, and this would wait for them.
-    dist.all_reduce(torch.zeros(1))  # nobody leaves while process 0 is still writing
-    dist.destroy_process_group()
+    if dist.is_initialized():  # a loop of the user's own may have ended it
+        dist.all_reduce(torch.zeros(1))  # nobody leaves while process 0 is still writing
+        dist.destroy_process_group()
 
 # %% ../../nbs/api/utils/04_distributed.ipynb #3b9c9328
 @contextmanager

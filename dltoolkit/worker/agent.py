@@ -240,7 +240,7 @@ def _settle_precision(folder: Path, where: Placement) -> None:
         precision, note = pick_precision(candidates, where.major)
         amend_option(folder, "precision", precision, note)
         say(note)
-    elif warning := emulation_warning(config["options"]["precision"], where.major):
+    elif warning := emulation_warning(config["options"].get("precision", "fp32"), where.major):
         say(warning)
 
 # %% ../../nbs/api/worker/01_agent.ipynb #369d7756
@@ -248,6 +248,8 @@ def _requeue(folder: Path, status: Status, first_step: int) -> None:
     try:
         if status.step == first_step:
             raise InputError("It made no progress in that time.")
+        if not (folder / "checkpoints/last.pt").exists():
+            raise InputError("It has no checkpoint, and would only start again.")
         if status.slurm:
             requeue(status.slurm)
     except InputError as error:

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/worker/02_rank.ipynb #16a6cdbe
+import atexit
 import faulthandler
 import gc
 import os
@@ -14,10 +15,16 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dltoolkit.runs.attempt import Lease
+from dltoolkit.runs.folder import OWN_LOOP, read_config
 from dltoolkit.runs.status import failure_file, failure_from
+
+if TYPE_CHECKING:
+    import torch.distributed as dist
 
 # %% ../../nbs/api/worker/02_rank.ipynb #fa1b4c5c
 def _die_with(parent: int) -> None:
@@ -33,9 +40,18 @@ def _store_file(stem: str) -> str:
     return f"{stem}.{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
 
 # %% ../../nbs/api/worker/02_rank.ipynb #a444a8d0
-def _work(lease: Lease, meeting: str, rank: int, device_name: str, interrupted: threading.Event) -> None:
-    import torch
+def _store(meeting: str) -> "dist.Store":
     import torch.distributed as dist
+
+    gc.freeze()
+    gc.enable()
+    if meeting == "network":
+        return next(dist.rendezvous("env://"))[0]
+    return dist.FileStore(_store_file(meeting), int(os.environ["WORLD_SIZE"]))
+
+
+def _work(lease: Lease, meeting: str, device_name: str, interrupted: threading.Event) -> None:
+    import torch
 
     from dltoolkit.api.process import train_run
     from dltoolkit.recipes.recipe import Plan
@@ -44,20 +60,38 @@ def _work(lease: Lease, meeting: str, rank: int, device_name: str, interrupted: 
     from dltoolkit.usercode.packing import adopt
     from dltoolkit.utils.distributed import process_group
 
-    gc.freeze()
-    gc.enable()
     lease.check()
     folder = lease.folder
     device = torch.device(device_name)
-    size = int(os.environ["WORLD_SIZE"])
-    store = next(dist.rendezvous("env://"))[0] if meeting == "network" else dist.FileStore(_store_file(meeting), size)
-    with process_group(store, rank, size, device):
+    with process_group(_store(meeting), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), device):
         if (folder / "code/index.json").exists():
             adopt(folder / "code")
         if (folder / REQUEST).exists():
             serve_request(folder, device)
         else:
             train_run(lease, Plan._read(folder), device, interrupted)
+
+
+def _work_or_fail(lease: Lease, work: Callable[[], None]) -> None:
+    rank = int(os.environ["RANK"])
+    try:
+        work()
+    except Exception as error:
+        with lease.guarding():
+            failure_from(error, rank).save(lease.folder, lease.attempt, rank)
+        traceback.print_exc()
+        os._exit(1)  # a normal exit could hang on the other ranks
+
+
+def _work_on_loop(lease: Lease, meeting: str, devices: list[str], interrupted: threading.Event) -> None:
+    from dltoolkit.loops.starting import run_launched
+
+    lease.check()
+
+    def at_exit(work: Callable[[], None]) -> None:
+        atexit.register(_work_or_fail, lease, work)
+
+    run_launched(lease, _store(meeting), devices, meeting == "network", interrupted, at_exit)
 
 # %% ../../nbs/api/worker/02_rank.ipynb #da471f57
 def main() -> None:
@@ -72,13 +106,10 @@ def main() -> None:
     interrupted = threading.Event()
     for stop_signal in (signal.SIGTERM, signal.SIGINT):
         signal.signal(stop_signal, lambda *_: interrupted.set())
-    try:
-        _work(lease, meeting, rank, devices[int(os.environ["LOCAL_RANK"])], interrupted)
-    except Exception as error:
-        with lease.guarding():
-            failure_from(error, rank).save(lease.folder, lease.attempt, rank)
-        traceback.print_exc()
-        os._exit(1)  # a normal exit could hang on the other ranks
+    if read_config(lease.folder).get(OWN_LOOP):
+        _work_or_fail(lease, lambda: _work_on_loop(lease, meeting, devices, interrupted))
+        return  # a script expects a normal exit
+    _work_or_fail(lease, lambda: _work(lease, meeting, devices[int(os.environ["LOCAL_RANK"])], interrupted))
     os._exit(0)
 
 # %% ../../nbs/api/worker/02_rank.ipynb #be4781c2

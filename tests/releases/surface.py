@@ -17,6 +17,7 @@ from dltoolkit.cli.parser import make_parser
 from dltoolkit.data.named import load_part
 from dltoolkit.generative.options import FidOptions, GuidingOptions, SamplingOptions
 from dltoolkit.options.training import TrainingOptions
+from dltoolkit.recipes.recipe import BaseRecipe
 from dltoolkit.runs.sampling import SamplingJob
 from dltoolkit.training.evaluation import Evaluation
 from dltoolkit.training.task import Progress
@@ -65,7 +66,7 @@ def members(name, thing):
     ]
     declared = {key for base in ours for key in (*vars(base), *inspect.get_annotations(base))}
     declared |= set(assigned(ours) if isinstance(thing, type) else vars(thing))
-    is_recipe = dl.Recipe in ours
+    is_recipe = BaseRecipe in ours
     public = {key for key in declared if key[0] != "_" and not (is_recipe and key not in dir(thing))}
     yield f"{name} members", public
     for key in public:
@@ -83,7 +84,7 @@ def names():
             thing = getattr(module, name)
             if isinstance(thing, type):
                 yield from members(f"{prefix}.{name}", thing)
-            if isinstance(thing, type) and issubclass(thing, dl.Recipe):
+            if isinstance(thing, type) and issubclass(thing, BaseRecipe):
                 yield f"{prefix}.{name}", options(thing)
             elif not (isinstance(thing, type) and issubclass(thing, Exception)):
                 yield f"{prefix}.{name}", arguments(thing)
@@ -150,6 +151,7 @@ def results(folder):
     yield from members("lr search", search := dl.find_lr(dl.Classify(data=photos), steps=10))
     yield from members("samples", diffusion.sample(2))
     yield from members("sampling job", SamplingJob)
+    yield from members("current job", dl.current_job())
     yield "data keys", keys(json.loads(inspected.to_json()))
     yield "data problems columns", inspected.problems
     yield "comparison columns", comparison.scores

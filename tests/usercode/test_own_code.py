@@ -277,7 +277,7 @@ def test_a_custom_task_gets_dicts_with_text_in_micro_batches():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"data": DataLoader(TensorDataset(*points(9)))}, "Give its .dataset"),
+        ({"data": lambda: DataLoader(TensorDataset(*points(9)))}, "Give the loader itself"),
         ({"data": (torch.zeros(9, 4), torch.rand(9))}, "whole number"),
         ({"data": torch.zeros(9, 4)}, "pair"),
         ({"model": None}, "a model of your own"),

@@ -234,6 +234,8 @@ def _plan_inputs(resolver: Resolver[ExitHeads], backbone: Backbone) -> Plan[Clas
     inner = Resolver(resolver.recipe._as_classify(init_from=backbone.weights and str(backbone.weights)))
     with about_backbone():
         plan = plan_inputs(inner)
+    if any(listing["source"].get("is_stream") for listing in plan.manifest.values()):
+        raise InputError("Exit heads need data with an index, and this is a stream.")
     if inner.recipe.multi_label:
         raise InputError("Exit heads need one class for each image, and this data has several labels.")
     names = {*DataOptions.model_fields, *InputOptions.model_fields, "batch_size"} - {"preset"}

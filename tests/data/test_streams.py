@@ -1,0 +1,140 @@
+"""Data that can only be read from its start."""
+
+import itertools
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import datasets
+import pytest
+import torch
+import webdataset
+from helpers import same_weights, stopped_at, weights
+from PIL import Image
+from torch import nn
+from torch.utils.data import IterableDataset
+
+import dltoolkit as dl
+from dltoolkit.classification.stored_report import report_html
+from dltoolkit.data import streams
+
+
+def picture(number):
+    return Image.new("RGB", (8, 8), (200 * (number % 2), number, 0))
+
+
+def write_shards(folder, parts, label=lambda number: number % 2):
+    for index, part in enumerate(parts):
+        with webdataset.TarWriter(f"{folder}/{index}.tar") as shard:
+            for number in part:
+                shard.write({"__key__": f"{number}", "png": picture(number), "cls": label(number)})
+    return [f"{folder}/{index}.tar" for index in range(len(parts))]
+
+
+class Shuffled(IterableDataset):
+    def __iter__(self):
+        for number in random.sample(range(30), 30):
+            yield torch.tensor([number / 30]) + torch.rand(1), number % 2
+
+
+class Line(dl.Task):
+    def __init__(self):
+        super().__init__()
+        self.model = nn.Sequential(nn.Dropout(0.2), nn.Linear(1, 1))
+
+    def forward(self, batch):
+        return (self.model(batch[0])[:, 0] - batch[1]) ** 2
+
+
+def endless():
+    while True:
+        yield torch.rand(1), 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"data": Shuffled(), "epochs": 3},
+        {"data": Shuffled(), "epochs": 4, "max_steps_per_epoch": 3, "workers": 1},
+        {"data": endless, "steps": 12},
+    ],
+)
+def test_a_run_on_a_stream_resumes_exactly(options, monkeypatch):
+    recipe = dl.Custom(task=Line, val_data=Shuffled(), batch_size=8, log_every=1, **options)
+    whole = dl.fit(recipe, devices="cpu")
+    stopped_at(5, recipe, "run", monkeypatch)
+    run = dl.fit(recipe, out="run", devices="cpu", if_exists="resume")
+    assert same_weights(weights(run), weights(whole)) and run.history()["step"].max() == 12
+    assert set(run.history()["val/n"].dropna()) == {30}
+
+
+def test_short_epochs_go_on_through_a_stream_rather_than_repeat_its_head():
+    batches = streams.StreamBatches(range(10), batch_size=2, training=True)._at_most(2)
+    seen = [batch[0].tolist() for epoch in range(3) for batch in batches.epoch(epoch)]
+    assert list(itertools.chain(*seen)) == [*range(10), 0, 1]
+
+
+def test_a_classifier_trains_on_shards_and_on_a_hugging_face_stream(tmp_path, capsys):
+    shards = write_shards(tmp_path, [range(30), range(30, 44)])
+    table = datasets.Dataset.from_dict(
+        {"image": [picture(number) for number in range(44)], "label": [number % 2 for number in range(44)]},
+        datasets.Features({"image": datasets.Image(), "label": datasets.ClassLabel(names=["dark", "red"])}),
+    )
+
+    def recipes():
+        undecoded = webdataset.WebDataset(shards, shardshuffle=False)
+        yield dl.Classify(data=undecoded, val_data=undecoded, epochs=10), "shards", "1"
+        splits = {"train": table.to_iterable_dataset(2).shuffle(seed=0), "validation": table.to_iterable_dataset()}
+        yield dl.Classify(data=datasets.IterableDatasetDict(splits), epochs=10), "hub", "red"
+
+    for recipe, out, label in recipes():
+        trained = dl.load(run := dl.fit(recipe, out=out, devices="cpu"))
+        assert trained.evaluate()["accuracy"] == 1 and trained.predict(picture(1))["label"][0] == label
+        assert run.predictions()["id"].tolist() == list(map(str, range(44))) and len(trained.report().worst()) <= 44
+        assert len(run.predictions(trained.evaluate(data=recipe.val_data)["kept_as"])) == 44
+        assert "Confusion" in report_html(run) and "44 streamed train" in capsys.readouterr().err
+        assert dl.fit(recipe, out=out, devices="cpu") == run
+    for recipe, out, _ in recipes():
+        assert dl.fit(recipe, out=out, devices="cpu").status == "finished"
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        (dl.Custom, {"task": Line, "data": endless}, "over 100 items with no __len__"),
+        (dl.Custom, {"task": Line, "data": endless()}, "read only once"),
+        (dl.Custom, {"task": Line, "data": lambda: iter([])}, "is empty"),
+        (dl.Custom, {"task": Line, "data": Shuffled(), "sampler": [1]}, "sampler needs data with an index"),
+        (dl.Classify, {"data": Shuffled()}, "Give val_data"),
+        (dl.Diffusion, {"data": Shuffled()}, "only Classify and Custom"),
+    ],
+)
+def test_what_a_stream_cannot_do_is_refused(kind, options, message, monkeypatch):
+    monkeypatch.setattr(streams, "MOST_COUNTED", 100)
+    with pytest.raises(dl.InputError, match=message):
+        kind(**options).plan()
+
+
+@pytest.mark.slow
+def test_three_processes_and_their_workers_see_each_item_once_however_unevenly_a_stream_splits(tmp_path):
+    write_shards(tmp_path, [range(40), range(40, 45)], label=int)
+    meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint={tmp_path}/meet", "--rdzv-conf=store_type=file"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3", "--local-addr=127.0.0.1", *meeting]
+    script = Path(__file__).with_name("stream_script.py")
+    subprocess.run([*torchrun, script, tmp_path], check=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    found = json.loads(Path("found.json").read_text())
+    assert len(found) == 10
+    for name, seen in found.items():
+        assert list(map(len, seen["val"])) == [11, 11, 11, 11, 1] and list(map(len, seen["train"])) == [
+            11,
+            11,
+            11,
+            6,
+            6,
+        ]
+        assert sorted(itertools.chain(*seen["val"])) == sorted(itertools.chain(*seen["train"])) == list(range(45)), name
+        assert seen["resumed"] == seen["train"][2:], name
+    assert dl.Run("run").history()["val/n"].dropna().tolist() == [45, 45]
