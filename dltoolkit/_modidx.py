@@ -2368,6 +2368,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                         'dltoolkit.loops.values.Sum': ('api/loops/values.html#sum', 'dltoolkit/loops/values.py'),
                                         'dltoolkit.loops.values._as_pixels': ( 'api/loops/values.html#_as_pixels',
                                                                                'dltoolkit/loops/values.py'),
+                                        'dltoolkit.loops.values._copied': ('api/loops/values.html#_copied', 'dltoolkit/loops/values.py'),
                                         'dltoolkit.loops.values._picture': ('api/loops/values.html#_picture', 'dltoolkit/loops/values.py'),
                                         'dltoolkit.loops.values.on_host': ('api/loops/values.html#on_host', 'dltoolkit/loops/values.py'),
                                         'dltoolkit.loops.values.snapshot': ('api/loops/values.html#snapshot', 'dltoolkit/loops/values.py')},

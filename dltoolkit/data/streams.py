@@ -234,7 +234,7 @@ class StreamBatches(Batches):
             with fork_rng(derive_seed(share.seed, rank())):
                 data = as_batch_data(self._collate(items))
             yield self._finish(share, data, torch.device(device))
-        if self._training:
+        if self._training and not (self._is_counted and len(self) == self.sampler.steps_per_epoch):
             self._going = {(epoch + 1) * len(self): shares}
 
 # %% ../../nbs/api/data/23_streams.ipynb #ed4d2b6b

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from dltoolkit.errors import InputError
 from dltoolkit.metrics.meters import Meter
+from dltoolkit.usercode.parts import ATOMS
 
 _MOST_IMAGES = 64
 
@@ -53,12 +54,12 @@ def snapshot(name: str, value: Any) -> Value:
             return _picture(name, value.detach())
         if value.ndim == 0 and value.is_cpu:
             return Sum(value.item(), 1)
-        exact = torch.float32 if value.is_mps else torch.float64
-        return Sum(value.detach().sum(dtype=exact), value.numel())
+        total = value.detach().sum(dtype=torch.float32 if value.is_mps else torch.float64)
+        return Sum(total.item() if total.is_cpu else total, value.numel())
     if isinstance(value, float | int | numbers.Real):
         return Sum(float(value), 1)
     if isinstance(value, Meter):
-        return copy.deepcopy(value)
+        return _copied(value)
     if isinstance(value, Image.Image):
         return _picture(name, torch.from_numpy(np.array(value.convert("RGB"))).permute(2, 0, 1))
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
@@ -66,6 +67,16 @@ def snapshot(name: str, value: Any) -> Value:
     raise InputError(
         f"job.log takes numbers, tensors, images and dl.metrics meters, and {name} is a {type(value).__name__}."
     )
+
+
+def _copied(meter: Meter) -> Meter:
+    """Most meters hold only tensors and constants, and need no deep copy, which takes ten times as long."""
+    held = vars(meter)
+    if not all(isinstance(each, (Tensor, torch.dtype, *ATOMS)) for each in held.values()):
+        return copy.deepcopy(meter)
+    copied = object.__new__(type(meter))
+    vars(copied).update({name: each.clone() if isinstance(each, Tensor) else each for name, each in held.items()})
+    return copied
 
 
 def _picture(name: str, tensor: Tensor) -> Picture:

@@ -13,6 +13,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from dltoolkit.options.declarations import Code, Options
+from dltoolkit.usercode.fingerprint import fingerprint
 
 # %% ../../nbs/api/options/07_loaders.ipynb #a50bbd76
 def _drawing(value: Any) -> Any:
@@ -92,7 +93,7 @@ def without_loaders(given: Any, fields: Collection[str]) -> Any:
         options |= {name: value for name, value in own.items() if name in fields and options.get(name) is None}
     for name in ("data", "val_data", "test_data"):
         if is_loader(loader := options.get(name)):
-            if name != "data" and _collate_of(loader) is not options.get("collate_fn"):
+            if name != "data" and fingerprint(_collate_of(loader)) != fingerprint(options.get("collate_fn")):
                 raise ValueError(f"{name} is a DataLoader with another collate_fn than training's. Give both the same")
             options[name] = dataset_of(loader)
     return options

@@ -12,7 +12,7 @@ from pydantic import Field, model_validator
 
 from dltoolkit.errors import InputError
 from dltoolkit.options.declarations import Arguments, Code, Count
-from dltoolkit.options.loaders import LoaderOptions, without_loaders
+from dltoolkit.options.loaders import LoaderOptions, dataset_of, is_loader, without_loaders
 from dltoolkit.recipes.recipe import Plan, Recipe
 from dltoolkit.recipes.resolver import Resolver, pick_for_stream
 
@@ -104,7 +104,7 @@ class Custom(LoaderOptions, Recipe):
         return batches if sampler is None else batches.drawn_by(sampler)
 
     def _with_other_data(self, plan: Plan, split: str, data: Any, data_root: str | None) -> Plan:
-        recipe = self.replace(test_data=data)
+        recipe = self.replace(test_data=dataset_of(data) if is_loader(data) else data)
         return Plan(recipe, manifest={split: recipe._listing("test_data")})
 
     def _listing(self, option: str) -> dict[str, Any]:

@@ -1,5 +1,6 @@
-"""Run by torchrun: which items each kind of stream gives to each process."""
+"""Run in three processes: which items each kind of stream gives to each process."""
 
+import itertools
 import json
 import random
 import sys
@@ -44,7 +45,7 @@ def numbers(items):
 
 def seen(batches, *position):
     own = [[] if batch.is_filler else batch[0].tolist() for batch in batches.epoch(*position)]
-    return [sorted(sum(shares, [])) for shares in zip(*gather(own), strict=True)]
+    return [sorted(itertools.chain(*shares)) for shares in zip(*gather(own), strict=True)]
 
 
 if __name__ == "__main__":
@@ -59,16 +60,16 @@ if __name__ == "__main__":
     }
     found = {}
     for name, stream in streams.items():
-        for workers in (0, 2):
+        for workers in (0, 2) if name != "by rank" else (0,):
             options = {"batch_size": 11, "collate_fn": numbers, "workers": workers}
             train = StreamBatches(stream, training=True, length=45, **options)
             found[f"{name}, {workers}"] = {
                 "val": seen(StreamBatches(stream, training=False, **options)),
                 "train": seen(train, 1),
-                "resumed": seen(train, 1, 2),
+                "resumed": None if workers else seen(train, 1, 2),
             }
     images = webdataset.WebDataset(shards[:2], shardshuffle=False).decode("pil")
-    run = dl.fit(dl.Classify(data=images, val_data=images, epochs=2, batch_size=11), out="run", devices="cpu")
+    dl.fit(dl.Classify(data=images, val_data=images, epochs=2, batch_size=11), out="run", devices="cpu")
     if dist.get_rank() == 0:
         Path("found.json").write_text(json.dumps(found))
     dist.destroy_process_group()

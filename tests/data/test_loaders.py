@@ -69,7 +69,7 @@ def test_a_classifier_learns_the_same_from_dicts_as_from_pairs():
     dicts = [{"id": "x", "img": image, "target": label} for image, label in PAIRS]
     runs = [fit(dl.Classify(data=data, steps=3, workers=0)) for data in (dicts, list(PAIRS))]
     assert same_weights(*map(weights, runs))
-    with pytest.raises(dl.InputError, match="'label', 'y'. Just one should be its label"):
+    with pytest.raises(dl.InputError, match=r"'label', 'y'\. Just one should be its label"):
         dl.Classify(data=[{"image": PIXELS[0], "label": 0, "y": 1}]).plan()
 
 

@@ -119,6 +119,25 @@ def custom():
     whole_life("custom", dl.Custom(task=Plain, data=points(40), val_data=points(8), batch_size=4, **SHORT))
 
 
+def own_loop():
+    def loop():
+        job = dl.current_job()
+        model, meter = torch.nn.Linear(2, 1).to(job.device), dl.metrics.AverageMeter()
+        with counting() as tally:
+            for step in range(5):
+                losses = model(torch.ones(3, 2, device=job.device))[:, 0] * 0 + step
+                meter.update(losses)
+                job.log(step, loss=losses.mean(), each=losses, meter=meter, image=losses.view(1, 1, 3))
+                if step == 0:  # which was a tick
+                    tally.waits.clear()
+        return job.device.type, len(tally.waits)
+
+    with mock.patch("dltoolkit.loops.launched._TICK_SECONDS", 1000):
+        run = dl.fit(loop, out="loop")
+    assert run.result == (DEVICE.type, 0) and len(list(run.path.glob("samples/*"))) == 5
+    assert run.history().iloc[-1][["train/loss", "train/each", "train/meter"]].tolist() == [4, 4, 2]
+
+
 def planted_mistakes():
     there = torch.ones(3, device=DEVICE)
     with pytest.raises(RuntimeError, match="same device"):
@@ -131,7 +150,7 @@ def planted_mistakes():
 
 
 CASES = [planted_mistakes, classify, photos, multi_label, partial_loss, exit_heads]
-CASES += [diffusion, latent_and_guide, spiking, custom]
+CASES += [diffusion, latent_and_guide, spiking, custom, own_loop]
 
 if __name__ == "__main__":
     found = {}

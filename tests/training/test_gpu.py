@@ -39,6 +39,27 @@ def test_a_deterministic_resume_is_exact(device):
     assert same_weights(weights(resumed.resume(steps=30, devices=device).wait()), weights(whole))
 
 
+@pytest.mark.gpu
+@ON_GPU[1]
+def test_a_loop_gets_its_gpu_as_local_rank_and_resumes_its_generator():
+    def loop():
+        job = dl.current_job()
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1).to(job.device))
+        start = job.restore(model=model)
+        if start == 0:
+            job.checkpoint(0)
+        job.log(1, draw=(draw := torch.rand((), device=job.device)))
+        if start == 0:
+            (job.folder / "draw").write_text(str(draw.item()))
+            raise ValueError("once")
+        return torch.cuda.device_count(), draw.item()
+
+    run = dl.launch(loop, devices=[torch.cuda.device_count() - 1])
+    with pytest.raises(dl.JobError, match="once"):
+        run.wait()
+    assert run.resume().wait().result == (1, float((run.path / "draw").read_text()))
+
+
 @pytest.mark.parametrize("kept", ["as tensors", "as files"])
 def test_batches_are_those_of_the_cpu(device, kept, tmp_path):
     arrays = torch.randint(256, (40, 3, 70, 70), dtype=torch.uint8), torch.arange(40) % 2

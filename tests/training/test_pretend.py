@@ -37,6 +37,7 @@ def test_the_device_finds_planted_mistakes(found):
         "latent_and_guide",
         "spiking",
         "custom",
+        "own_loop",
     ],
 )
 def test_a_recipe_trains_resumes_and_is_used_with_no_misplaced_tensor_or_wait(found, case):
