@@ -45,6 +45,8 @@ def inspect_data(data: Any, *, unlabelled: bool = False, **options: Any) -> Data
         given = find_backbone(given)[0]
     given, is_square = with_data(given) if isinstance(given, Guide) else given, isinstance(given, ImageRecipe)
     splits = splits_of(given := with_places(given)) if is_square else find_splits(given := located(given))
+    if any(samples.is_stream for samples in splits.samples.values()):
+        raise InputError("A stream's samples are not listed, so there is nothing to count. dl.check tries a batch.")
     if getattr(given, "extra_data", None):
         add_extra(given.replace(extra_data=locate(given.extra_data)), splits)
     check_splits(splits, splits.samples, ImageReader.of(dict(given)))

@@ -36,7 +36,7 @@ from dltoolkit.data.samplers import (
 from dltoolkit.data.samples import Samples, label_array
 from dltoolkit.data.sources import label_of
 from dltoolkit.data.streams import head_of, stream_batches
-from dltoolkit.errors import InputError
+from dltoolkit.errors import InputError, headline
 from dltoolkit.recipes.recipe import Plan
 from dltoolkit.utils.rng import fork_rng
 
@@ -63,7 +63,7 @@ def read_inputs(recipe: Classify, samples: Samples) -> Callable[[int], Tensor]:
     if "option" not in samples.source:
         return open_images(samples, reading)
     option = samples.source["option"]
-    if samples.is_stream and (option != "data" or samples.ids != ["0"]):
+    if samples.is_stream and samples.ids != ["0"]:
         raise InputError("The images of a stream cannot be read again by their numbers.")
     if samples.is_stream:
         dataset = list(head_of(as_dataset(getattr(recipe, option), option, takes_stream=True), 1))
@@ -145,7 +145,14 @@ def _checked_label(classes: int, item: Any) -> Any:
 
 
 def _streamed_item(items: Items, reading: ImageReader, classes: int, item: Any) -> tuple[Tensor, Tensor, Any]:
-    return items.prepared(as_input(input_of(item), reading), _checked_label(classes, item))
+    try:
+        pixels = as_input(input_of(item), reading)
+    except OSError as error:
+        name = " in ".join(
+            str(item[key]) for key in ("__key__", "__url__") if isinstance(item, Mapping) and key in item
+        )
+        raise InputError(f"The stream's image {name} cannot be read ({headline(error)}).") from None
+    return items.prepared(pixels, _checked_label(classes, item))
 
 
 def _own_items(recipe: Classify, samples: Samples) -> Any:

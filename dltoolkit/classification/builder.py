@@ -126,6 +126,10 @@ def input_spec(recipe: Classify, samples: Samples) -> InputSpec:
             "image_size, resize, center_crop, augment, flip, mean and std work on pixels, "
             "but these inputs are tensors already. Use your transform."
         )
+    if len(spec.shape) == 3 and spec.shape[0] > 4 and spec.shape[2] in (1, 3) and not callable(recipe.model):
+        raise InputError(
+            f"The inputs have shape {list(spec.shape)}, with their channels last. Give [C, H, W], or uint8."
+        )
     if len(spec.shape) != 3 and (recipe.cutmix or not callable(recipe.model)):
         raise InputError(
             f"The inputs have shape {list(spec.shape)}, not [C, H, W], so they need a model of your own, and no cutmix."
@@ -133,6 +137,16 @@ def input_spec(recipe: Classify, samples: Samples) -> InputSpec:
     return spec
 
 # %% ../../nbs/api/classification/07_builder.ipynb #1c0c2de2
+def _check_alike(recipe: Classify, spec: InputSpec, val: Samples) -> None:
+    """Pixels are normalised, and prepared tensors are not. So validation must have the kind that training has."""
+    first = val.subset([0])
+    with fork_rng(0):
+        value = Items(read_inputs(recipe, first), first.labels, recipe.val_transform or recipe.transform)[0][0]
+    if (value.dtype == torch.uint8) != spec.is_pixels:
+        kinds = ("pixels", "prepared tensors") if spec.is_pixels else ("prepared tensors", "pixels")
+        raise InputError(f"Training gets {kinds[0]}, but validation gets {kinds[1]}. Prepare both in the same way.")
+
+
 def _source_channels(recipe: Classify, samples: Samples, model_channels: int) -> int:
     if not recipe.transform and not recipe.val_transform:
         return model_channels
@@ -244,6 +258,7 @@ def plan_inputs(resolver: Resolver[Classify]) -> Plan[ClassifyFacts]:
 
     train = splits.samples["train"]
     spec = input_spec(resolver.recipe, train)
+    _check_alike(resolver.recipe, spec, splits.samples["val"])
     if recipe.extra_data and not (spec.is_pixels or recipe.transform):
         raise InputError(
             "extra_data holds images, but the data gives tensors that its Dataset prepared. Use transform."

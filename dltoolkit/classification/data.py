@@ -18,6 +18,7 @@ from dltoolkit.data.duplicates import seen_before, settle_copies
 from dltoolkit.data.folders import folder_names, is_table
 from dltoolkit.data.images import ImageReader
 from dltoolkit.data.named import DEFAULT_DATA_ROOT
+from dltoolkit.data.own_sampler import drawing_note
 from dltoolkit.data.samplers import is_random, make_resampler
 from dltoolkit.data.samples import Samples, Splits
 from dltoolkit.data.sources import add_split, locate
@@ -61,7 +62,8 @@ def _check_labels(recipe: Classify, splits: Splits) -> None:
     if splits.samples["train"].is_stream:
         return
     if recipe.resampler is None or is_random(make_resampler(recipe.resampler, recipe.resampler_args)):
-        training_sampler(recipe, splits.samples["train"], splits.classes)
+        train = splits.samples["train"]
+        splits.notes += drawing_note(training_sampler(recipe, train, splits.classes), len(train))
 
 # %% ../../nbs/api/classification/05_data.ipynb #42c3a400
 def add_extra(recipe: Classify, splits: Splits) -> None:

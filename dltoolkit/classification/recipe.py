@@ -30,6 +30,7 @@ from dltoolkit.recipes.recipe import Recipe
 
 # %% ../../nbs/api/classification/01_recipe.ipynb #01f6946f
 def _by_channel(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
     values = (
         [value] if isinstance(value, int | float) else listed(value.strip("()") if isinstance(value, str) else value)
     )

@@ -44,6 +44,8 @@ def _generators_in(holder: object) -> list[Any]:
     def parts(thing: Any) -> Parts:
         if isinstance(thing, ModuleType) and is_local(thing.__name__):
             yield from ((name, value) for name, value in vars(thing).items() if not name.startswith("__"))
+        elif type(thing).__module__.startswith("datasets.iterable_dataset"):  # its shuffle may decide a split
+            yield from (pair for pair in parts_of(thing) if not is_generator(pair[1]))
         elif not is_generator(thing):
             if isinstance(thing, FunctionType | type) and is_local(thing.__module__):
                 yield "", sys.modules[thing.__module__]

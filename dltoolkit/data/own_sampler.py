@@ -82,10 +82,18 @@ class OwnSampler(ShardedBatchSampler):
             yield Shard(batch, seeds, slice(self.rank, None, self.world_size))
 
 
+def drawing_note(sampler: ShardedBatchSampler | None, count: int) -> list[str]:
+    """A note, if an epoch of the user's `sampler` is not as long as the `count` of training samples."""
+    if not isinstance(sampler, OwnSampler) or sampler.size == count:
+        return []
+    return [f"Your sampler draws {sampler.size:,} samples in an epoch, from the {count:,} for training."]
+
+
 def own_sampler(recipe: Any, length: int, rows: Sequence[int] | None = None) -> OwnSampler | None:
     """The `sampler` or the `batch_sampler` of a recipe, if it has either."""
     if recipe.batch_sampler is not None:
         return OwnSampler(recipe.batch_sampler, None, length, rows, recipe.seed)
     if recipe.sampler is not None:
-        return OwnSampler(recipe.sampler, recipe.batch_size or 1, length, rows, recipe.seed)
+        given = range(length) if isinstance(recipe.sampler, str) else recipe.sampler
+        return OwnSampler(given, recipe.batch_size or 1, length, rows, recipe.seed)
     return None

@@ -11,6 +11,7 @@ import copy
 import functools
 import itertools
 import pickle
+import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -24,32 +25,52 @@ from dltoolkit.data.batches import Batch, Batches
 from dltoolkit.data.datasets import HeldGenerators, as_batch_data, as_dataset, worker_options
 from dltoolkit.data.samplers import Shard
 from dltoolkit.data.samples import Source
-from dltoolkit.errors import InputError
+from dltoolkit.errors import InputError, headline
 from dltoolkit.usercode.fingerprint import fingerprint
 from dltoolkit.usercode.packing import Portable
+from dltoolkit.usercode.parts import objects_in
 from dltoolkit.usercode.pickling import dumps
 from dltoolkit.utils.distributed import gather, rank, world_size
 from dltoolkit.utils.messages import say, transient_bar
-from dltoolkit.utils.rng import derive_seed, fork_rng, seed_globals, split_mix
+from dltoolkit.utils.rng import derive_seed, fork_rng, rng_state, set_rng_state, split_mix
 
 # %% ../../nbs/api/data/23_streams.ipynb #0aad87c7
+def _is_pipeline(stream: Any) -> bool:
+    return isinstance(stream, getattr(sys.modules.get("webdataset"), "DataPipeline", ()))
+
+
+def _own_pipeline(stream: Any, own_rank: int, size: int) -> Any:
+    """A copy of a WebDataset. Its shuffles take their seeds from the global generator, in place of the clock."""
+    from webdataset import compat, shuffle, single_node_only, split_by_node
+
+    def own_shards(shards: Iterator[Any]) -> Iterator[Any]:
+        return itertools.islice(shards, own_rank, None, size)
+
+    stream = copy.copy(stream)
+    stages = []
+    for given in stream.pipeline:
+        stage: Any = own_shards if given in (single_node_only, split_by_node) else copy.copy(given)
+        if getattr(stage, "f", None) is shuffle().f and stage.kw.get("rng") is None:
+            stage.kw = stage.kw | {"seed": random.getrandbits(31)}
+        elif type(stage).__module__.startswith("webdataset.") and getattr(stage, "seed", None) is not None:
+            stage.seed = random.getrandbits(31)
+        if given is not compat.check_empty:
+            stages.append(stage)
+    stream.pipeline = stages
+    return stream
+
+
 def opened(stream: Any, own_rank: int = 0, size: int = 1, number: int = 0) -> Iterator[Any]:
-    """Pass `number` over `stream`, as process `own_rank` of `size`. The object itself is left as it is."""
+    """Pass `number` over a copy of `stream`, as process `own_rank` of `size`."""
     if isinstance(stream, getattr(sys.modules.get("datasets"), "IterableDataset", ())):
         from datasets.distributed import split_dataset_by_node
 
+        # If `skip` or `take` has cut a split from a shuffled stream, another shuffle would move the cut.
+        is_cut = any(type(part).__name__.startswith(("SkipExamples", "TakeExamples")) for part in objects_in(stream))
         stream = split_dataset_by_node(stream, own_rank, size)
+        number = 0 if is_cut else number
     else:
-        stream = copy.copy(stream)
-    is_pipeline = isinstance(stream, getattr(sys.modules.get("webdataset"), "DataPipeline", ()))
-    if is_pipeline:
-        from webdataset import compat, single_node_only, split_by_node
-
-        def own_shards(shards: Iterator[Any]) -> Iterator[Any]:
-            return itertools.islice(shards, own_rank, None, size)
-
-        stages = [stage for stage in stream.pipeline if stage is not compat.check_empty]
-        stream.pipeline = [own_shards if stage in (single_node_only, split_by_node) else stage for stage in stages]
+        stream = _own_pipeline(stream, own_rank, size) if _is_pipeline(stream) else copy.copy(stream)
     if hasattr(stream, "set_epoch"):
         stream.set_epoch(number)
     return iter(stream)
@@ -68,7 +89,7 @@ class _Sharing:
 
 
 class _Reader(IterableDataset[Any]):
-    """Chunks of one process's items. With no `sharing` yet, each reader's digest of its first items."""
+    """Chunks of one process's items. With no `sharing` yet, each reader's digests of its first items, read twice."""
 
     def __init__(self, carried: Portable, seed: int, number: int, sharing: _Sharing | None) -> None:
         self._carried = carried
@@ -82,30 +103,35 @@ class _Reader(IterableDataset[Any]):
         own_rank, size = self._place
         info = get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
-        generators = HeldGenerators((stream, prepare))
-        with fork_rng(self._seed), generators.seeded(self._seed):
-            items = opened(stream, own_rank, size, self._number)
-            first = list(itertools.islice(items, 1 if self._sharing else _TRIED))
+        generators = HeldGenerators(stream)
         if self._sharing is None:
-            yield worker, fingerprint(first)
+            digests = []
+            for _ in range(2):
+                with fork_rng(self._seed), generators.seeded(self._seed):
+                    digests.append(fingerprint(list(itertools.islice(opened(stream, own_rank, size), _TRIED))))
+            yield worker, *digests
             return
-        items = itertools.chain(first, items)
         offset, stride = (0, 1) if self._sharing.by_rank else (own_rank, size)
         if not self._sharing.by_worker:
             offset, stride = offset + stride * worker, stride * workers
-        alike = own_rank * self._sharing.by_rank, worker * self._sharing.by_worker
-        for chunk in itertools.count():
-            seed = derive_seed(self._seed, chunk, *alike)
-            with fork_rng(seed), generators.seeded(seed):
-                mine = list(itertools.islice(items, offset, _CHUNK * stride, stride))
+        of_prepare = HeldGenerators(prepare)
+        with generators.seeded(self._seed):
+            with fork_rng(self._seed):
+                items = opened(stream, own_rank, size, self._number)
+                state = rng_state()
+            for chunk in itertools.count():
+                with fork_rng(0):
+                    set_rng_state(state)
+                    mine = list(itertools.islice(items, offset, _CHUNK * stride, stride))
+                    state = rng_state()
                 if prepare:
-                    seed_globals(seed := derive_seed(self._seed, chunk, own_rank, worker, "items"))
-                    generators.seed(seed)
-                    mine = list(map(prepare, mine))
-            if mine:
-                yield dumps(mine) if info else mine  # one message, and no open file for each tensor
-            if len(mine) < _CHUNK:
-                return
+                    seed = derive_seed(self._seed, chunk, own_rank, worker)
+                    with fork_rng(seed), of_prepare.seeded(seed):
+                        mine = list(map(prepare, mine))
+                if mine:
+                    yield dumps(mine) if info else mine  # one message, and no open file for each tensor
+                if len(mine) < _CHUNK:
+                    return
 
 
 def _as_it_is(chunk: Any) -> Any:
@@ -179,7 +205,15 @@ class StreamBatches(Batches):
         workers = self._workers["num_workers"]
         if world_size() == 1 and workers < 2:
             return _Sharing()
-        digests = gather([digest for _, digest in sorted(self._loader(0, None))])
+        trials = gather(sorted(self._loader(0, None)))
+        if any(first != again for own in trials for _, first, again in own):
+            if _is_pipeline(self._carried.thing[0]):  # it draws its shards at random, so any reader's are as good
+                return _Sharing()
+            raise InputError(
+                "The stream gives other items each time, with the same seed, so it cannot be shared out. Have it draw "
+                "from random, np.random or torch, from a generator that it keeps, or from one that set_epoch seeds."
+            )
+        digests = [[first for _, first, _ in own] for own in trials]
         sharing = _Sharing(len({own[0] for own in digests}) > 1, any(len(set(own)) > 1 for own in digests))
         if rank() == 0 and ((world_size() > 1 and not sharing.by_rank) or (workers > 1 and not sharing.by_worker)):
             say("The stream gives several readers the same items, so each reads them all and keeps its share.")
@@ -244,7 +278,10 @@ MOST_COUNTED = 100_000
 def head_of(stream: Any, count: int) -> Iterator[Any]:
     """The first `count` items of `stream`."""
     with fork_rng(0), HeldGenerators(stream).seeded(0):
-        yield from itertools.islice(opened(stream), count)
+        try:
+            yield from itertools.islice(opened(stream), count)
+        except OSError as error:
+            raise InputError(f"The stream cannot be read ({headline(error)}).") from error
 
 
 def stream_source(stream: Any, option: str, needs_length: bool, seen: int | None = None) -> Source:
@@ -274,7 +311,10 @@ def needs_length(recipe: Any, option: str) -> bool:
 
 def stream_batches(recipe: Any, source: Source, training: bool, **more: Any) -> StreamBatches:
     """The batches of the stream that a manifest's `source` describes."""
-    return StreamBatches(
+    may_be_endless = not training and source["items"] is None and source["option"] != "test_data"
+    if may_be_endless and source["option"] == "data" and not recipe.max_val_steps:
+        raise InputError("The training stream has no known end. Give the part to evaluate on as data=...")
+    batches = StreamBatches(
         as_dataset(getattr(recipe, source["option"]), source["option"], takes_stream=True),
         batch_size=recipe.batch_size or 1,
         training=training,
@@ -285,3 +325,4 @@ def stream_batches(recipe: Any, source: Source, training: bool, **more: Any) -> 
         worker_start_method=recipe.worker_start_method,
         **more,
     )
+    return batches._at_most(recipe.max_val_steps) if may_be_endless else batches

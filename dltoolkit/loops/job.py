@@ -6,8 +6,10 @@
 __all__ = ['current_job']
 
 # %% ../../nbs/api/loops/07_job.ipynb #3e2f0ba5
+import functools
 import math
 import operator
+import re
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -32,6 +34,14 @@ def whole_step(step: Any) -> int:
     raise InputError(f"The first argument is the step, a whole number from 0, not {step!r:.60}.")
 
 
+@functools.lru_cache(maxsize=1024)
+def _column(split: str, name: str) -> str:
+    """With no split given, a name such as `val_loss` says its own."""
+    if split == "train" and (named := re.fullmatch(r"(train|val|valid|test)[/_](.+)", name)):
+        split, name = named.groups()
+    return f"{'val' if split in ('valid', 'validation') else split}/{name}"
+
+
 def entries_of(step: Any, split: Any, values: dict[str, Any]) -> list[Entry]:
     """The arguments of a call of `log`, checked and copied."""
     if type(step) is not int or step < 0:
@@ -41,8 +51,7 @@ def entries_of(step: Any, split: Any, values: dict[str, Any]) -> list[Entry]:
     clock = time.time()
     entries = []
     for name, value in values.items():
-        column = name if name.startswith(("train/", "val/", "test/")) else f"{split}/{name}"
-        entries.append(Entry(step, clock, column, snapshot(name, value)))
+        entries.append(Entry(step, clock, _column(split, name), snapshot(name, value)))
     return entries
 
 

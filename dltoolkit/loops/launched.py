@@ -10,9 +10,11 @@ import collections
 import datetime
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -89,7 +91,8 @@ class LoopCheckpoints:
                 save_checkpoint(self.last.with_name("best.pt"), _with_model(best["step"], {"modules": weights}))
                 self._written = weights
             is_first = not self.last.exists()
-            save_checkpoint(self.last, _with_model(step, state) | {"scores": scores, "seconds": recorder.seconds})
+            history = {"scores": scores, "seconds": recorder.seconds, "logged_step": recorder.step}
+            save_checkpoint(self.last, _with_model(step, state) | history)
             if is_first:
                 append_event(self._lease.folder, "saved")
 
@@ -98,9 +101,47 @@ def _with_model(step: int, state: dict[str, Any]) -> dict[str, Any]:
     modules = state["modules"]
     return state | {"step": step, "model": modules.get("model", next(iter(modules.values()), {})), "task": {}}
 
+# %% ../../nbs/api/loops/09_launched.ipynb #24f73f6f
+class Counting:
+    """The evidence on how a loop counts, up to its first checkpoint."""
+
+    def __init__(self) -> None:
+        self._first_logged: int | None = None
+        self._last_logged: int | None = None
+        self._updates: dict[int, int] = {}
+        self._hooks: list[Any] = []
+
+    def logged(self, step: int) -> None:
+        self._last_logged = step
+        if self._first_logged is None:
+            self._first_logged = step
+
+    def watch(self, objects: Collection[Any]) -> None:
+        """Count the steps of the optimisers among `objects`, unless a loss scaler may skip some."""
+        if any(isinstance(each, torch.amp.GradScaler) and each.is_enabled() for each in objects):
+            return
+        for optimizer in (each for each in objects if isinstance(each, torch.optim.Optimizer)):
+            inner = getattr(optimizer, "optimizer", optimizer)  # Accelerate wraps it
+            with suppress(AttributeError):  # other wrappers take no hooks
+                self._hooks.append(inner.register_step_post_hook(self._count))
+
+    def _count(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        self._updates[id(optimizer)] = self._updates.get(id(optimizer), 0) + 1
+
+    def is_from_0(self, step: int) -> tuple[bool, bool]:
+        """Whether a loop whose first checkpoint is of `step` counts from 0, and whether that is sure."""
+        for hook in self._hooks:
+            hook.remove()
+        updates = set(self._updates.values())
+        if step == 0 or (step > 1 and updates == {step + 1}):
+            return True, True
+        if updates == {step}:
+            return False, True
+        is_from_0 = self._first_logged == 0 and self._last_logged == step
+        return is_from_0, step == 1 and not is_from_0
+
 # %% ../../nbs/api/loops/09_launched.ipynb #717704b4
 _LEAST_SECONDS = 2  # between checkpoints
-_FIRST_MEETING = datetime.timedelta(minutes=2)
 
 
 class Stopped(BaseException):
@@ -130,8 +171,8 @@ class LaunchedJob(CurrentJob):
         self._group: Any = None
         self._pacer: Pacer | None = None
         self._counts_from_0: bool | None = None
-        self._first_logged: int | None = None
-        self._last_logged: int | None = None
+        self._counting = Counting()
+        self._meeting: tuple[str, float] | None = None  # the call in which it waits for the others, and since when
         self._last_validated: int | None = None
         self._calls = self._step = self._done = self._saved_done = 0
         self._is_due = self._is_stopping = self._has_stopped = False
@@ -143,9 +184,7 @@ class LaunchedJob(CurrentJob):
             if entry.name.startswith("val/"):
                 self._keep_weights(entry.step)
             elif entry.name.startswith("train/"):
-                self._last_logged = entry.step
-                if self._first_logged is None:
-                    self._first_logged = entry.step
+                self._counting.logged(entry.step)
         if time.monotonic() >= self._next_tick:
             self._tick()
 
@@ -177,14 +216,19 @@ class LaunchedJob(CurrentJob):
             raise InputError("job.restore needs the process group. Call init_process_group first.")
         super().restore(**objects)
         if self.world_size > 1:
+            self._meeting = "restore", time.monotonic()
             self._group = dist.new_group(backend="gloo", timeout=datetime.timedelta(days=7))
+            self._meeting = None
         saved = self._load() if self._checkpoints.last.exists() else {}
+        if not saved:
+            self._counting.watch(objects.values())
         self._tick()
         if recorder := self._logbook.recorder:
             with self._logbook.lock:
                 for step, scores in saved.get("scores", {}).items():
                     recorder.best.scored(step, scores)
-                recorder.start(self._step, saved.get("seconds", 0.0))
+                # A loop may save by the epoch and log by the batch.
+                recorder.start(saved.get("logged_step", 0), saved.get("seconds", 0.0))
         self._pacer = Pacer(self._wants_stop, 0 if not saved else _LEAST_SECONDS, step=1, group=self._group)
         return self._done
 
@@ -210,32 +254,40 @@ class LaunchedJob(CurrentJob):
         if self._pacer is None:
             raise InputError("job.checkpoint needs to know what to save. Call job.restore(model=model, ...) first.")
         self._step = step if type(step) is int and step >= 0 else whole_step(step)
-        if self._calls == 0:
-            self._meet_first()
-            self._tick()  # only now may the sampler know how many epochs there are
         self._calls += 1
+        self._meeting = "checkpoint", time.monotonic()
+        try:
+            self._end_step(self._pacer)
+        finally:
+            self._meeting = None
+
+    def _end_step(self, pacer: Pacer) -> None:
+        if self._calls == 1:
+            self._meet_first()
         before, self._done = self._done, self._step + bool(self._counts_from_0)
         if time.monotonic() >= self._next_tick:
             self._tick()
-        stop, is_overdue = self._pacer.meet(self._calls)
+        stop, is_overdue = pacer.meet(self._calls)
         every = self._options["checkpoint_every"]
         self._is_stopping |= stop
         self._is_due |= stop or is_overdue or bool(every and self._done // every > self._saved_done // every)
         if self._is_due and not (self._done - before <= 1 and self._ends_epoch()):
-            self._save(self._pacer)
+            self._save(pacer)
             if self._is_stopping:
                 self._has_stopped = True
                 raise Stopped
 
     def _meet_first(self) -> None:
-        if self._group is not None:
-            try:
-                dist.monitored_barrier(self._group, _FIRST_MEETING if self.rank == 0 else datetime.timedelta(days=7))
-            except RuntimeError as error:
-                raise InputError("Every process must call job.checkpoint, and one has not. Only one writes.") from error
-        if self._counts_from_0 is None:
-            ends_step_0 = self._step == 0 or (self._first_logged == 0 and self._last_logged == self._step)
-            self._counts_from_0 = any(gather(ends_step_0, self._group))
+        own = self._counting.is_from_0(self._step) if self._counts_from_0 is None else (self._counts_from_0, True)
+        verdicts = gather(own, self._group)
+        self._meeting = "save", time.monotonic()
+        self._counts_from_0 = any(is_from_0 for is_from_0, _ in verdicts)
+        if self.rank == 0 and not any(is_sure for _, is_sure in verdicts):
+            say(
+                f"It is assumed that after job.checkpoint({self._step}) the loop goes on from step "
+                f"{self._step + self._counts_from_0}. If not, give it the number of steps that are done."
+            )
+        self._tick()  # only now may the sampler know how many epochs there are
 
     def _ends_epoch(self) -> bool:
         return any(each.steps_per_epoch > 1 and self._done % each.steps_per_epoch == 0 for each in self._samplers)

@@ -56,6 +56,16 @@ class Parcels:
                     file.unlink()
         return found
 
+    def announce_end(self, calls: int) -> None:
+        """Tell the other processes that this one's loop is over, after that many `calls` of `checkpoint`."""
+        self._stem.with_name(f"{self._stem.name}.ranks-end.{calls}.values").touch()
+
+    def has_ended_before(self, calls: int) -> bool:
+        """Whether some process has ended after fewer."""
+        return any(
+            int(file.suffixes[-2][1:]) < calls for file in self._stem.parent.glob(f"{self._stem.name}.ranks-end.*")
+        )
+
     def is_dismissed(self, rank: int) -> bool:
         """Whether process 0 has taken away the last parcel of `rank`."""
         return self._file(rank, self._sent - 1) not in self._stem.parent.iterdir()

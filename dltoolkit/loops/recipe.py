@@ -117,7 +117,8 @@ class Function(Loop):
     def _resolved(self) -> Self:
         parameters = inspect.signature(self.function).parameters.values()
         required = [each for each in parameters if each.default is each.empty and "VAR" not in each.kind.name]
-        if missing := [each.name for each in required if each.name not in self.args]:
+        missing = [each.name for each in required if each.name not in self.args]
+        if missing and not hasattr(self.function, "__wrapped__"):  # a decorator may supply them
             raise InputError(
                 f"The function needs {name_some(missing)}. "
                 f"Give dl.Function(function=..., args={{{missing[0]!r}: ...}})."
@@ -150,7 +151,7 @@ def as_recipe(given: Any) -> Any:
     return Function(function=given) if is_function else given
 
 # %% ../../nbs/api/loops/01_recipe.ipynb #35b65066
-_OWN_SERVERS = re.compile(rb"\b(TCPStore|init_rpc)\s*\(")
+_OWN_SERVERS = re.compile(rb"\b(TCPStore|init_rpc|(mp|multiprocessing)\.spawn)\s*\(")
 
 
 def warn_of_servers(packed: PackedCode) -> None:
@@ -158,10 +159,17 @@ def warn_of_servers(packed: PackedCode) -> None:
     texts = [*(copy.text for copy in packed.modules.values()), *(cell.encode() for cell in packed.cells.values())]
     if found := next(filter(None, map(_OWN_SERVERS.search, texts)), None):
         warnings.warn(
-            f"This code calls {found[1].decode()}, which can listen on every network interface. "
-            "dltoolkit cannot keep that to loopback.",
+            f"This code calls {found[1].decode()}, whose processes can listen on every network interface, or wait "
+            "for each other in vain. dltoolkit cannot keep that to loopback.",
             stacklevel=5,
         )
+
+
+def _flag(name: str, value: Any) -> list[str]:
+    """True is the bare flag, and False or None leaves it out. A list is several words."""
+    if value is None or isinstance(value, bool):
+        return [name] if value else []
+    return [name, *map(str, value if isinstance(value, list | tuple) else [value])]
 
 
 def _words(value: Any) -> Any:
@@ -196,10 +204,12 @@ class Script(Loop):
         return self.replace(path=str(script))
 
     def _pack(self, must_travel: bool) -> PackedCode:
-        return pack_script(Path(self.path))
+        return pack_script(Path(self.path), self.args)
 
     def _varied(self, point: Mapping[str, Any]) -> Self:
         """A grid may name flags, as in {"--lr": [0.1, 0.01]}. They go last, where they override earlier ones."""
-        flags = [word for name, value in point.items() if name.startswith("-") for word in (name, str(value))]
+        if unknown := [name for name in point if name[:1] != "-" and name not in type(self).model_fields]:
+            raise InputError(f"A grid over a script names its flags. Did you mean '--{unknown[0]}'?")
+        flags = [word for name, value in point.items() if name.startswith("-") for word in _flag(name, value)]
         varied = self.replace(**{name: value for name, value in point.items() if not name.startswith("-")})
         return varied.replace(args=[*varied.args, *flags])

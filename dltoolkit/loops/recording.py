@@ -17,6 +17,7 @@ from dltoolkit.loops.scalars import ScalarReader
 from dltoolkit.loops.values import Entry, Picture
 from dltoolkit.runs.events import append_event, append_events
 from dltoolkit.runs.folder import BEST
+from dltoolkit.runs.history import History
 from dltoolkit.training.monitor import direction_by_name
 from dltoolkit.training.observers import save_preview
 from dltoolkit.utils.files import make_parent, write_json
@@ -110,6 +111,13 @@ class LoopRecorder:
         self.step = step
         append_event(self._folder, "start", step=step, **self._news())
 
+    def _go_on_from(self, step: int) -> None:
+        """A loop that resumes by itself keeps the scores of its earlier attempts."""
+        kept = [row for row in History(self._folder).rows() if 0 < row["step"] <= step]
+        for row in kept:
+            self.best.scored(row["step"], row)
+        self.start(step, max((row["time"] for row in kept), default=0.0))
+
     def record(self, own: list[Entry], is_patient: bool = True) -> None:
         """Merge this process's entries with any that have arrived, and write what is ready."""
         for rank, entries in [(0, own), *self._parcels.receive()]:
@@ -126,7 +134,7 @@ class LoopRecorder:
     def _write(self, rows: dict[int, Row]) -> None:
         trained = [step for step, row in rows.items() if any(name.startswith("train/") for name in row.values)]
         if rows and not self._has_started:
-            self.start(max(0, (trained or list(rows))[0] - 1))
+            self._go_on_from(max(0, (trained or list(rows))[0] - 1))
         if trained:
             self._pace(trained[-1], rows[trained[-1]])
         events = []

@@ -34,7 +34,7 @@ from dltoolkit.runs.folder import CONFIG, read_config
 from dltoolkit.runs.results import RESULT, storable, write_result
 from dltoolkit.runs.resuming import check_last_checkpoint
 from dltoolkit.runs.run import Job
-from dltoolkit.runs.status import first_failure, pause_file, stacks_file, stop_file
+from dltoolkit.runs.status import Failure, first_failure, pause_file, stacks_file, stop_file
 from dltoolkit.training.checkpoints import read_checkpoint
 from dltoolkit.training.observers import Pulse
 from dltoolkit.utils.files import atomic_write
@@ -63,7 +63,8 @@ class ConfigGuard:
                 say(f"The loop's {CONFIG} is kept as {theirs.name}, as the run has one. Save in a sub-folder instead.")
 
 # %% ../../nbs/api/loops/10_running.ipynb #7262615c
-_GRACE_SECONDS = {"ours": 2, "theirs": 25}  # by whose handler has the signal
+_GRACE_SECONDS = {"ours": 2, "theirs": 10}  # for our handler of the signal, and for the loop's own way out
+_FIRST_MEETING_SECONDS = 120
 _STARTS_AGAIN = "It has no checkpoint from job.checkpoint, so a resume will start it again."
 
 
@@ -99,7 +100,8 @@ class LoopRun:
         self._error: Exception | None = None
         self._returned: Any = None
         self._cut_at: float | None = None  # when a loop was cut short
-        self._is_signalled = self._was_finished = False
+        self._is_signalled = self._was_finished = self._has_returned = self._is_closed = False
+        self._ending_since: float | None = None
         self._handler: Any = None
         self._over = threading.Event()
         self._ending = threading.Lock()
@@ -136,10 +138,10 @@ class LoopRun:
                 self._returned = loop()
         except Stopped:
             pass
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             self._take(error)
         finally:
-            self._over.set()
+            self._has_returned = True
             faulthandler.cancel_dump_traceback_later()
             LAUNCHED.remove(self.job)
 
@@ -151,12 +153,15 @@ class LoopRun:
             say(f"Stopped, with {headline(error)}.")  # the signal may have ended a loader's workers, or a peer
             self._cut_at = time.monotonic()
             return
+        self._over.set()
         with suppress(Exception), self._lease.guarding():  # the last curves often show what went wrong
             self._logbook.pass_on(is_patient=False)
             self._guard.check()
         if isinstance(error, SystemExit):
             printed = Job(self._lease.folder).log(5)
             raise JobError(f"Process {self.job.rank} called sys.exit({error.code!r}).\n{printed}".strip()) from None
+        if self._is_detached and not isinstance(error, Exception):
+            raise RuntimeError(f"The loop ended with {type(error).__name__}.") from error
         raise error
 
     def _has_finished_before(self) -> bool:
@@ -205,16 +210,37 @@ class LoopRun:
                     self._logbook.pass_on()
                 except Exception as error:
                     self._error = self._error or error
-                if self._cut_at:
-                    self._end_after_grace(self._cut_at)
-                elif self._handler and self.job._pacer is None and self._is_asked_to_stop():
+                self._check_meeting()
+                if self._cut_at or self.job._has_stopped or (self._has_returned and self._is_asked_to_stop()):
+                    self._end_after_grace()
+                elif self._handler and not self._has_returned and self.job._pacer is None and self._is_asked_to_stop():
                     self._cut_at = time.monotonic()
                     self._is_signalled = True
                     _signal_main_thread()
 
-    def _end_after_grace(self, cut_at: float) -> None:
-        whose = "ours" if signal.getsignal(signal.SIGTERM) is self._handler else "theirs"
-        if self._is_detached and time.monotonic() - cut_at > _GRACE_SECONDS[whose]:
+    def _check_meeting(self) -> None:
+        """Fail if this process waits for one that will not come. Its own thread is stuck, and cannot raise."""
+        if self.job.world_size == 1 or (meeting := self.job._meeting) is None:
+            return
+        call, since = meeting
+        is_first = self.job.rank == 0 and call != "save" and self.job._calls <= 1
+        if is_first and time.monotonic() - since > _FIRST_MEETING_SECONDS:
+            reason = f"Every process must call job.{call}, and after {_FIRST_MEETING_SECONDS} s one has not."
+        elif call == "checkpoint" and self._logbook.parcels.has_ended_before(self.job._calls):
+            reason = "Every process must call job.checkpoint equally often, and one has left its loop early."
+        else:
+            return
+        Failure(reason).save(self._lease.folder, self._lease.attempt, self.job.rank)
+        say(reason)
+        os._exit(1)
+
+    def _end_after_grace(self) -> None:
+        self._ending_since = self._ending_since or time.monotonic()
+        is_stuck = self._cut_at and not self._has_returned and signal.getsignal(signal.SIGTERM) is self._handler
+        if (
+            self._is_detached
+            and time.monotonic() - self._ending_since > _GRACE_SECONDS["ours" if is_stuck else "theirs"]
+        ):
             try:
                 self.close()
             finally:
@@ -222,13 +248,19 @@ class LoopRun:
 
     def close(self) -> None:
         """Wait for the other processes. The first then writes the run's end."""
+        self._over.set()
         with self._ending, self._lease.guarding():
+            if self._is_closed:
+                return
+            self._is_closed = True
             if self._error:
                 raise self._error
             if not self.was_cut_short:  # else the device may be stuck
                 self._logbook.fetch()
             outcome = "stopped" if self._cut_at or self.job._has_stopped else "finished"
             parcels = self._logbook.parcels
+            if outcome == "finished":
+                parcels.announce_end(self.job._calls)
             self._logbook.pass_on(outcome=outcome)
             if (recorder := self._logbook.recorder) is None:
                 self._wait_until(lambda: parcels.is_dismissed(self.job.rank))

@@ -23,16 +23,15 @@ from dltoolkit.utils.messages import say
 # %% ../../nbs/api/loops/04_scalars.ipynb #0bd69862
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(["val", "valid", "validation", "eval"], "val")
-_ANY_SPLIT = "|".join(_SPLITS)
+_SPLIT_WORD = re.compile(rf"(?<![a-z0-9])({'|'.join(_SPLITS)})(?![a-z0-9])[/_ -]?")
 
 
 def column_for(tag: str, folder: str = "") -> str:
     """The history's name for a `tag` that was written in a `folder` of that name."""
     name = tag.lower()
-    if found := re.fullmatch(rf"({_ANY_SPLIT})[/_ -](.+)", name):
-        return f"{_SPLITS[found[1]]}/{found[2]}"
-    if found := re.fullmatch(rf"(.+)[/_ -]({_ANY_SPLIT})", name):
-        return f"{_SPLITS[found[2]]}/{found[1]}"
+    splits = {_SPLITS[word] for word in _SPLIT_WORD.findall(name)}
+    if splits and (rest := _SPLIT_WORD.sub("", name).strip("/_ -")):
+        return f"{max(splits, key=['train', 'val', 'test'].index)}/{rest}"
     last_word = folder.lower().removeprefix(f"{name.replace('/', '_')}_")  # as add_scalars names its folders
     return f"{_SPLITS.get(last_word, 'train')}/{name}"
 
@@ -51,7 +50,9 @@ class ScalarReader:
         if logdir:
             self._places.append((logdir, f"**/{_FILES}"))
         else:
-            self._places += [(Path.cwd() / name, f"*/{_FILES}") for name in ("runs", "lightning_logs")]
+            self._places += [
+                (Path.cwd(), f"{folders}/{_FILES}") for folders in ("runs/*", "runs/*/*", "lightning_logs/*")
+            ]
         self._logdir = logdir
         self._family = family
         self._seen = set(self._files())

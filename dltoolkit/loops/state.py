@@ -14,7 +14,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import cloudpickle
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -25,7 +24,7 @@ from dltoolkit.metrics.meters import Meter
 from dltoolkit.usercode.parts import is_generator
 from dltoolkit.usercode.pickling import cannot_travel, without_spare_storage
 from dltoolkit.utils.distributed import gather, rank, world_size
-from dltoolkit.utils.rng import derive_seed, seed_globals
+from dltoolkit.utils.rng import derive_seed, rng_state, seed_globals, set_rng_state
 
 # %% ../../nbs/api/loops/06_state.ipynb #cc1caec9
 def _unwrapped(module: nn.Module) -> nn.Module:
@@ -89,19 +88,6 @@ def _load(thing: Any, state: Any) -> None:
         thing.clear()
         thing.update(state)
 
-
-def _random_state(device: torch.device) -> list[Any]:
-    own = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-    return [random.getstate(), np.random.get_state(), torch.get_rng_state(), own]
-
-
-def _set_random_state(state: list[Any], device: torch.device) -> None:
-    random.setstate(state[0])
-    np.random.set_state(state[1])
-    torch.set_rng_state(state[2])
-    if state[3] is not None and device.type != "cpu":
-        torch.get_device_module(device).set_rng_state(state[3], device)
-
 # %% ../../nbs/api/loops/06_state.ipynb #9cd62677
 class _Packer(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO, tensors: dict[str, Tensor]) -> None:
@@ -135,7 +121,7 @@ def collect_state(objects: Mapping[str, Any], device: torch.device, group: Any =
     tensors: dict[str, Tensor] = {}
     pickled = io.BytesIO()
     try:
-        _Packer(pickled, tensors).dump((states, _random_state(device)))
+        _Packer(pickled, tensors).dump((states, rng_state(device)))
     except Exception as error:
         raise cannot_travel(states, error) from None
     firsts = set(gather(list(tensors) if rank() == 0 else [], group)[0])
@@ -160,6 +146,6 @@ def restore_state(objects: Mapping[str, Any], saved: dict[str, Any], device: tor
             _load(thing, states[name])
         except Exception as error:
             raise InputError(f"The checkpoint's {name} does not fit the loop's ({headline(error)}).") from error
-    _set_random_state(generators, device)
+    set_rng_state(generators, device)
     if rank() and not is_same_size:
         seed_globals(derive_seed(random.getrandbits(63), rank()), device)

@@ -95,6 +95,8 @@ class ModelSpec:
             return self._create(pretrained=False)
         try:
             model = self._create(pretrained=True)
+        except InputError:
+            raise
         except Exception as error:  # the hub's clients raise many kinds
             cure = "Check the network connection" + (", and that model_args fit the weights" if self.arguments else "")
             raise InputError(

@@ -17,7 +17,7 @@ from typing import Any
 from PIL import Image
 from torch import Tensor, nn
 
-from dltoolkit.errors import InputError, headline, suggestion
+from dltoolkit.errors import InputError, headline, name_some, suggestion
 
 PREFIX = "hf:"
 
@@ -48,9 +48,10 @@ def _fetched(kind: str, name: str, **arguments: Any) -> Any:
             name.removeprefix(PREFIX), trust_remote_code=False, **arguments
         )
     except Exception as error:  # the hub's clients raise many kinds
-        raise InputError(
-            f"Cannot load {name} ({headline(error)}). Check the name, and the network connection."
-        ) from error
+        cure = "Check the name, and the network connection."
+        if Path(name.removeprefix(PREFIX)).is_absolute():
+            cure = "That folder should hold what save_pretrained writes, for a model and for its image processor."
+        raise InputError(f"Cannot load {name} ({headline(error)}). {cure}") from error
 
 
 @functools.cache
@@ -106,7 +107,11 @@ def create_hf_model(name: str, num_classes: int, pretrained: bool, arguments: di
     config.num_labels = num_classes
     if pretrained:
         kind = "AutoModelForImageClassification"
-        return _fetched(kind, name, config=config, ignore_mismatched_sizes=True).float().train()
+        model, loading = _fetched(kind, name, config=config, ignore_mismatched_sizes=True, output_loading_info=True)
+        changed = [key if isinstance(key, str) else key[0] for key in loading["mismatched_keys"]]
+        if lost := sorted(key for key in changed if "classifier" not in key):
+            raise InputError(f"With these model_args, the published {name_some(lost, 2)} of {name} would not fit.")
+        return model.float().train()
     from transformers import AutoModelForImageClassification
 
     return AutoModelForImageClassification.from_config(config).float()

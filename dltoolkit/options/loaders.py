@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/api/options/07_loaders.ipynb #211d7a9d
 import sys
+import warnings
 from collections.abc import Collection
 from typing import Annotated, Any, Self
 
@@ -16,7 +17,12 @@ from dltoolkit.options.declarations import Code, Options
 from dltoolkit.usercode.fingerprint import fingerprint
 
 # %% ../../nbs/api/options/07_loaders.ipynb #a50bbd76
+IN_ORDER = "in order"  # the sampler of a loader that does not shuffle
+
+
 def _drawing(value: Any) -> Any:
+    if isinstance(value, str) and value == IN_ORDER:
+        return value
     if value is not None and (
         isinstance(value, str) or not hasattr(value, "__iter__") or not hasattr(value, "__len__")
     ):
@@ -43,20 +49,45 @@ class LoaderOptions(Options):
             raise ValueError("Give sampler or batch_sampler, not both")
         return self
 
+    def replace(self, **changes: Any) -> Self:
+        """A checked copy with some options changed. A DataLoader as `data` brings all its own settings."""
+        if is_loader(changes.get("data")):
+            changes = dict.fromkeys(["batch_size", "workers", *LoaderOptions.model_fields]) | changes
+        return super().replace(**changes)
+
 # %% ../../nbs/api/options/07_loaders.ipynb #b320a047
 def is_loader(value: Any) -> bool:
     """Whether `value` is a torch DataLoader."""
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].utils.data.DataLoader)
 
 
-def dataset_of(loader: Any) -> Any:
-    """The samples that `loader` draws from."""
+def _is_indices(sampler: Any) -> bool:
+    return isinstance(sampler, list | tuple | range) or hasattr(sampler, "tolist")
+
+
+def _training_set(loader: Any) -> Any:
     data = sys.modules["torch"].utils.data
-    if type(loader.sampler) is data.SubsetRandomSampler:
-        return data.Subset(loader.dataset, [int(index) for index in loader.sampler.indices])
-    if isinstance(loader.sampler, list | range):
-        return data.Subset(loader.dataset, list(loader.sampler))
+    sampler = loader.sampler
+    if type(sampler) is data.SubsetRandomSampler or _is_indices(sampler):
+        return data.Subset(loader.dataset, list(map(int, sampler if _is_indices(sampler) else sampler.indices)))
     return loader.dataset
+
+
+def dataset_of(loader: Any) -> Any:
+    """The samples that `loader` evaluates on, each once."""
+    data = sys.modules["torch"].utils.data
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler if loader.batch_sampler is None else None)
+    if isinstance(loader.dataset, data.IterableDataset) or isinstance(sampler, data.DistributedSampler):
+        return loader.dataset
+    if isinstance(sampler, data.WeightedRandomSampler):
+        rows = set(sampler.weights.nonzero()[:, 0].tolist())
+    elif isinstance(sampler, data.RandomSampler):
+        rows = set(range(len(sampler.data_source)))
+    else:
+        with sys.modules["torch"].random.fork_rng(devices=[]):
+            batches = [sampler] if sampler is not None else loader.batch_sampler
+            rows = {int(index) for batch in batches for index in batch}
+    return loader.dataset if len(rows) == len(loader.dataset) else data.Subset(loader.dataset, sorted(rows))
 
 
 def _collate_of(loader: Any) -> Any:
@@ -67,13 +98,15 @@ def _training_options(loader: Any) -> dict[str, Any]:
     data = sys.modules["torch"].utils.data
     if loader.batch_sampler is None:
         raise ValueError("A DataLoader with batch_size=None has batches that cannot be shared out. Give single samples")
+    if loader.worker_init_fn:
+        warnings.warn("The DataLoader's worker_init_fn is not called. Each sample is seeded for you.", stacklevel=2)
     found = {"batch_size": loader.batch_size, "workers": loader.num_workers, "collate_fn": _collate_of(loader)}
     sampler = loader.sampler
     is_shuffle = type(sampler) is data.RandomSampler and not sampler.replacement and len(sampler) == len(loader.dataset)
     if loader.batch_size is None:
         found["batch_sampler"] = loader.batch_sampler
-    elif isinstance(sampler, list | range):
-        found["sampler"] = range(len(sampler))
+    elif _is_indices(sampler) or (type(sampler) is data.SequentialSampler and len(sampler) == len(loader.dataset)):
+        found["sampler"] = IN_ORDER
     elif not (
         is_shuffle or type(sampler) is data.SubsetRandomSampler or isinstance(loader.dataset, data.IterableDataset)
     ):
@@ -95,7 +128,7 @@ def without_loaders(given: Any, fields: Collection[str]) -> Any:
         if is_loader(loader := options.get(name)):
             if name != "data" and fingerprint(_collate_of(loader)) != fingerprint(options.get("collate_fn")):
                 raise ValueError(f"{name} is a DataLoader with another collate_fn than training's. Give both the same")
-            options[name] = dataset_of(loader)
+            options[name] = _training_set(loader) if name == "data" else dataset_of(loader)
     return options
 
 
@@ -106,6 +139,5 @@ def _without_stream_splits(given: dict[str, Any]) -> dict[str, Any]:
     if not has_splits or "train" not in splits:
         return dict(given)
     val = next((splits[name] for name in ("validation", "valid", "val") if name in splits), None)
-    found = {"val_data": val, "test_data": splits.get("test")}
-    taken = {name: stream for name, stream in found.items() if stream is not None and given.get(name) is None}
+    taken = {"val_data": val} if given.get("val_data") is None else {}  # a test split often has no labels
     return given | taken | {"data": splits["train"]}

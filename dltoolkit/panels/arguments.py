@@ -27,8 +27,12 @@ from dltoolkit.usercode.parts import is_plain
 def _literal(value: Any) -> Any:
     if isinstance(value, str):
         with suppress(ValueError, SyntaxError, MemoryError, RecursionError):
-            return ast.literal_eval(value)
+            return ast.literal_eval(value.capitalize() if value.lower() in ("true", "false", "none") else value)
     return value
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _takes_text(kind: Any) -> bool:
@@ -42,9 +46,11 @@ def _declaration(parameter: inspect.Parameter, hint: Any) -> type[Options]:
     kind = by_default.get(type(default), Any) if hint is None else hint
     is_sequence = typing.get_origin(kind) in (list, tuple, dict, set)
     reading = [BeforeValidator(_literal)] if is_sequence or not _takes_text(kind) else []
+    if kind == int | float:
+        reading.insert(0, BeforeValidator(_whole))  # the last is applied first
     about = "" if hint is None else inspect.formatannotation(hint).removeprefix("typing.")
     if default is not parameter.empty and not (is_plain(default) and default is not None):
-        about = f"{about} Default: {default!r:.60}".strip()
+        about = f"{about}. Default: {default!r:.60}".lstrip(". ")
     field = Field(... if default is parameter.empty else default, description=about)
     return create_model("Argument", __base__=_Argument, value=(Annotated[kind, *reading, Field()], field))
 

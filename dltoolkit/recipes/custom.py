@@ -44,7 +44,7 @@ class Custom(LoaderOptions, Recipe):
         return without_loaders(given, cls.model_fields)
 
     def plan(self) -> Plan:
-        from dltoolkit.data.own_sampler import own_sampler
+        from dltoolkit.data.own_sampler import drawing_note, own_sampler
         from dltoolkit.data.samples import count_in_words
         from dltoolkit.models.factory import check_arguments
         from dltoolkit.training.monitor import task_direction
@@ -60,10 +60,10 @@ class Custom(LoaderOptions, Recipe):
         resolver = Resolver(self)
         resolver.pick("the usual value", lr=peak_lr(self), epochs=None if self.steps else 10)
         pick_for_stream(resolver, manifest["train"]["source"])
-        if not manifest["train"]["source"].get("is_stream"):
-            own_sampler(self, len(manifest["train"]["ids"]))  # a wrong one should not wait for the job
+        count = len(manifest["train"]["ids"])
+        drawing = drawing_note(own_sampler(self, count), count) if count else []
         counts = ", ".join(f"{count_in_words(listing)} {split}" for split, listing in manifest.items())
-        plan = resolver.finish(Plan(self, manifest=manifest, notes=[f"Data: {counts} samples."]))
+        plan = resolver.finish(Plan(self, manifest=manifest, notes=[f"Data: {counts} samples.", *drawing]))
         is_task = isinstance(self.task, Task) or (isinstance(self.task, type) and issubclass(self.task, Task))
         if is_task and not (self.monitor or self.monitor_mode) and (assumption := task_direction(self.task)[1]):
             plan.notes.append(assumption)  # the job's own warning goes to its log

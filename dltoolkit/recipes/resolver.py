@@ -63,7 +63,8 @@ def steps_per_epoch(recipe: Recipe, samples: int, batch_size: int | None = None)
     return min(steps, recipe.max_steps_per_epoch or steps)
 
 # %% ../../nbs/api/recipes/02_resolver.ipynb #fec65dd3
-_NEED_AN_INDEX = ("sampler", "batch_sampler", "balance", "resampler", "sample_weights", "extra_data", "mixup", "cutmix")
+_NEED_AN_INDEX = ["sampler", "batch_sampler", "balance", "resampler", "sample_weights"]
+_NEED_AN_INDEX += ["extra_data", "mixup", "cutmix", "skip_bad_files"]
 
 
 def pick_for_stream(resolver: Resolver[Any], source: Mapping[str, Any]) -> None:

@@ -190,7 +190,10 @@ def _images_html(batch: Batch, facts: dict[str, Any], count: int) -> Markup | st
 def batch_html(batch: Batch, facts: dict[str, Any], manifest: dict[str, Any], count: int = 12) -> str:
     """The first images of `batch`, and the class counts if the data has classes."""
     parts: list[Any] = [_images_html(batch, facts, count)]
-    if facts.get("classes") and "labels" in manifest.get("train", {}):
+    is_streamed = any(
+        entry.get("source", {}).get("is_stream") for entry in manifest.values() if isinstance(entry, dict)
+    )
+    if facts.get("classes") and "labels" in manifest.get("train", {}) and not is_streamed:
         counts = {
             split: class_counts(Samples.from_manifest(entry), facts["classes"]) for split, entry in manifest.items()
         }

@@ -25,8 +25,19 @@ def fingerprint(thing: object, parts: Callable[[Any], Parts] | None = None) -> s
     return _digest(walk(thing, parts or lasting_parts), _portable_outline)
 
 
+def _without_seeds(stage: Any) -> Parts:
+    """WebDataset makes up seeds as it is built. A job replaces them with its own."""
+    for label, part in parts_of(stage):
+        if label == ".kw":
+            part = {name: value for name, value in part.items() if name != "seed"}
+        if label != ".seed":
+            yield label, part
+
+
 def lasting_parts(thing: Any) -> Parts:
     """The parts of `thing`, without those that change each time it is made or called."""
+    if type(thing).__module__.startswith("webdataset."):
+        return _without_seeds(thing)
     is_augmentation = any(kind.__module__.startswith("albumentations.") for kind in type(thing).__mro__)
     return (pair for pair in parts_of(thing) if not (is_augmentation and pair[0] in _ALBUMENTATIONS_STATE))
 

@@ -131,9 +131,9 @@ def script_name(script: Path) -> str:
     return script.stem.replace(".", "_")
 
 
-def pack_script(script: Path) -> PackedCode:
-    """Pack `script` with the modules beside it."""
-    files = script_modules(script)
+def pack_script(script: Path, args: list[str]) -> PackedCode:
+    """Pack `script` with its project's modules. Its `args` may name some."""
+    files = script_modules(script, args)
     files[script_name(script)] = script
     modules = {name: ModuleCopy(file.read_bytes(), str(file), str(file)) for name, file in files.items()}
     return PackedCode(dumps({}), {}, modules, Fingerprints(_digests(modules)))

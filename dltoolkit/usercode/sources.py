@@ -18,7 +18,7 @@ import re
 import site
 import sys
 import sysconfig
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -174,21 +174,37 @@ def _imports(whole: CodeType, package: str, words: Callable[[], set[str]]) -> se
     return names
 
 # %% ../../nbs/api/usercode/03_sources.ipynb #d35b3276
-def script_modules(script: Path) -> dict[str, Path]:
-    """The modules beside `script` that it imports, itself or through each other, by name."""
+def _script_source(name: str, homes: list[Path]) -> Path | None:
+    top = name.partition(".")[0]
+    for home in homes:
+        place = home.joinpath(*name.split("."))
+        for file in (place / "__init__.py", Path(f"{place}.py")):
+            if file.is_file() and (home == homes[0] or not _is_importable(top)):
+                return file
+    return None if (homes[0] / top).is_dir() else local_file(name)
+
+
+def _is_importable(top: str) -> bool:
+    return top in sys.modules or importlib.util.find_spec(top) is not None
+
+
+def script_modules(script: Path, args: Sequence[str] = ()) -> dict[str, Path]:
+    """The local modules that `script` imports, itself or through each other, by name."""
+    homes = [script.parent]
+    if b"sys.path" in script.read_bytes():
+        homes += [script.parent.parent, Path.cwd()]
+    words = {word for arg in args for word in arg.split("=") if re.fullmatch(r"[\w.]{1,100}", word)}
     found: dict[str, Path] = {}
     waiting = [(script, "")]
     while waiting:
         file, package = waiting.pop()
         try:
-            names = _imports(compile(file.read_bytes(), str(file), "exec", dont_inherit=True), package, set)
+            names = _imports(compile(file.read_bytes(), str(file), "exec", dont_inherit=True), package, lambda: words)
         except (SyntaxError, ValueError):  # importing it will say so, with a traceback
             continue
-        for parts in (name.split(".")[:depth] for name in names for depth in range(1, name.count(".") + 2)):
-            place = script.parent.joinpath(*parts)
-            sources = [(place / "__init__.py", ".".join(parts)), (Path(f"{place}.py"), ".".join(parts[:-1]))]
-            source = next((pair for pair in sources if pair[0].is_file()), None)
-            if source and ".".join(parts) not in found:
-                found[".".join(parts)] = source[0]
-                waiting.append(source)
+        with_parents = {each.rsplit(".", cut)[0] for each in names for cut in range(each.count(".") + 1)}
+        for name in with_parents - found.keys():
+            if name and (source := _script_source(name, homes)):
+                found[name] = source
+                waiting.append((source, name if source.name == "__init__.py" else name.rpartition(".")[0]))
     return dict(sorted(found.items()))

@@ -11,7 +11,7 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -87,3 +87,18 @@ def fork_rng(seed: int, device: torch.device = CPU) -> Iterator[None]:
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
+
+# %% ../../nbs/api/utils/05_rng.ipynb #354f1b35
+def rng_state(device: torch.device = CPU) -> list[Any]:
+    """The state of the global generators."""
+    own = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+    return [random.getstate(), np.random.get_state(), torch.get_rng_state(), own]
+
+
+def set_rng_state(state: list[Any], device: torch.device = CPU) -> None:
+    """Put them in that state."""
+    random.setstate(state[0])
+    np.random.set_state(state[1])
+    torch.set_rng_state(state[2])
+    if state[3] is not None and device.type != "cpu":
+        torch.get_device_module(device).set_rng_state(state[3], device)

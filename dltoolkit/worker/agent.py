@@ -72,6 +72,7 @@ class Reaper(threading.Thread):
         self.attempt = lease.attempt
         self.is_guest = is_guest
         self.killed: set[int] = set()
+        self._seen: set[psutil.Process] = set()
 
     def run(self) -> None:
         deadlines: dict[psutil.Process, float] = {}
@@ -80,6 +81,7 @@ class Reaper(threading.Thread):
         while True:
             time.sleep(0.2)
             ranks = _ranks()
+            self.end_leftovers(ranks)
             now = time.monotonic()
             is_forced = self.lease.is_lost() or stop_file(self.folder, self.attempt, force=True).exists()
             is_orphaned = self.is_orphaned()
@@ -101,6 +103,14 @@ class Reaper(threading.Thread):
                 os._exit(0)  # it may be blocked where no signal handler runs
             if now - needed_at > _GRACE_SECONDS:
                 os.kill(os.getpid(), signal.SIGTERM)
+
+    def end_leftovers(self, ranks: set[psutil.Process]) -> None:
+        """Kill what ranks that have ended left running. Each led a process group, whose id is not reused meanwhile."""
+        ended, self._seen = self._seen - ranks, ranks
+        for rank in ended:
+            with suppress(OSError):
+                if not psutil.pid_exists(rank.pid):
+                    os.killpg(rank.pid, signal.SIGKILL)
 
     def is_orphaned(self) -> bool:
         """Whether this is a guest, and the attempt that it joined is over."""
@@ -175,6 +185,7 @@ def _run_ranks(lease: Lease, where: Placement, devices: list[str], reaper: Reape
         return saved or failure_from_exit(*(signalled or exits or [(1, 0)])[0])
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the outcome is still to be written
+        reaper.end_leftovers(_ranks())
     return None
 
 # %% ../../nbs/api/worker/01_agent.ipynb #912cdf49

@@ -16,6 +16,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -84,14 +85,12 @@ def _work_or_fail(lease: Lease, work: Callable[[], None]) -> None:
 
 
 def _work_on_loop(lease: Lease, meeting: str, devices: list[str], interrupted: threading.Event) -> None:
+    closing = ExitStack()
+    atexit.register(_work_or_fail, lease, closing.close)  # before any library's hook, so that it runs after them
     from dltoolkit.loops.starting import run_launched
 
     lease.check()
-
-    def at_exit(work: Callable[[], None]) -> None:
-        atexit.register(_work_or_fail, lease, work)
-
-    run_launched(lease, _store(meeting), devices, meeting == "network", interrupted, at_exit)
+    run_launched(lease, _store(meeting), devices, meeting == "network", interrupted, closing.callback)
 
 # %% ../../nbs/api/worker/02_rank.ipynb #da471f57
 def main() -> None:

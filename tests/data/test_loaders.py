@@ -122,8 +122,14 @@ def test_a_loaders_sampler_is_kept_never_reaches_validation_and_resumes_exactly(
 def test_loaders_over_subsets_are_those_splits_and_one_in_order_stays_so():
     train, val = (DataLoader(PAIRS, 4, sampler=SubsetRandomSampler(part)) for part in (range(30), range(30, 40)))
     assert "30 train, 10 val" in dl.Classify(data=train, val_data=val).plan().notes[0]
-    batches = epoch_of(dl.Custom(task=Keywords, data=DataLoader(PAIRS, 10)))
-    assert torch.equal(torch.cat([batch[0] for batch in batches]), PIXELS)
+    batched = torch.utils.data.BatchSampler(SubsetRandomSampler(range(30, 40)), 4, False)
+    for drawing in ({"sampler": np.arange(30, 40)}, {"sampler": torch.arange(30, 40)}, {"batch_sampler": batched}):
+        recipe = dl.Classify(data=DataLoader(PAIRS, 4, sampler=np.arange(30)), val_data=DataLoader(PAIRS, **drawing))
+        assert recipe.val_data.indices == list(range(30, 40)) and len(recipe.data) == 30
+    few = dl.Custom(task=Keywords, data=DataLoader(list(PAIRS)[:5], 2))
+    for recipe, steps in [(few.replace(data=PAIRS), 20), (few.replace(data=DataLoader(PAIRS, 10)), 4)]:
+        batches = epoch_of(recipe)
+        assert len(batches) == steps and torch.equal(torch.cat([batch[0] for batch in batches]), PIXELS)
 
 
 @pytest.mark.parametrize(
@@ -137,6 +143,8 @@ def test_loaders_over_subsets_are_those_splits_and_one_in_order_stays_so():
         ({"data": "digits", "collate_fn": list}, "items of a Dataset"),
         ({"collate_fn": list}, "collate_fn should give"),
         ({"mean": [0.5, 0.5]}, "one for each of three"),
+        ({"val_data": (PIXELS / 255, LABELS)}, "but validation gets prepared tensors"),
+        ({"data": (PIXELS.permute(0, 2, 3, 1) / 255, LABELS)}, "channels last"),
         ({"std": 58}, "less than or equal to 1"),
         ({"data": "digits", "mean": "0.1,0.2,0.3"}, "grey images"),
         ({"observers": print}, "dl.Observer objects"),

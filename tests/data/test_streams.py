@@ -74,6 +74,53 @@ def test_short_epochs_go_on_through_a_stream_rather_than_repeat_its_head():
     assert list(itertools.chain(*seen)) == [*range(10), 0, 1]
 
 
+def epochs_of(stream, count, workers=0, seed=3):
+    def numbers(items):
+        return torch.tensor([int(item["cls"]) for item in items])
+
+    options = {"batch_size": 4, "length": count, "seed": seed, "workers": workers, "collate_fn": numbers}
+    batches = streams.StreamBatches(stream, training=True, **options)
+    return [torch.cat([batch[0] for batch in batches.epoch(epoch)]).tolist() for epoch in (0, 1, 1)]
+
+
+def test_a_webdataset_is_shuffled_anew_in_each_epoch_and_alike_after_a_resume(tmp_path):
+    shards = write_shards(tmp_path, [range(10), range(10, 20)], label=int)
+    plain = webdataset.WebDataset(shards, shardshuffle=2).shuffle(20)
+    fixed = webdataset.WebDataset(shards, shardshuffle=False).compose(webdataset.detshuffle(20))
+    for stream in (plain, fixed):
+        first, second, again = epochs_of(stream, 20)
+        assert first != second == again and sorted(second) == list(range(20))
+
+
+def test_a_split_that_was_cut_from_a_shuffled_stream_stays_apart():
+    stream = datasets.Dataset.from_dict({"cls": range(60)}).to_iterable_dataset(6).shuffle(seed=0, buffer_size=10)
+    held_out = {row["cls"] for row in stream.take(12)}
+    assert set(epochs_of(stream.take(12), 12, seed=0)[0]) == held_out
+    assert not held_out & set(itertools.chain(*epochs_of(stream.skip(12), 48)))
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+def test_workers_share_a_stream_that_shuffles_as_it_goes_but_not_one_that_cannot_repeat():
+    class ByParts(IterableDataset):
+        def __iter__(self):
+            worker = torch.utils.data.get_worker_info()
+            for part in range(0, 164, 41):
+                yield from ({"cls": each} for each in random.sample(range(part, part + 41), 41)[worker.id :: 2])
+
+    class Unseeded(IterableDataset):
+        def __iter__(self):
+            yield from ({"cls": each} for each in random.SystemRandom().sample(range(40), 40))
+
+    assert sorted(epochs_of(ByParts(), 164, workers=2)[0]) == list(range(164))
+    with pytest.raises(dl.InputError, match="cannot be shared out"):
+        epochs_of(Unseeded(), 40, workers=2)
+
+
+def test_an_endless_validation_stream_is_evaluated_as_far_as_in_training():
+    trained = dl.load(dl.fit(dl.Custom(task=Line, data=endless, val_data=endless, steps=2, max_val_steps=2)))
+    assert trained.evaluate()["n"] == 128
+
+
 def test_a_classifier_trains_on_shards_and_on_a_hugging_face_stream(tmp_path, capsys):
     shards = write_shards(tmp_path, [range(30), range(30, 44)])
     table = datasets.Dataset.from_dict(
@@ -82,7 +129,7 @@ def test_a_classifier_trains_on_shards_and_on_a_hugging_face_stream(tmp_path, ca
     )
 
     def recipes():
-        undecoded = webdataset.WebDataset(shards, shardshuffle=False, seed=0)
+        undecoded = webdataset.WebDataset(shards, shardshuffle=2).shuffle(20)
         yield dl.Classify(data=undecoded, val_data=undecoded, epochs=10), "shards", "1"
         splits = {"train": table.to_iterable_dataset(2).shuffle(seed=0), "validation": table.to_iterable_dataset()}
         yield dl.Classify(data=datasets.IterableDatasetDict(splits), epochs=10), "hub", "red"

@@ -95,7 +95,7 @@ def test_a_loop_from_a_cell_outlives_its_kernel_and_a_kill_and_a_stop_and_ends_b
 
 
 SCRIPT = """
-import argparse, atexit, multiprocessing, os, pathlib, sys, time
+import argparse, atexit, multiprocessing, os, pathlib, subprocess, sys, threading, time
 import torch, torch.distributed as dist
 from torch.utils.tensorboard import SummaryWriter
 from nets.small import make
@@ -111,6 +111,9 @@ if __name__ == "__main__":
     writer = SummaryWriter(args.logs) if dist.get_rank() == 0 else None
     with multiprocessing.get_context("fork").Pool(1) as pool:
         pool.map(abs, [1])
+    subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)", f"{os.getcwd()}/left-behind"])
+    if pathlib.Path("hold").exists() and writer:
+        threading.Thread(target=time.sleep, args=[600]).start()
     step = 0
     while step < 10 or pathlib.Path("hold").exists():
         model(torch.ones(1, 2)).sum().backward()
@@ -150,7 +153,7 @@ def test_a_plain_ddp_script_shows_its_curves_live_stays_on_loopback_stops_and_ru
     assert run.history()["train/loss"].tolist()[:20] == list(range(100, 80, -1))
     connections = [each for process in job_processes(run.path) for each in process.net_connections()]
     assert {each.laddr.ip for each in connections if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
-    assert run.stop(timeout=20).status == "stopped" and "start it again" in read_status(run.path).reason
+    assert run.stop(timeout=40).status == "stopped" and "start it again" in read_status(run.path).reason
 
     beside("project/nets/small.py", "raise SystemExit('edited')")
     assert "nets/small.py has changed" in cli("run", *arguments).stderr
@@ -164,6 +167,8 @@ def test_a_plain_ddp_script_shows_its_curves_live_stays_on_loopback_stops_and_ru
     assert run.status == "finished" and history["step"].tolist() == list(range(10))
     assert history["val/acc"].dropna().tolist() == pytest.approx([0.04, 0.09])
     assert read_status(run.path).monitor == "acc"
+    commands = [each.info["cmdline"] or [] for each in psutil.process_iter(["cmdline"])]
+    assert not any(f"{run.path.parent}/left-behind" in words for words in commands)
 
 
 FRAMEWORKS = """
@@ -243,6 +248,18 @@ def test_a_sweep_varies_a_functions_arguments_and_shows_the_line_that_failed(bes
     with pytest.raises(dl.JobError, match=r"→ +8 +return 1 / \(lr - 2\)"):
         sweep.runs[2].wait()
     assert dl.sweep(train, {"lr": [0.5]}, out="sweep", devices="cpu").status != "running"
+
+
+def test_a_process_that_leaves_its_loop_early_fails_the_run_and_hangs_nothing():
+    code = """
+import time, dltoolkit as dl
+def train():
+    job = dl.current_job()
+    for step in range(job.restore(), 3 if job.rank else 10**9):
+        job.checkpoint(step)
+"""
+    with pytest.raises(dl.JobError, match="equally often"):
+        dl.launch(run_cells(code)["train"], nproc=2, devices="cpu").wait(timeout=100)
 
 
 def test_a_script_that_exits_with_an_error_fails_with_its_last_words_and_ends_its_peer():

@@ -114,6 +114,70 @@ def test_a_stopped_loop_goes_on_exactly(loop, workers, stops, monkeypatch):
         assert "epoch 3 of 3 · step 15 of 15" in heading(run, read_status(run.path))
 
 
+def counted(style):
+    """Loops that save now and then, each counting in its own way. Returns how many updates were made."""
+    job = dl.current_job()
+    notes, optimizer = {"updates": 0}, torch.optim.SGD([nn.Parameter(torch.zeros(1))])
+    start = job.restore(notes=notes, optimizer=optimizer)
+    for step in range(start * 10 if style == "by epoch" else start, 40):
+        if style == "rate first":
+            job.log(step, lr=1)
+        optimizer.step()
+        notes["updates"] += 1
+        if step % 10 == 9 or style != "sparse":
+            job.log(step + (style == "rate first"), loss=1)
+        interrupt_at(step)
+        if step % 10 == 9:
+            job.checkpoint({"sparse": step, "rate first": step + 1, "by epoch": step // 10}[style])
+    return notes["updates"]
+
+
+@pytest.mark.parametrize(("style", "rows"), [("sparse", 4), ("rate first", 41), ("by epoch", 40)])
+def test_no_way_of_counting_repeats_or_loses_a_step(style, rows, monkeypatch):
+    monkeypatch.setattr(trainer.Pacer, "_SECONDS_BETWEEN", 0)
+    Path("stop_at").write_text("25")
+    with pytest.raises(KeyboardInterrupt):
+        fit(counted, args={"style": style})
+    run = fit(counted, args={"style": style}, if_exists="resume")
+    assert (run.result, len(run.history())) == (40, rows)
+
+
+def test_a_loop_that_resumes_by_itself_keeps_its_tensorboard_curves_and_its_best_step():
+    def loop():
+        from torch.utils.tensorboard import SummaryWriter
+
+        is_first = not Path("runs").exists()
+        with SummaryWriter(comment=str(is_first)) as writer:
+            for step, score in [(1, 0.1), (2, 0.9), (3, 0.3)] if is_first else [(3, 0.4), (4, 0.5)]:
+                writer.add_scalars("Loss", {"train": 1 / step}, step)
+                writer.add_scalar("metrics/val_acc", score, step)
+        assert not is_first
+
+    with pytest.raises(AssertionError):
+        fit(loop)
+    run = fit(loop, if_exists="resume")
+    assert run.history()["val/metrics/acc"].tolist() == pytest.approx([0.1, 0.9, 0.4, 0.5])
+    assert run.history()["train/loss"].count() == 4 and read_status(run.path).best["step"] == 2
+
+
+def test_a_script_is_kept_with_the_modules_that_it_reaches_and_swept_by_its_flags():
+    files = {
+        "project/tools/train.py": "sys.path.append('..')\nfrom lib import net\nimportlib.import_module(name)",
+        "project/tools/chosen.py": "",
+        "project/tools/other.py": "",
+        "project/lib/__init__.py": "",
+        "project/lib/net.py": "from . import layers\nimport json",
+        "project/lib/layers.py": "",
+    }
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+    script = dl.Script(path=Path("project/tools/train.py"), args=["--model=chosen"])
+    assert set(script._pack(True).modules) == {"train", "chosen", "lib", "lib.net", "lib.layers"}
+    varied = script._varied({"--amp": False, "--fast": True, "--dims": [1, 2]})
+    assert varied.args == ["--model=chosen", "--fast", "--dims", "1", "2"]
+
+
 def test_a_resumed_sampler_refuses_a_loop_that_starts_from_the_first_epoch():
     sampler = dl.data.ShardedBatchSampler(40, 8)
     sampler._resume(7)
@@ -161,7 +225,7 @@ def test_all_kinds_of_values_are_logged_as_they_were_at_the_call():
         job.log(np.int64(1), a=running, b=np.float32(0.5), c=True, d=torch.tensor([1, 2]), e=meter, f=math.nan)
         running += 1
         meter.update(5.0)
-        job.log(1, b=1.5, **{"val/g": 4})
+        job.log(1, b=1.5, val_g=4)
         job.log(2, "test", grid=torch.rand(4, 3, 8, 8), **{"<b>/..": Image.new("L", (5, 5))})
 
     run = fit(loop)
@@ -335,6 +399,8 @@ def test_the_form_has_a_field_for_each_argument():
     expected = {"data": "007", "lr": 0.001, "decay": 0.5, "sizes": (8, 4), "cosine": True, "seed": 7}
     assert (form.recipe.args, form.recipe.seed, form.recipe.monitor) == (expected, 0, "loss")
     assert f"args={expected}" in form._python
+    form.set(decay="1e3")
+    assert repr(form.recipe.args["decay"]) == "1000"
     form.set(epochs="many")
     assert "epochs cannot be &#x27;many&#x27;" in form._args.fields["epochs"]._error.value and not form._python
     again = dl.LaunchPanel(dl.Function(function=train, args=expected, seed=3))

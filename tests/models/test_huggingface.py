@@ -52,3 +52,5 @@ def test_a_processor_that_cannot_be_repeated_and_a_wrong_setting_are_refused(tmp
         dl.Classify(data=photos, model=saved("flipped", "flipped")).plan()
     with pytest.raises(dl.InputError, match="Did you mean 'hidden_dropout_prob'"):
         dl.Classify(data=photos, model=saved("vit", "vit"), model_args={"hidden_dropout": 0.1}).plan()
+    with pytest.raises(dl.InputError, match=r"position_embeddings.* would not fit"):
+        dl.fit(dl.Classify(data=photos, model="hf:vit", image_size=56, model_args={"image_size": 56}), devices="cpu")

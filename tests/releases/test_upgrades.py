@@ -43,6 +43,20 @@ def test_a_released_run_with_code_gives_the_scores_that_it_logged(runs, name):
 
 
 @needs_pickles
+def test_a_stored_loop_is_the_same_run_and_goes_on_to_the_end_of_an_unbroken_one():
+    shutil.copytree(FIXTURES / "format-1-loop", "stored")
+    cells = run_cells(Path("stored/notebook.py").read_text())
+    finished = dl.Run("stored/finished")
+    resumed = dl.fit(cells["train"], out="stored/stopped", devices="cpu", if_exists="resume")
+    assert (finished.result["start"], resumed.result["start"]) == (0, 3)
+    assert resumed.result["loss"] == pytest.approx(finished.result["loss"], abs=1e-5)
+    assert resumed.history()["train/loss"].tolist() == pytest.approx(
+        finished.history()["train/loss"].tolist(), abs=1e-5
+    )
+    assert [dl.load(run, model=cells["net"]).step for run in (finished, resumed)] == [1, 1]
+
+
+@needs_pickles
 @pytest.mark.slow
 def test_released_runs_with_code_resume_without_their_notebook(runs):
     earlier = {kind: dl.Run(runs / kind).history() for kind in KINDS}

@@ -1,5 +1,6 @@
 """Jobs that are submitted to a real Slurm."""
 
+import itertools
 import os
 import re
 import time
@@ -81,6 +82,29 @@ def test_a_preempted_job_on_two_machines_goes_on_exactly(cluster, unbroken):
     ask("scontrol", "requeue", job_of(run))  # SIGTERM to every process, with no warning
     start_again_now(run)
     assert run.wait(timeout=200).status == "finished" and same_weights(weights(run), unbroken)
+
+
+@pytest.mark.slow
+def test_a_preempted_loop_on_two_machines_goes_on_from_where_it_was(cluster):
+    def loop():
+        job = dl.current_job()
+        notes = {"sum": 0}
+        start = job.restore(notes=notes)
+        for step in itertools.count(start):
+            notes["sum"] += step
+            job.log(step, rank=job.rank)
+            time.sleep(0.05)
+            job.checkpoint(step)
+            if start:
+                return notes["sum"], step
+
+    Path("hold").touch()
+    run = dl.launch(loop, nnodes=2, slurm={})
+    wait_until(lambda: read_status(run.path).step > 5)
+    ask("scontrol", "requeue", job_of(run))
+    start_again_now(run)
+    total, step = run.wait(timeout=200).result
+    assert total == sum(range(step + 1)) and run.history()["train/rank"].tolist() == [0.5] * (step + 1)
 
 
 @pytest.mark.slow
