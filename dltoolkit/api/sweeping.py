@@ -211,6 +211,8 @@ def sweep(
         _check_extension(folder, record, recipe, fixed, prepared)
         entries = [{"name": name, "values": values} for name, values in zip(prepared, shown, strict=True)]
         entries += [entry for entry in record["runs"] if entry["name"] not in prepared]
+        if record["runs"]:  # an earlier release's record need not gain the options that were added since
+            fixed = {name: fixed.get(name, value) for name, value in record["options"].items()}
         settings = {"options": fixed, "nproc": nproc, "devices": where.devices, "max_jobs": max_jobs}
         if where.slurm is not None:
             settings["slurm"] = where.slurm
