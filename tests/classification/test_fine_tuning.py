@@ -151,6 +151,7 @@ def test_a_file_that_does_not_fit_or_holds_code_is_refused_at_launch(content, me
     assert [path.name for path in Path().iterdir()] == ["file.pt"]
 
 
+@pytest.mark.slow
 def test_a_url_is_downloaded_once(tmp_path):
     asked = []
 

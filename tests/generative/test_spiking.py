@@ -123,6 +123,7 @@ def test_the_losses_and_the_work_are_logged(spiking_run):
     assert cost.loc["(total)", "additions"] == pytest.approx(5 * last["val/additions"], rel=0.3)
 
 
+@pytest.mark.slow
 def test_sampling_is_shared_with_diffusion(spiking_run, tmp_path):
     trained = dl.load(spiking_run, device="cpu")
     where = "--nproc", 2, "--batch-size", 1, "--device", "cpu"

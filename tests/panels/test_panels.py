@@ -211,6 +211,7 @@ def test_a_confusion_cell_opens_the_images_that_it_counts(tmp_path, multi_label)
         report.plot_confusion_cell("w", "y")
 
 
+@pytest.mark.slow
 def test_no_row_is_cut_from_a_report_or_a_comparison():
     run = dl.fit(dl.Classify(data=(torch.rand(700, 1, 8, 8), torch.arange(700) % 70), steps=1))
     page = dl.save_html(run).read_text()

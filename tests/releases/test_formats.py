@@ -56,6 +56,7 @@ def test_format_1_samples_are_drawn_again_and_their_folder_goes_on(pipeline):
 
 
 @pytest.mark.parametrize("recipe", ["exit-heads", "spiking"])
+@pytest.mark.slow
 def test_a_format_1_research_run_gives_the_loss_that_it_logged_and_goes_on(recipe):
     run = dl.Run(shutil.copytree(FIXTURES / "format-1-research" / recipe, recipe))
     logged = run.history()["val/loss"].iloc[-1]

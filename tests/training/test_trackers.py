@@ -43,6 +43,7 @@ def wandb_records(path):
             pending = b""
 
 
+@pytest.mark.slow
 def test_both_trackers_mirror_rank_0_across_a_resume_and_get_no_own_images():
     options = {
         "trackers": "tensorboard,wandb",

@@ -98,6 +98,7 @@ def kernel(tmp_path, monkeypatch):
     started.manager.shutdown_kernel(now=True)
 
 
+@pytest.mark.slow
 def test_cell_code_reaches_two_ranks_and_its_run_stands_alone(kernel, tmp_path):
     launch = "print(dl.launch(recipe(workers=1), nproc=2, devices='cpu', out='run').wait().status)"
     assert kernel.run(launch).endswith("finished\n")
