@@ -152,15 +152,17 @@ class RunBrowser(Panel):
             self._show_hint()
 
     def _refresh(self) -> bool:
+        # Before the survey, which may miss both names of a run that is renamed while it goes on.
+        gone = [run for run in self.selected if not (run.path / CONFIG).exists()]
         listed, damaged = survey(self._root, self._listed) if self._root.is_dir() else ([], [])
         if len(damaged) > 3:
             damaged = [*damaged[:3], f"And {len(damaged) - 3} more."]
         self._damaged.value = "".join(map(error_html, damaged))
         self._refreshes += 1
-        if self._refreshes == 2 or list(map(id, listed)) != list(map(id, self._listed)):
+        if gone or self._refreshes == 2 or list(map(id, listed)) != list(map(id, self._listed)):
             self._listed = listed
             self._fill_table()
-            self._follow_selected()
+            self._follow_selected(gone)
         set_shown(self._table.widget, listed)
         self._show_hint()
         return any(entry.status.is_live for entry in listed)
@@ -188,10 +190,10 @@ class RunBrowser(Panel):
             rows.append(Row(row.id, row.cells | {f"option/{name}": _option_cell(values.get(name)) for name in options}))
         self._table.show(_columns(self._listed, rows, options), rows)
 
-    def _follow_selected(self) -> None:
+    def _follow_selected(self, gone: list[Run]) -> None:
         found = []
         for run, known_by in self._selected:
-            if (run.path / CONFIG).exists():
+            if run not in gone:
                 found.append(run)
             elif renamed := find_renamed(known_by, self._rows):
                 found.append(Run(renamed))

@@ -9,6 +9,7 @@ from helpers import FIXTURES
 from pressing import press
 
 import dltoolkit as dl
+from dltoolkit.panels import browser as browser_module
 from dltoolkit.panels.leaderboard import SweepPanel
 from dltoolkit.runs.status import Status
 from dltoolkit.runs.sweep import leaderboard
@@ -88,3 +89,23 @@ def test_a_grid_s_none_and_whole_numbers_show_as_they_were_given():
     entries = [{"name": str(size), "values": {"micro_batch_size": size}} for size in (None, 16)]
     board = leaderboard(Path(), entries, {entry["name"]: Status(state="stopped") for entry in entries})
     assert option_axis(board["micro_batch_size"]).labels == ["16", "None"]
+
+
+def test_a_ticked_run_that_is_renamed_during_a_survey_stays_ticked(digits_run, monkeypatch):
+    for name in ("a", "b"):
+        shutil.copytree(digits_run.path, f"runs/{name}")
+    panel = dl.RunBrowser()
+    survey = browser_module.survey
+
+    def overtaken(root, earlier):
+        monkeypatch.setattr(browser_module, "survey", survey)
+        listed, damaged = survey(root, earlier)
+        (root / "a").rename(root / "renamed")
+        return [each for each in listed if each.run.path.name != "a"], damaged
+
+    panel.select("runs/a", "runs/b")
+    monkeypatch.setattr(browser_module, "survey", overtaken)
+    panel.refresh()
+    panel.refresh()
+    assert [run.path.name for run in panel.selected] == ["renamed", "b"]
+    panel.close()
