@@ -22,6 +22,9 @@ lab: $(READY)  ## Open the quickstart in JupyterLab
 # Notebooks fill the cache as any user's code does, so they get one that is thrown away.
 OWN_CACHE := cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && DLTOOLKIT_CACHE="$$cache"
 
+# These compare bits, and start more processes than a machine has GPUs. `gpu-check` tests those.
+test test-slow test-oldest test-colab: export CUDA_VISIBLE_DEVICES =
+
 test: $(READY)  ## Run the notebooks and the quicker tests
 	$(OWN_CACHE) OMP_NUM_THREADS=1 "$(BIN)/nbdev-test" --n-workers $(WORKERS)
 	"$(BIN)/pytest" -n $(WORKERS) -m "not slow"

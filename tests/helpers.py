@@ -88,7 +88,7 @@ def everything(run):
     }
 
 
-def stopped_at(step, recipe, out, monkeypatch):
+def stopped_at(step, recipe, out, monkeypatch, devices="cpu"):
     """Fit `recipe`, and interrupt it as Ctrl-C would."""
 
     def logged(observer, row):
@@ -97,7 +97,7 @@ def stopped_at(step, recipe, out, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(BarObserver, "logged", logged)
-        dl.fit(recipe, out=out, devices="cpu")
+        dl.fit(recipe, out=out, devices=devices)
     return dl.Run(out)
 
 

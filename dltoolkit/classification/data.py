@@ -34,7 +34,9 @@ from dltoolkit.utils.messages import say
 
 # %% ../../nbs/api/classification/05_data.ipynb #3db28345
 def _check_collated(recipe: Classify, splits: Splits) -> None:
-    if recipe.collate_fn and not all("option" in samples.source for samples in splits.samples.values()):
+    if getattr(recipe, "collate_fn", None) and not all(
+        "option" in samples.source for samples in splits.samples.values()
+    ):
         raise InputError("collate_fn is for the items of a Dataset. Images from files are brought to one size for you.")
 
 

@@ -105,6 +105,7 @@ class Classification(TunedTask):
             raise ValueError(
                 f"The model should give [{len(targets)}, {len(self.classes)}] scores, one for each class, not {gave}."
             )
+        scores = scores.float()  # a GPU's autocast leaves cross-entropy in half precision
         losses, weights = self._weighted_losses(scores, targets, batch)
         if mixed:
             others = mixed[0]

@@ -54,7 +54,7 @@ def as_denoiser(
         signal = (1 + sigma**2) ** -0.5
         x_t = signal * x
         time = schedule.step_at(sigma) if conditioning == "step" else signal
-        output = prediction(network(x_t, x.new_full(x.shape[:1], time)), x_t)
+        output = prediction(network(x_t, x.new_full(x.shape[:1], time)), x_t).to(x.dtype)
         return _ESTIMATES[objective](x_t, output, signal, sigma * signal)
 
     return denoiser
@@ -81,7 +81,7 @@ def classifier_guided(
         with torch.inference_mode(False), torch.enable_grad():
             free = x.clone().detach().requires_grad_()
             sigma = float(sigma)
-            wanted = classifier(free, sigma).log_softmax(1).gather(1, labels.clone()[:, None])
+            wanted = classifier(free, sigma).to(x.dtype).log_softmax(1).gather(1, labels.clone()[:, None])
             (gradient,) = torch.autograd.grad(wanted.sum(), free)
         return denoiser(x, sigma) + scale * sigma**2 * gradient
 

@@ -9,6 +9,7 @@ __all__ = []
 import inspect
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from dltoolkit.diffusion.schedules import NoiseSchedule, noise_levels, noise_sch
 from dltoolkit.errors import InputError
 from dltoolkit.generative.options import SamplingOptions
 from dltoolkit.options.declarations import imported
+from dltoolkit.utils.distributed import tf32
 from dltoolkit.utils.rng import derive_seed, fork_rng, normal, split_mix
 
 _SAMPLERS: dict[str, Callable[..., Tensor]] = {"ddpm": ddpm, "ddim": ddim, "heun": heun, "dpmpp-2m": dpmpp_2m}
@@ -82,6 +84,7 @@ def draw(
     All noise is drawn in `shape`, and `lift` makes a state of it.
     """
     sampler, takes = sampler_for(options)
+    precision = options.sampling_precision
     counter = itertools.count()
     sigmas = levels.tolist()
     shown = [sigmas[(len(sigmas) - 1) * frame // frames] for frame in range(frames)]
@@ -91,14 +94,15 @@ def draw(
         called()
         if (sigma := float(sigma)) in shown:
             states[sigma] = x / (1 + sigma**2) ** 0.5
-        return denoiser(x, sigma)
+        with torch.autocast(x.device.type, torch.bfloat16) if precision == "bf16" else nullcontext():
+            return denoiser(x, sigma)
 
     def noise(like: Tensor) -> Tensor:
         drawn = normal(seeds, shape if like.shape == start.shape else like.shape[1:], f"step {next(counter)}")
         return lift(drawn) if like.shape == start.shape else drawn
 
     offers = {"noise": noise, "eta": options.eta}
-    with torch.no_grad(), fork_rng(int(seeds[0]), seeds.device):
+    with torch.no_grad(), tf32(precision != "fp32"), fork_rng(int(seeds[0]), seeds.device):
         start = lift(normal(seeds, shape, "start")) * (1 + sigmas[0] ** 2) ** 0.5
         end = sampler(watched, start, sigmas, **{name: offers[name] for name in takes})
     if getattr(end, "shape", None) != start.shape:

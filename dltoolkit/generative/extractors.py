@@ -26,6 +26,7 @@ from dltoolkit.generative.options import ExtractorOptions
 from dltoolkit.models.factory import model_card
 from dltoolkit.runs.folder import CONFIG, earlier_run
 from dltoolkit.training.warm_start import is_url, starting_file, starting_weights, weights_digest
+from dltoolkit.utils.distributed import tf32
 from dltoolkit.utils.files import full_path
 from dltoolkit.utils.rng import fork_rng
 
@@ -60,6 +61,7 @@ def clean_resize(images: Sequence[Tensor], side: int, device: torch.device) -> T
 
 def _in_batches(function: Callable[[Sequence[Tensor]], Tensor]) -> Callable[[Sequence[Tensor]], Tensor]:
     @torch.no_grad()
+    @tf32(False)
     def features(images: Sequence[Tensor]) -> Tensor:
         return torch.cat([function(images[start : start + 32]) for start in range(0, len(images), 32)])
 

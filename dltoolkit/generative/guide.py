@@ -65,7 +65,7 @@ class GuideTask(Task):
         return self._logits(noised.state, noised.time)
 
     def _logits(self, states: Tensor, time: Tensor) -> Tensor:
-        return self.model(states, time * self.noised)[0]
+        return self.model(states, time * self.noised)[0].float()
 
     def meters(self, training: bool) -> dict[str, tuple[Meter, *tuple[str, ...]]]:
         by_step = {} if training else {name: (TopKMeter(1), name, "target") for name in self._steps}

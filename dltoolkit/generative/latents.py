@@ -35,7 +35,7 @@ from dltoolkit.recipes.recipe import Plan, with_defaults
 from dltoolkit.runs.folder import MANIFEST, chosen_checkpoint, earlier_run, kept_copy, read_config
 from dltoolkit.training.checkpoints import read_checkpoint
 from dltoolkit.training.warm_start import weights_digest
-from dltoolkit.utils.distributed import gather, rank, world_size
+from dltoolkit.utils.distributed import gather, rank, tf32, world_size
 from dltoolkit.utils.files import atomic_write, cache_file, full_path, mark_used
 from dltoolkit.utils.rng import fork_rng, normal
 
@@ -59,6 +59,7 @@ class Latents:
         return [self._network.latent_channels, image_size // self.factor, image_size // self.factor]
 
     @torch.no_grad()
+    @tf32(False)
     def posteriors(self, images: Tensor) -> Tensor:
         """[N, 2, C, H, W], of images from -1 to 1."""
         network = self._on(images.device)
@@ -66,6 +67,7 @@ class Latents:
         return network.scale * torch.cat([torch.stack([mean, (logs / 2).exp()], dim=1) for mean, logs in parts])
 
     @torch.no_grad()
+    @tf32(False)
     def decode(self, states: Tensor) -> Tensor:
         """Images, from about -1 to 1."""
         network = self._on(states.device)

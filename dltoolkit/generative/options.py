@@ -109,6 +109,9 @@ class SamplingOptions(Options):
         None, description="Whether to keep each estimate within the pixels' range; by default yes."
     )
     sigma_max: float = Field(160, gt=0, description="The highest noise level to start from.")
+    sampling_precision: Literal["fp32", "tf32", "bf16"] = Field(
+        "fp32", description="fp32; or tf32 or bf16, which are quicker on a GPU, and draw slightly different images."
+    )
     sampling_schedule: _Schedule | None = Field(None, description="A schedule to sample with, if not training's.")
     sampling_timesteps: Count | None = Field(None, ge=2, le=100_000, description="Its steps; by default training's.")
     sampling_beta_start: float = Field(1e-4, gt=0, lt=1, description="Its first beta.")

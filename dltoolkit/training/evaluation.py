@@ -22,7 +22,7 @@ from dltoolkit.errors import InputError
 from dltoolkit.metrics.meters import AverageMeter, Meter, WholeSetMeter
 from dltoolkit.options.training import TrainingOptions
 from dltoolkit.training.task import Result, Task, as_result
-from dltoolkit.utils.distributed import broadcast_, gather, rank, world_size
+from dltoolkit.utils.distributed import broadcast_, gather, rank, tf32, world_size
 from dltoolkit.utils.rng import fork_rng
 
 MOST_KEPT = 2**29  # bytes of one output, over all the samples of an evaluation
@@ -96,10 +96,10 @@ class MeterCollection:
 # %% ../../nbs/api/training/04_evaluation.ipynb #eca53e31
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Run the block with `module` in evaluation mode, and no gradients."""
+    """Run the block with `module` in evaluation mode, with no gradients, and in all of float32."""
     modes = [(part, part.training) for part in module.modules()]
     try:
-        with torch.no_grad():
+        with torch.no_grad(), tf32(False):
             module.eval()
             yield
     finally:

@@ -93,7 +93,7 @@ class Updater:
         self._scaler = torch.amp.GradScaler(self._device.type, enabled=options.precision == "fp16")
         self._processes = world_size()
         self._is_second_order = getattr(optimizer, "is_second_order", False)
-        self._uses_tf32 = options.precision == "tf32" and self._device.type == "cuda"
+        self._sets_tf32 = options.precision in ("fp32", "tf32") and self._device.type == "cuda"
         _flatten_for(optimizer, self._parameters)
         if self._scaler.is_enabled():
             _zero_momentum(optimizer)
@@ -104,8 +104,7 @@ class Updater:
 
     def step(self, batch: Batch, seed: int, wants_norm: bool = False) -> Step:
         """Take one step on `batch`. Micro-batch k draws its dropout from `seed + k`."""
-        with tf32() if self._uses_tf32 else nullcontext():
-            done = self._find_gradients(batch, seed, wants_norm)
+        done = self._find_gradients(batch, seed, wants_norm)
         with self.schedule.applied() as done.rate:
             if isinstance(self.optimizer, torch.optim.LBFGS):
                 self.optimizer.step(lambda: _sum_over_processes(self._find_gradients(batch, seed).loss) / world_size())
@@ -126,7 +125,10 @@ class Updater:
         results = list[Result]()
         for number, part in enumerate(parts):
             seed_globals(seed + number, self._device)
-            with self._module.no_sync() if self._processes > 1 and number < len(parts) - 1 else nullcontext():
+            with (
+                tf32(self._options.precision == "tf32") if self._sets_tf32 else nullcontext(),
+                self._module.no_sync() if self._processes > 1 and number < len(parts) - 1 else nullcontext(),
+            ):
                 loss = self._module(part, results)
                 self._scaler.scale(loss).backward(inputs=self._inputs, create_graph=self._is_second_order)
             losses.append(loss.detach())

@@ -84,11 +84,19 @@ def deterministic(enabled: bool) -> Iterator[None]:
 
 # %% ../../nbs/api/utils/04_distributed.ipynb #dd9ff1f0
 @contextmanager
-def tf32() -> Iterator[None]:
-    """Run the block with a GPU's matrix products in TensorFloat-32."""
-    was_on = torch.backends.cuda.matmul.fp32_precision == "tf32"  # reading the older switch can raise
-    torch.backends.cuda.matmul.allow_tf32 = True  # setting it sets both, and torch.compile reads it
+def tf32(enabled: bool = True) -> Iterator[None]:
+    """Run the block with a GPU's convolutions and matrix products in TensorFloat-32, or in all of float32."""
+    backends = torch.backends
+    # Only these newer switches can always be read. torch.compile reads the older ones, which set these too.
+    switches = [backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn]  # type: ignore[attr-defined]
+    on_gpu, on_cpu, in_convolutions, _ = before = [switch.fp32_precision for switch in switches]
+    torch.set_float32_matmul_precision("high" if enabled else "highest")
+    backends.cudnn.allow_tf32 = enabled
     try:
         yield
     finally:
-        torch.backends.cuda.matmul.allow_tf32 = was_on
+        lowered = "medium" if on_cpu == "bf16" else "high"
+        torch.set_float32_matmul_precision(lowered if on_gpu == "tf32" else "highest")
+        backends.cudnn.allow_tf32 = in_convolutions == "tf32"
+        for switch, precision in zip(switches, before, strict=True):
+            switch.fp32_precision = precision

@@ -1,144 +1,18 @@
 """Every recipe on the pretend device, for test_pretend.py. Writes each case's problem, or null, to found.json."""
 
-import functools
 import json
 import traceback
-from contextlib import ExitStack
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
-from helpers import TINY_UNET, everything, make_images, same_weights, stopped_at
-from tasks import Plain, points
+from lives import LIVES, Accelerator
 
-import dltoolkit as dl
 from benchmarks import operations
-from dltoolkit.training.trainer import Trainer
-from dltoolkit.training.window import LogWindow
 from tools.pretend_device import DEVICE, counting, pretending
 
-SHORT = {"steps": 6, "log_every": 6, "eval_every": 6, "max_val_steps": 1}
-PIXELS = torch.randint(256, (3, 1, 8, 8), dtype=torch.uint8)
 
-
-def fit_without_waits(recipe, out):
-    """Fit, and check that the host never waits from the third step until the losses are read."""
-    step, check_losses = Trainer._step, LogWindow.check_losses
-    with counting() as tally, ExitStack() as patches:
-        windows = []
-
-        def stepping(trainer, *arguments):
-            assert next(trainer.task.parameters()).device == DEVICE
-            if trainer.progress.step == 2:
-                tally.waits.clear()
-            step(trainer, *arguments)
-
-        def checking(window):
-            windows.append(list(tally.waits))
-            check_losses(window)
-
-        patches.enter_context(mock.patch.object(Trainer, "_step", stepping))
-        patches.enter_context(mock.patch.object(LogWindow, "check_losses", checking))
-        run = dl.fit(recipe, out=out)
-    assert windows == [[]], f"waits: {sorted(set(windows[0]))}"
-    return run
-
-
-def whole_life(name, recipe):
-    """Train, stop and resume, load and evaluate."""
-    run = fit_without_waits(recipe, name)
-    with pytest.MonkeyPatch.context() as patch:
-        cut = recipe.replace(log_every=1)
-        assert stopped_at(1, cut, f"{name}-cut", patch).status == "stopped"
-    assert same_weights(everything(dl.fit(cut, out=f"{name}-cut", if_exists="resume")), everything(run))
-    trained = dl.load(run)
-    assert trained.device == DEVICE and trained.evaluate()["loss"] < float("inf")
-    return trained
-
-
-def classify():
-    options = {"augment": "small", "flip": True, "cutmix": 1, "ema": 0.9, "max_grad_norm": 1, "micro_batch_size": 40}
-    trained = whole_life("classify", dl.Classify(data="digits", class_weights="balanced", **options, **SHORT))
-    assert len(trained.predict(PIXELS)) == len(trained.features(PIXELS)) == 3
-    assert trained.report().scores["n"] and trained.export("model.safetensors").exists()
-
-
-def photos():
-    data = make_images(Path("photos"), {"a": 12, "b": 12}, size=(90, 70))
-    for augment in ("imagenet", "xray"):
-        recipe = dl.Classify(data=data, image_size=16, augment=augment, mixup=0.2, batch_size=4, **SHORT)
-        assert len(whole_life(augment, recipe).predict(data)) == 24
-    fit_without_waits(recipe.replace(augment="crop", transform=identity), "streamed")
-
-
-def identity(image):
-    return image
-
-
-def multi_label():
-    data = torch.randint(256, (60, 1, 8, 8), dtype=torch.uint8), torch.randint(2, (60, 3))
-    trained = whole_life("labels", dl.Classify(data=data, pos_weights="balanced", batch_size=8, **SHORT))
-    assert len(trained.predict(PIXELS)) == 3 and trained.report().scores["n"]
-
-
-def partial_loss():
-    loss = functools.partial(torch.nn.functional.cross_entropy, weight=torch.arange(1.0, 11), reduction="none")
-    whole_life("partial", dl.Classify(data="digits", loss=loss, **SHORT))
-
-
-def exit_heads():
-    shape = {"patch_size": 4, "embed_dim": 16, "depth": 2, "num_heads": 1}
-    vit = dl.Classify(data="digits", model="vit_tiny_patch16_224", model_args=shape, image_size=8, pretrained=False)
-    trained = whole_life("exits", dl.ExitHeads(backbone=fit_without_waits(vit.replace(**SHORT), "vit"), **SHORT))
-    assert len(trained.predict(PIXELS, confidence=0.1)) == len(trained.predict(PIXELS, exit="ensemble")) == 3
-
-
-def diffusion():
-    scored = {"score_samples": 8, "extractor": "classify"} if Path("classify").exists() else {}
-    recipe = dl.Diffusion(data="digits", conditional=True, flip=True, **TINY_UNET | {"preview_samples": 2}, **SHORT)
-    trained = whole_life("diffusion", recipe.replace(**scored))
-    for sampler in ("ddpm", "ddim", "heun", "dpmpp_2m"):
-        assert trained.sample(2, sampler=sampler, guidance=2).shape == (2, 1, 8, 8)
-
-
-def latent_and_guide():
-    coder = whole_life("coder", dl.Autoencoder(data="digits", width=8, batch_size=16, **SHORT))
-    assert coder.decode(coder.encode(PIXELS)).shape == PIXELS.shape
-    latent = whole_life("latent", dl.Diffusion(data="digits", autoencoder=coder.run, flip=True, **TINY_UNET, **SHORT))
-    guide = whole_life("guide", dl.Guide(diffusion=latent.run, batch_size=16, **SHORT))
-    assert latent.sample(2, guide=guide.run).shape == (2, 1, 8, 8)
-
-
-def spiking():
-    trained = whole_life("spiking", dl.SpikingDiffusion(data="digits", conditional=True, **TINY_UNET, **SHORT))
-    assert trained.sample(2).shape == (2, 1, 8, 8)
-
-
-def custom():
-    whole_life("custom", dl.Custom(task=Plain, data=points(40), val_data=points(8), batch_size=4, **SHORT))
-
-
-def own_loop():
-    def loop():
-        job = dl.current_job()
-        model, meter = torch.nn.Linear(2, 1).to(job.device), dl.metrics.AverageMeter()
-        with counting() as tally:
-            for step in range(5):
-                losses = model(torch.ones(3, 2, device=job.device))[:, 0] * 0 + step
-                meter.update(losses)
-                job.log(step, loss=losses.mean(), each=losses, meter=meter, image=losses.view(1, 1, 3))
-                if step == 0:  # which was a tick
-                    tally.waits.clear()
-        return job.device.type, len(tally.waits)
-
-    with mock.patch("dltoolkit.loops.launched._TICK_SECONDS", 1000):
-        run = dl.fit(loop, out="loop")
-    assert run.result == (DEVICE.type, 0) and len(list(run.path.glob("samples/*"))) == 5
-    assert run.history().iloc[-1][["train/loss", "train/each", "train/meter"]].tolist() == [4, 4, 2]
-
-
-def planted_mistakes():
+def planted_mistakes(on):
     there = torch.ones(3, device=DEVICE)
     with pytest.raises(RuntimeError, match="same device"):
         there + torch.ones(3)
@@ -149,15 +23,12 @@ def planted_mistakes():
     assert len(tally.waits) == 4
 
 
-CASES = [planted_mistakes, classify, photos, multi_label, partial_loss, exit_heads]
-CASES += [diffusion, latent_and_guide, spiking, custom, own_loop]
-
 if __name__ == "__main__":
     found = {}
-    for case in CASES:
+    for case in [planted_mistakes, *LIVES]:
         try:
             with pretending():
-                found[case.__name__] = case()
+                found[case.__name__] = case(Accelerator(DEVICE, counting))
         except Exception:
             found[case.__name__] = traceback.format_exc()
     recipes = operations.recipes()

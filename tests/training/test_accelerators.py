@@ -12,7 +12,7 @@ import psutil
 import pytest
 import timm
 import torch
-from helpers import everything, job_processes, same_weights, wait_until, weights
+from helpers import TINY_UNET, everything, job_processes, same_weights, wait_until, weights
 from tasks import Jittered, Plain, batches, points
 from torch import nn
 
@@ -73,6 +73,28 @@ def test_tf32_is_put_back_whichever_switch_the_user_has_set():
             assert torch.backends.cuda.matmul.fp32_precision == before
         finally:
             torch.backends.cuda.matmul.allow_tf32 = False
+
+
+@pytest.mark.parametrize("before", ["medium", "high", "highest"])
+def test_the_user_s_matmul_precision_is_set_aside_and_put_back(before):
+    torch.set_float32_matmul_precision(before)
+    try:
+        with tf32(False):
+            assert torch.get_float32_matmul_precision() == "highest"
+        assert torch.get_float32_matmul_precision() == before
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_evaluation_and_sampling_turn_tf32_off_for_convolutions_and_back_on():
+    seen = set()
+    trained = dl.load(dl.fit(dl.Diffusion(data="digits", steps=2, **TINY_UNET)))
+    trained.model.register_forward_hook(lambda *_: seen.add(torch.backends.cudnn.allow_tf32))
+    trained.evaluate()
+    exact = trained.sample(2)
+    assert seen == {False} and torch.backends.cudnn.allow_tf32
+    rounded = trained.sample(2, sampling_precision="bf16")
+    assert seen == {False, True} and (rounded.int() - exact.int()).abs().max() <= 2
 
 
 def test_pixels_are_staged_for_a_gpu_as_they_lie():

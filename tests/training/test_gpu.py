@@ -1,16 +1,33 @@
 """The GPU path. The slow tests also run it on the CPU, so that a machine with no GPU keeps these tests working."""
 
 import gc
+import math
+import os
+import subprocess
+import sys
+import traceback
+import warnings
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import TINY_UNET, make_images, same_weights, weights
+from helpers import make_images, same_weights, wait_until, weights
+from lives import LIVES, Accelerator
 from tasks import Plain, points
 
 import dltoolkit as dl
 from dltoolkit.data import Batches
+from dltoolkit.models.unet import zeroed
+from dltoolkit.runs.status import read_status
 
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
+
+
+def on_gpu(test):
+    for mark in ON_GPU:
+        test = mark(test)
+    return test
 
 
 @pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=ON_GPU)])
@@ -39,8 +56,7 @@ def test_a_deterministic_resume_is_exact(device):
     assert same_weights(weights(resumed.resume(steps=30, devices=device).wait()), weights(whole))
 
 
-@pytest.mark.gpu
-@ON_GPU[1]
+@on_gpu
 def test_a_loop_gets_its_gpu_as_local_rank_and_resumes_its_generator():
     def loop():
         job = dl.current_job()
@@ -71,21 +87,99 @@ def test_batches_are_those_of_the_cpu(device, kept, tmp_path):
         assert (there[0].cpu() - here[0]).abs().max() < 1.1 / 255 / 0.25
 
 
-def test_each_recipe_trains_and_is_loaded(device):
-    def fit(kind, **options):
-        run = dl.fit(kind(**{"data": "digits", "steps": 4, "max_val_steps": 1} | options), devices=device)
-        assert torch.tensor(dl.load(run, device=device).evaluate()["loss"]).isfinite()
-        return run
+@contextmanager
+def counting_waits():
+    """CUDA's own account of where the host waits, as file and line."""
+    tally = SimpleNamespace(waits=[])
 
-    shape = {"patch_size": 4, "embed_dim": 16, "depth": 2, "num_heads": 1}
-    vit = fit(dl.Classify, model="vit_tiny_patch16_224", model_args=shape, image_size=8, pretrained=False)
-    fit(dl.ExitHeads, backbone=vit)
-    coder = fit(dl.Autoencoder, width=8)
-    latent = fit(dl.Diffusion, autoencoder=coder, **TINY_UNET)
-    guide = fit(dl.Guide, diffusion=latent)
-    assert dl.load(latent, device=device).sample(2, guide=guide).shape == (2, 1, 8, 8)
-    for kind in (dl.Diffusion, dl.SpikingDiffusion):
-        assert dl.load(fit(kind, conditional=True, **TINY_UNET), device=device).sample(2).shape == (2, 1, 8, 8)
+    def note(message, category, filename, lineno, *rest):
+        if "synchronizing CUDA operation" in str(message):
+            ours = [frame for frame in traceback.extract_stack() if "/dltoolkit/" in frame.filename]
+            tally.waits.append(ours[-1].line if ours else "")
+
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = note
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield tally
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+@on_gpu
+def test_a_planted_wait_is_counted():
+    there = torch.ones(3, device="cuda")
+    with counting_waits() as tally:
+        (there * 2).sum().item()
+    assert len(tally.waits) == 1
+
+
+@on_gpu
+@pytest.mark.parametrize("life", LIVES)
+def test_a_recipe_trains_with_no_wait_resumes_exactly_and_is_used(life):
+    life(Accelerator(torch.device("cuda", 0), counting_waits))
+
+
+@on_gpu
+def test_a_run_moves_between_the_gpu_and_the_cpu():
+    recipe = dl.Classify(data="digits", steps=60, precision="fp32", ema=0.9)
+    run = dl.fit(recipe, devices="cuda")
+    there, here = (dl.load(run, device=device).evaluate() for device in ("cuda", "cpu"))
+    assert there["accuracy"] == here["accuracy"] and there["loss"] == pytest.approx(here["loss"], rel=1e-5)
+    for steps, devices in [(65, "cpu"), (70, "cuda")]:
+        assert run.resume(steps=steps, devices=devices).wait().history()["step"].iloc[-1] == steps
+
+
+@on_gpu
+@pytest.mark.parametrize("sampler", ["ddpm", "dpmpp_2m"])
+def test_an_image_is_the_same_on_either_device_and_in_any_batch(sampler):
+    run = dl.fit(dl.Diffusion(data="digits", conditional=True, steps=100, preview_samples=0), devices="cuda")
+    draw = {"sampler": sampler, "sampling_steps": 20}
+    here = dl.load(run, device="cpu").sample(16, **draw).int()
+    for batch_size in (16, 3):
+        there = dl.load(run, device="cuda").sample(16, batch_size=batch_size, **draw).int()
+        assert (there - here).abs().max() <= 1
+    for precision in ("tf32", "bf16"):
+        there = dl.load(run, device="cuda").sample(16, sampling_precision=precision, **draw).int()
+        assert 0 < (there - here).abs().float().mean() < 3
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_loss_is_not_rounded_to_half_precision(device, precision):
+    def blank(num_classes):
+        return torch.nn.Sequential(torch.nn.Flatten(), zeroed(torch.nn.Linear(64, num_classes)))
+
+    scores = dl.check(dl.Classify(data="digits", model=blank, precision=precision), device=device)
+    assert scores["train/loss"] == pytest.approx(math.log(10))
+
+
+@on_gpu
+def test_a_second_job_waits_for_the_gpu():
+    recipe = dl.Classify(data="digits", steps=10**6, log_every=10)
+    first = dl.launch(recipe, devices=[0])
+    wait_until(lambda: read_status(first.path).gpus)
+    second = dl.launch(recipe.replace(steps=3), devices=[0])
+    wait_until(lambda: second.status == "queued")
+    assert first.stop().status == "stopped" and second.wait().status == "finished"
+
+
+@on_gpu
+def test_two_processes_over_nccl_train_as_one_does():
+    """On one GPU too: NCCL lets two processes share it if it takes them for two machines."""
+    options = {"data": "digits", "steps": 10, "optimizer": "sgd", "precision": "fp32", "sync_batchnorm": True}
+    code = f"import dltoolkit as dl; dl.fit(dl.Classify(**{options}), out='two')"
+    ranks = []
+    for rank in map(str, range(2)):
+        place = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": rank, "SLURM_LOCALID": rank, "NCCL_HOSTID": rank}
+        network = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+        ranks.append(subprocess.Popen([sys.executable, "-c", code], env=os.environ | place | network))
+    try:
+        alone = dl.fit(dl.Classify(**options))
+        assert [rank.wait(100) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    torch.testing.assert_close(weights("two"), weights(alone), atol=1e-4, rtol=1e-3)
 
 
 def test_an_open_precision_is_picked_and_fit_gives_its_memory_back(device):

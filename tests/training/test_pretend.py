@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from helpers import PROJECT
+from lives import LIVES
 
 pytestmark = pytest.mark.slow
 
@@ -25,21 +26,7 @@ def test_the_device_finds_planted_mistakes(found):
     assert found["planted_mistakes"] is None
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        "classify",
-        "photos",
-        "multi_label",
-        "partial_loss",
-        "exit_heads",
-        "diffusion",
-        "latent_and_guide",
-        "spiking",
-        "custom",
-        "own_loop",
-    ],
-)
+@pytest.mark.parametrize("case", [life.__name__ for life in LIVES])
 def test_a_recipe_trains_resumes_and_is_used_with_no_misplaced_tensor_or_wait(found, case):
     assert found[case] is None, found[case]
 

@@ -124,7 +124,7 @@ class ExitHeadsTask(Task):
         return self._is_fitted(progress) and epoch % len(self.model.heads) == exit - 1
 
     def _loss_at(self, exit: int | None, batch: Batch) -> Tensor:
-        return functional.cross_entropy(self.model(batch[0], exit), batch[1], reduction="none")
+        return functional.cross_entropy(self.model(batch[0], exit).float(), batch[1], reduction="none")
 
     def _all_at_once(self, batch: Batch) -> Tensor:
         stages = itertools.islice(self.model.blocks_run(batch[0]), len(self.model.heads))
@@ -152,6 +152,6 @@ class ExitHeadsTask(Task):
 
 def _losses(scores: Tensor, targets: Tensor) -> Tensor:
     flat = functional.cross_entropy(
-        scores.flatten(0, 1), targets[:, None].expand(scores.shape[:2]).flatten(), reduction="none"
+        scores.flatten(0, 1).float(), targets[:, None].expand(scores.shape[:2]).flatten(), reduction="none"
     )
     return flat.view(scores.shape[:2])

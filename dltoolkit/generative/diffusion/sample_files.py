@@ -63,7 +63,8 @@ class SampleFiles:
         if self.trajectories and ways.exists():
             for file in filter(is_image, files_under(ways)):
                 record = record_of(file, _TRAJECTORY_KEY) or {}
-                if record.get("number") not in range(self.count) or record != self._record(record["number"]):
+                wanted = self._record(record["number"]) if record.get("number") in range(self.count) else None
+                if wanted is None or wanted | record != wanted:  # an earlier release recorded fewer options
                     raise InputError(
                         f"{file} is not one of these trajectories. Nothing was written. Choose an empty folder."
                     )

@@ -190,6 +190,8 @@ class DiffusionTask(Task):
             "spacing": options.spacing or "uniform",
         }
         about |= {"sampling_steps": len(levels_for(options, self.schedule)) - 1}
+        if options.sampling_precision != "fp32":
+            about["sampling_precision"] = options.sampling_precision
         return ImageSet(about, count, read, batch_size=self.batch_size, is_drawn=True)
 
     def measure(self, advanced: Callable[[], None]) -> dict[str, Any]:
