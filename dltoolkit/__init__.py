@@ -6,8 +6,8 @@
 __all__ = ['Autoencoder', 'Classify', 'Custom', 'Diffusion', 'ExitHeads', 'Function', 'Guide', 'InputError', 'JobError',
            'LaunchPanel', 'Objective', 'Observer', 'Plan', 'Recipe', 'Result', 'Run', 'RunBrowser', 'Script',
            'SpikingDiffusion', 'Sweep', 'Task', 'Trained', 'Trainer', 'check', 'compare', 'current_job', 'fid',
-           'find_lr', 'fit', 'inspect_data', 'launch', 'list_runs', 'load', 'parameter_table', 'prune_checkpoints',
-           'save_html', 'save_statistics', 'select', 'sweep', 'watch']
+           'find_lr', 'fit', 'inspect_data', 'interpolate', 'launch', 'list_runs', 'load', 'parameter_table',
+           'prune_checkpoints', 'save_html', 'save_statistics', 'select', 'sweep', 'watch']
 
 # %% ../nbs/api/00_index.ipynb #38ea4e91
 import importlib
@@ -22,6 +22,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from dltoolkit.api.fitting import check, fit
     from dltoolkit.api.inspecting import inspect_data, parameter_table
+    from dltoolkit.api.interpolating import interpolate
     from dltoolkit.api.launching import launch
     from dltoolkit.api.lr_finder import find_lr
     from dltoolkit.api.pruning import prune_checkpoints
@@ -79,6 +80,7 @@ _all_ = [
     "find_lr",
     "fit",
     "inspect_data",
+    "interpolate",
     "launch",
     "list_runs",
     "load",
@@ -123,6 +125,7 @@ _HOMES = {
     "find_lr": "api.lr_finder",
     "fit": "api.fitting",
     "inspect_data": "api.inspecting",
+    "interpolate": "api.interpolating",
     "launch": "api.launching",
     "list_runs": "runs.run",
     "load": "recipes.trained",

@@ -65,10 +65,12 @@ def _with_checked_start(recipe: Recipe) -> tuple[Recipe, str | None]:
 
     if is_url(recipe.init_from):
         return recipe, first_fingerprint(starting_weights(recipe.init_from)[:2])
-    path = full_path(recipe.init_from)
+    recipe = recipe._with_local_start()
+    start = str(recipe.init_from)
+    path = full_path(start)
     if (path / STATUS).exists() and read_status(path).is_live:
         raise InputError(f"init_from is {recipe.init_from}, which is still running. Wait for it first.")
-    return recipe.replace(init_from=str(path)), first_fingerprint(starting_weights(recipe.init_from)[:2])
+    return recipe.replace(init_from=str(path)), first_fingerprint(starting_weights(start)[:2])
 
 # %% ../../nbs/api/api/01_preparing.ipynb #d8fc05bc
 def _leaks_from_start(plan: Plan, code: dict[str, str]) -> list[str]:

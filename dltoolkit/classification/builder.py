@@ -16,9 +16,10 @@ from torch import nn
 from dltoolkit.classification.batches import EXTRA, classifier_batches, read_inputs, training_samples
 from dltoolkit.classification.data import checked_splits, plan_other_data, same_recipe_start, without_frames
 from dltoolkit.classification.defaults import SMALL, InputSpec, pick_augmentation, pick_model, pick_rates, pick_schedule
+from dltoolkit.classification.presets import double_rarer_findings, pick_preset
 from dltoolkit.classification.recipe import Classify, ClassifyFacts, ExitHeads
 from dltoolkit.classification.task import Classification, MultiLabelClassification
-from dltoolkit.classification.tuning import Tuning
+from dltoolkit.classification.tuning import TunedTask, Tuning
 from dltoolkit.data.inputs import Items
 from dltoolkit.data.preprocessing import Preprocessing
 from dltoolkit.data.samples import Samples, Splits, count_in_words, label_array
@@ -38,7 +39,7 @@ from dltoolkit.options.declarations import sides, size_of
 from dltoolkit.recipes.recipe import Builder, Plan, with_defaults
 from dltoolkit.recipes.resolver import Resolver, pick_for_stream
 from dltoolkit.training.monitor import monitored
-from dltoolkit.training.warm_start import WarmStart, starting_weights, warm_start
+from dltoolkit.training.warm_start import WarmStart, Weights, starting_weights, warm_start
 from dltoolkit.utils.rng import fork_rng
 
 # %% ../../nbs/api/classification/07_builder.ipynb #37b4acb7
@@ -94,9 +95,9 @@ def head_layers(model: nn.Module) -> list[str]:
     return list(dict.fromkeys(name.rpartition(".")[0] for name, each in model.named_parameters() if each in head))
 
 
-def start_task(recipe: Classify, task: Classification) -> WarmStart:
-    """Load `init_from` into a new task."""
-    weights = starting_weights(str(recipe.init_from))
+def start_task(recipe: Classify, task: TunedTask, weights: Weights | None = None) -> WarmStart:
+    """Load `init_from` into a new task, or those of its `weights`."""
+    weights = weights or starting_weights(str(recipe.init_from))
     weights = weights._replace(rest={key: value for key, value in weights.rest.items() if not key.startswith("w0.")})
     loaded = warm_start(task, weights, recipe.init_only, head_layers(task.model), recipe.replace_head)
     if loaded.new and isinstance(recipe.model, str):
@@ -106,6 +107,9 @@ def start_task(recipe: Classify, task: Classification) -> WarmStart:
     return loaded
 
 # %% ../../nbs/api/classification/07_builder.ipynb #4c7d07ef
+_FILTERS = ("equalize", "blur", "shuffle_blocks")
+
+
 def input_spec(recipe: Classify, samples: Samples) -> InputSpec:
     some = samples.spread(9)
     items = Items(read_inputs(recipe, some), some.labels, recipe.transform)
@@ -117,6 +121,9 @@ def input_spec(recipe: Classify, samples: Samples) -> InputSpec:
     asks_for_pixels = (
         recipe.flip or recipe.resize or recipe.mean or recipe.std or (recipe.center_crop and not recipe.transform)
     )
+    for name in _FILTERS:
+        if getattr(recipe, name) and not spec.is_pixels:
+            raise InputError(f"{name} works on pixels, but these inputs are tensors already. Use your transform.")
     if not spec.is_pixels and (
         asks_for_pixels
         or recipe.augment not in (None, "none")
@@ -162,6 +169,7 @@ def _inherit(resolver: Resolver[Classify], earlier: dict[str, Any], classes: lis
         names += ["model", "model_args"]
     taken = {name: options[name] for name in names if options.get(name) and not getattr(recipe, name)}
     resolver.override("as in the run that it starts from", **taken)
+    resolver.pick("as in the run that it starts from", **{name: options.get(name) or None for name in _FILTERS})
     if earlier["classes"] != classes:
         resolver.pick("the run that it starts from had other classes", replace_head=True)
     resolver.settle(pretrained=bool(recipe.pretrained))
@@ -184,6 +192,11 @@ def _preprocessing(
         "size": recipe.image_size,
         "is_whole": recipe.resize == "squeeze",
     }
+    settings |= {name: getattr(recipe, name) for name in _FILTERS}
+    if recipe.resize == "pad":
+        settings |= {"crop_mode": "border", "crop_fraction": 1.0}
+    if recipe.shuffle_blocks and any(side % recipe.shuffle_blocks for side in sides(settings["size"])):
+        raise InputError(f"shuffle_blocks={recipe.shuffle_blocks} should divide image_size={recipe.image_size}.")
     channels = len(settings["mean"])
     for name, given in (("mean", recipe.mean), ("std", recipe.std)):
         if given and len(given) > channels:
@@ -256,6 +269,8 @@ def plan_inputs(resolver: Resolver[Classify]) -> Plan[ClassifyFacts]:
     if earlier:
         _inherit(resolver, earlier, splits.classes)
 
+    if recipe.preset == "chexpert-paper":
+        double_rarer_findings(resolver.recipe, splits)
     train = splits.samples["train"]
     spec = input_spec(resolver.recipe, train)
     _check_alike(resolver.recipe, spec, splits.samples["val"])
@@ -296,6 +311,7 @@ def make_plan(recipe: Classify) -> Plan[ClassifyFacts]:
     """That plan, once it is checked that the model can be built."""
     monitored(Classification, recipe)
     resolver = Resolver(recipe)
+    pick_preset(resolver)
     plan = plan_inputs(resolver)
     plan.notes.extend(_model_notes(resolver.recipe, plan))
     return resolver.finish(plan)

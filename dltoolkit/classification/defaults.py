@@ -164,7 +164,7 @@ def pick_augmentation(resolver: Resolver[Classify], spec: InputSpec, passes: flo
     known = named_set(recipe.data)
     if known and not recipe.transform and recipe.augment != "xray":
         resolver.pick("what is known of this set", flip=known.can_flip)
-    elif recipe.augment in ("small", "imagenet"):
+    elif recipe.augment in ("small", "inception", "imagenet"):
         resolver.pick(f"part of augment={recipe.augment!r}", flip=True)
     else:
         resolver.pick("only photos are flipped", flip=is_photo)

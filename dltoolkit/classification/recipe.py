@@ -43,11 +43,18 @@ class InputOptions(Options):
     """The size, the framing and the augmentation of images."""
 
     image_size: ImageSize = Field(None, description="The pixels that the model sees: a square's side, or height,width.")
-    resize: Literal["crop", "squeeze"] | None = Field(
-        None, description="How an image gets that shape: crop its middle, or squeeze all of it."
+    resize: Literal["crop", "squeeze", "pad"] | None = Field(
+        None, description="How an image gets that shape: crop its middle, squeeze all of it, or fit it in and pad."
     )
-    augment: Literal["none", "shift", "crop", "small", "imagenet", "xray"] | None = Field(
-        None, description="none, shift or crop, or a preset: small (for small images), imagenet or xray."
+    equalize: bool = Field(False, description="Equalise each image's histogram, before it is resized.")
+    blur: bool = Field(False, description="Smooth each image with a 3 × 3 Gaussian, after it is resized.")
+    shuffle_blocks: Count | None = Field(
+        None, description="Cut every input into squares of this side, and reorder them in one fixed way."
+    )
+    augment: Literal["none", "shift", "crop", "inception", "affine", "small", "imagenet", "xray"] | None = Field(
+        None,
+        description="none, shift, crop, inception (a bolder crop) or affine; "
+        "or a preset: small (for small images), imagenet or xray.",
     )
     flip: bool | None = Field(None, description="Whether to mirror half of the training images.")
     mean: Annotated[list[Annotated[float, Field(ge=0, le=1)]] | None, BeforeValidator(_by_channel)] = Field(
@@ -91,6 +98,11 @@ class Classify(InputOptions, DataOptions, LoaderOptions, Recipe):
     _half_precisions: ClassVar[tuple[str, ...]] = ("bf16", "fp16")
     _takes_streams: ClassVar[bool] = True
 
+    preset: Literal["chexpert", "chexpert-paper", "domainnet-paper"] | None = Field(  # type: ignore[assignment]
+        None,
+        description="chexpert: its usual five labels and their policy. "
+        "chexpert-paper and domainnet-paper: the whole recipes of Neyshabur et al.",
+    )
     extra_data: Location | None = Field(
         None, description="Class folders or a label table to add to training alone, such as synthetic images."
     )
@@ -186,8 +198,8 @@ class ExitHeads(InputOptions, DataOptions, Recipe):
         None, description="The ViT: a classify run, a timm name, or a checkpoint file or URL of the given model."
     )
     data: Data = Field(None, description="Images with one class each, as for classify; by default the backbone run's.")
-    preset: Literal["token-refinement"] | None = Field(  # type: ignore[assignment]
-        None, description="token-refinement: the published schedule, optimiser and batch size."
+    preset: Literal["token-refinement-paper", "token-refinement"] | None = Field(  # type: ignore[assignment]
+        None, description="token-refinement-paper, as published; or token-refinement, without its crops."
     )
     model: NameOrCode = Field(
         None, description="The ViT's timm name, or your function that builds it; by default the run's."

@@ -91,10 +91,10 @@ def random_crop(
     return functional.grid_sample(images.float(), grid, padding_mode="border", align_corners=False)
 
 # %% ../../nbs/api/data/05_augment.ipynb #952de013
-def random_turn(images: Tensor, seeds: Tensor) -> Tensor:
-    """Images turned, scaled and moved a little, on black, as float32."""
+def random_turn(images: Tensor, seeds: Tensor, degrees: float = 10, parts: int = 10) -> Tensor:
+    """Images turned, scaled by up to one in `parts`, and moved by up to 5%, on black, as float32."""
     angle, scale, across, down = 2 * uniform(seeds, 4, "turn") - 1
-    cos, sin = ((1 + scale / 10) * wave(angle * math.radians(10)) for wave in (torch.cos, torch.sin))
+    cos, sin = ((1 + scale / parts) * wave(angle * math.radians(degrees)) for wave in (torch.cos, torch.sin))
     tall = images.shape[2] / images.shape[3]  # the grid runs from -1 to 1 along both sides
     matrices = torch.stack([cos, -sin * tall, across / 10, sin / tall, cos, down / 10], dim=1).view(-1, 2, 3)
     grid = functional.affine_grid(to_device(matrices, images.device), list(images.shape), align_corners=False)
@@ -125,7 +125,7 @@ def random_cutout(images: Tensor, seeds: Tensor, side: float = 0.25) -> Tensor:
     return images.masked_fill(square_mask(images, uniform(seeds, 2, "cutout"), side), 128)
 
 # %% ../../nbs/api/data/05_augment.ipynb #1bd5295c
-CROPPING = ("crop", "imagenet")  # these start from a squeezed image, not a framed one
+CROPPING = ("crop", "inception", "imagenet")  # these start from a squeezed image, not a framed one
 
 
 def augmented(
@@ -139,6 +139,10 @@ def augmented(
             return random_shift(images, seeds, most=max(1, min(sides(size)) // 10), flip=flip)
         case "crop":
             return random_crop(images, seeds, aspects, size, flip=flip)
+        case "inception":
+            return random_crop(images, seeds, aspects, size, 0.08, flip)
+        case "affine":
+            return random_turn(images.float() - 128, seeds, degrees=15, parts=20) + 128
         case "small":
             return random_cutout(random_shift(images, seeds, most=max(1, min(sides(size)) // 8), flip=flip), seeds)
         case "imagenet":

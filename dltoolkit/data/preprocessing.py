@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/api/data/04_preprocessing.ipynb #3ef21e74
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +16,9 @@ from torch.nn import functional
 
 from dltoolkit.data.images import centre, in_channels
 from dltoolkit.options.declarations import Size, sides
+from dltoolkit.utils.rng import split_mix
+
+_BINOMIAL_SIGMA = 0.8493  # gives the weights 1, 2, 1
 
 # %% ../../nbs/api/data/04_preprocessing.ipynb #94f3b688
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class Preprocessing:
 
     timm's other `crop_mode`s resize both sides to that ("squash"), or the longer one, and pad the rest ("border").
     With `is_whole`, all of the image is squeezed into `size` instead.
+    It may `equalize` before all that, `blur` after it, and `shuffle_blocks` of that side in the model's input.
     """
 
     size: Size
@@ -32,6 +37,9 @@ class Preprocessing:
     interpolation: str = "bilinear"
     is_whole: bool = False
     crop_mode: str = "center"
+    equalize: bool = False
+    blur: bool = False
+    shuffle_blocks: int | None = None
 
     @property
     def channels(self) -> int:
@@ -39,6 +47,17 @@ class Preprocessing:
 
     def frame(self, images: Tensor) -> Tensor:
         """uint8 [N, C, H, W] at `size`; grey if the model is."""
+        return self._filtered(self._framed, images)
+
+    def _filtered(self, view: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+        if not (self.equalize or self.blur):
+            return view(images)
+        from torchvision.transforms.v2.functional import equalize, gaussian_blur
+
+        images = view(equalize(images) if self.equalize else images)
+        return gaussian_blur(images, [3, 3], [_BINOMIAL_SIGMA]) if self.blur else images
+
+    def _framed(self, images: Tensor) -> Tensor:
         size = sides(self.size)
         if self.is_whole:
             return self._resize(images, *size)
@@ -64,10 +83,12 @@ class Preprocessing:
     def squeeze(self, images: Tensor) -> Tensor:
         """The whole of each image, squeezed to a little more than `size`, to cut random crops from."""
         height, width = sides(self.size)
-        return self._resize(images, height * 8 // 7, width * 8 // 7)
+        return self._filtered(lambda whole: self._resize(whole, height * 8 // 7, width * 8 // 7), images)
 
     def normalize(self, images: Tensor) -> Tensor:
         """Pixels from 0 to 255 as float32 model input, channels last. Grey is repeated for a colour model."""
+        if self.shuffle_blocks:
+            images = shuffled_blocks(images, self.shuffle_blocks)
         scale, shift = _scale_and_shift(tuple(self.mean), tuple(self.std), images.shape[3], images.device)
         shape = len(images), max(self.channels, images.shape[1]), *images.shape[2:]
         inputs = torch.empty(shape, dtype=torch.float32, device=images.device, memory_format=torch.channels_last)
@@ -105,3 +126,10 @@ def _scale_and_shift(
 def as_pixels(images: Tensor) -> Tensor:
     """Floats from -1 to 1 as uint8."""
     return (127.5 * (images.float() + 1)).round().clamp(0, 255).byte()
+
+# %% ../../nbs/api/data/04_preprocessing.ipynb #1b2d76ed
+def shuffled_blocks(images: Tensor, side: int) -> Tensor:
+    """[N, C, H, W] with its squares of `side` pixels in another order."""
+    blocks = images.unflatten(3, (-1, side)).unflatten(2, (-1, side)).transpose(3, 4)
+    order = split_mix(0, torch.arange(blocks.shape[2] * blocks.shape[3], device=images.device)).argsort()
+    return blocks.flatten(2, 3)[:, :, order].reshape(blocks.shape).transpose(3, 4).reshape(images.shape)

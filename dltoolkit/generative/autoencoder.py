@@ -7,6 +7,7 @@ __all__ = ['AutoencoderModel']
 
 # %% ../../nbs/api/generative/10_autoencoder.ipynb #56ef78d4
 import functools
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -26,7 +27,7 @@ from dltoolkit.generative.options import AutoencodingOptions
 from dltoolkit.generative.recipe import Autoencoder, ImageFacts
 from dltoolkit.generative.trained import ImageModel
 from dltoolkit.metrics.meters import AverageMeter, Meter
-from dltoolkit.models.autoencoder import KLAutoencoder, patch_discriminator
+from dltoolkit.models.autoencoder import KLAutoencoder, ldm_discriminator, patch_discriminator
 from dltoolkit.models.factory import model_card
 from dltoolkit.recipes.recipe import Builder, Plan
 from dltoolkit.training.task import Objective, Progress, Result, Task
@@ -56,8 +57,11 @@ class Perceptual:
             raise InputError(f"Cannot load the features of {card.name} ({headline(error)}).") from error
         for name, values in [("pixel_mean", card.mean), ("pixel_std", card.std)]:
             network.register_buffer(name, torch.tensor(values).view(-1, 1, 1))
+        return self._checked(network)
+
+    def _checked(self, network: nn.Module) -> nn.Module:
         if self._digest not in (None, weights_digest(network.state_dict())):
-            raise InputError(f"The weights of {card.name} have changed since this run was launched. Start a new run.")
+            raise InputError(f"The weights of {self._name} have changed since this run was launched. Start a new run.")
         return network.eval().requires_grad_(False)
 
     def __call__(self, images: Tensor, targets: Tensor) -> Tensor:
@@ -70,6 +74,32 @@ class Perceptual:
             images = functional.interpolate(images, _SMALLEST, mode="bilinear")
         inputs = ((images + 1) / 2 - network.pixel_mean) / network.pixel_std
         return [functional.normalize(maps.float(), dim=1, eps=1e-6) for maps in network(inputs)]
+
+# %% ../../nbs/api/generative/10_autoencoder.ipynb #556d166c
+LPIPS = "lpips"
+
+
+class Lpips(Perceptual):
+    """The same distance, by LPIPS."""
+
+    @functools.cached_property
+    def network(self) -> Any:
+        try:
+            import lpips
+        except ImportError:
+            raise InputError('LPIPS needs an extra: pip install "dltoolkit[lpips]". Or set perceptual.') from None
+        try:
+            with fork_rng(0), torch.inference_mode(False), warnings.catch_warnings(action="ignore"):
+                network = lpips.LPIPS(net="vgg", verbose=False)
+        except OSError as error:
+            raise InputError(f"Cannot fetch VGG-16 for LPIPS ({headline(error)}). Or set perceptual.") from error
+        return self._checked(network)
+
+    def __call__(self, images: Tensor, targets: Tensor) -> Tensor:
+        pair = [each.expand(-1, 3, -1, -1) for each in (images, targets)]
+        if images.shape[-1] < _SMALLEST:
+            pair = [functional.interpolate(each, _SMALLEST, mode="bilinear") for each in pair]
+        return self.network.to(images.device)(*pair).flatten()
 
 # %% ../../nbs/api/generative/10_autoencoder.ipynb #688e9132
 _IMAGES_FOR_SCALE = 1024
@@ -103,13 +133,23 @@ class AutoencoderTask(Task):
         options = self.options
         made, divergence = self._reconstructed(batch)
         parts = {"l1": (made - images).abs().flatten(1).mean(1), "kl": divergence}
-        losses = parts["l1"] + options.kl_weight * divergence / images[0].numel()
+        errors = parts["l1"]
+        losses = errors + options.kl_weight * divergence / images[0].numel()
         if self._perceptual:
             parts["perceptual"] = self._perceptual(made, images)
+            errors = errors + options.perceptual_weight * parts["perceptual"]
             losses = losses + options.perceptual_weight * parts["perceptual"]
         if self.discriminator is not None and self.training and self._is_adversarial(self.progress):
-            losses = losses - options.discriminator_weight * self.discriminator(made).flatten(1).mean(1)
+            realism = self.discriminator(made).flatten(1).mean(1)
+            balance = self._balance(errors, realism, images[0].numel()) if options.adaptive_weight else 1
+            losses = losses - options.discriminator_weight * balance * realism
         return Result(losses, outputs=parts | {_JUDGED: losses})
+
+    def _balance(self, errors: Tensor, realism: Tensor, values: int) -> Tensor:
+        """The ratio of two gradients at the last layer. Its cap is meant for errors summed over an image's `values`."""
+        last = self.model.decoder[-1].get_parameter("weight")
+        own, rival = (torch.autograd.grad(each.mean(), last, retain_graph=True)[0].norm() for each in (errors, realism))
+        return (values * own / (rival + 1e-4)).clamp(max=1e4) / values
 
     def _reconstructed(self, batch: Batch) -> tuple[Tensor, Tensor]:
         mean, log_variance = self.model.encode(batch[0])
@@ -175,9 +215,27 @@ _PUBLISHED = {
 }
 
 
+_PAPER = _PUBLISHED | {
+    "layout": "ldm",
+    "perceptual": LPIPS,
+    "discriminator_weight": 0.5,
+    "adaptive_weight": True,
+    "optimizer": "adam",
+    "optimizer_args": {"betas": [0.5, 0.9]},
+    "lr": 4.5e-6,
+    "scheduler": "constant",
+    "warmup": 0,
+    "steps": 200_000,
+}
+
+
 def _pick_discriminator(resolver: ImageResolver[Autoencoder], steps: int) -> None:
     resolver.pick("the usual value", discriminator=False)
     if resolver.recipe.discriminator:
+        if resolver.recipe.layout == "ldm" and resolver.side() < 24:
+            raise InputError("The discriminator of layout='ldm' needs an image_size of 24 or more.")
+        if resolver.recipe.preset == "histodiffusion-paper" and steps > 50_000:
+            resolver.pick("the preset", discriminator_start=50_000)
         resolver.pick("half way", discriminator_start=steps // 2)
     start = resolver.recipe.discriminator_start
     if start is not None and not resolver.recipe.discriminator:
@@ -189,16 +247,16 @@ def _pick_discriminator(resolver: ImageResolver[Autoencoder], steps: int) -> Non
 def make_plan(recipe: Autoencoder) -> Plan[ImageFacts]:
     """Scan and split the data, pick what was left out, and check all that the run will need."""
     resolver = ImageResolver(recipe.replace(discriminator_start=None) if recipe.debug else recipe)
-    resolver.follow_start(["width", "multipliers", "blocks", "latent_channels"])
+    resolver.follow_start(["width", "multipliers", "blocks", "latent_channels", "layout"])
     if recipe.preset:
-        resolver.pick("the preset", **_PUBLISHED)
+        resolver.pick_preset(_PAPER if recipe.preset == "histodiffusion-paper" else _PUBLISHED)
     if not resolver.recipe.multipliers:
         side = resolver.side()
         resolver.pick(f"images of {side} px", multipliers=[1, 2, 2] if side >= 16 else [1, 2])
     factor = 2 ** (len(resolver.recipe.multipliers or []) - 1)
     size = resolver.pick_images(factor)
     resolver.pick(f"images of {size} px", width=32 if size <= 64 else 64)
-    resolver.pick("the usual value", blocks=1, latent_channels=4)
+    resolver.pick("the usual value", blocks=1, latent_channels=4, layout="compact")
     steps = resolver.pick_training(size, usual_steps=2000)
     _pick_discriminator(resolver, steps)
 
@@ -210,11 +268,14 @@ def make_plan(recipe: Autoencoder) -> Plan[ImageFacts]:
         resolver.warn_if_idle("perceptual_weight", "perceptual")
     if not recipe.discriminator:
         resolver.warn_if_idle("discriminator_weight", "discriminator=True")
+        resolver.warn_if_idle("adaptive_weight", "discriminator=True")
     plan.notes.append(f"Each image becomes {recipe.latent_channels} × {size // factor} × {size // factor} latents.")
     return resolver.finish(plan)
 
 
 def _perceptual(recipe: Autoencoder, digest: str | None) -> Perceptual | None:
+    if recipe.perceptual == LPIPS:
+        return Lpips(LPIPS, digest)
     return Perceptual(recipe.perceptual, digest) if recipe.perceptual and recipe.perceptual != "none" else None
 
 # %% ../../nbs/api/generative/10_autoencoder.ipynb #9ad3945c
@@ -228,7 +289,11 @@ def build_task(recipe: Autoencoder, plan: Plan[ImageFacts], fresh: bool) -> Auto
 
     network = autoencoder_network(dict(recipe))
     channels, size, _ = plan.facts["input_shape"]
-    critic = patch_discriminator(channels, min(64, recipe.width or 0), size) if recipe.discriminator else None
+    critic = None
+    if recipe.discriminator and recipe.layout == "ldm":
+        critic = ldm_discriminator(channels)
+    elif recipe.discriminator:
+        critic = patch_discriminator(channels, min(64, recipe.width or 0), size)
     perceptual = _perceptual(recipe, plan.facts["input_digests"].get("perceptual"))
     return AutoencoderTask(network, recipe, examples, perceptual, critic)
 

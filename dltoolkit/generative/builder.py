@@ -8,7 +8,8 @@ __all__ = []
 # %% ../../nbs/api/generative/08_builder.ipynb #98d4e40d
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from typing import Any
 
 from dltoolkit.classification.data import same_recipe_start, without_frames
 from dltoolkit.data.batches import Batches
@@ -61,6 +62,13 @@ class ImageResolver(Resolver[AnyImageRecipe]):
         names = [*names, "image_size", "channels"]
         self.pick("as in the run that it starts from", **{name: options.get(name) for name in names})
 
+    def pick_preset(self, settings: dict[str, Any]) -> None:
+        """Take a preset's `settings`. Those of its optimiser are left out if another was asked for."""
+        chosen = settings.get("optimizer", "adamw")
+        if not self.is_open("optimizer") and family(self.recipe) != chosen:
+            settings = {name: value for name, value in settings.items() if name != "optimizer_args"}
+        self.pick("the preset", **settings)
+
     def side(self) -> int:
         """The size that images will have, before any rounding."""
         return self.recipe.image_size or self._side_and_channels[0]
@@ -99,17 +107,19 @@ class ImageResolver(Resolver[AnyImageRecipe]):
         width = 32 if size <= 64 else 64
         self.pick(f"states of {size} px", width=width, multipliers=[1, 2, 2, 4, 4, 4][:levels], blocks=1)
 
-    def pick_unet(self, size: int, attention_at: int | None = None) -> None:
+    def pick_unet(self, size: int, attention_at: Collection[int] = ()) -> None:
         """Pick those and the rest of the U-Net. Attention is used where it is cheap."""
         self.pick_levels(size)
         options = dict(self.recipe)
         sizes = level_sizes(size, len(options["multipliers"] or [1]))
         if absent := set(options["attention"] or ()) - set(sizes):
             raise InputError(f"attention names {min(absent)} px, but the U-Net's levels have the sizes {sizes}.")
-        if attention_at in sizes:
-            self.pick("the preset", attention=[attention_at])
+        self.pick("the preset", attention=[side for side in sizes if side in attention_at] or None)
         self.pick("only at 16 px or less, where it is cheap", attention=sizes[-1:] if sizes[-1] <= 16 else [])
-        self.pick("the usual value", dropout=0.0, scale_shift=True)
+        self.pick("the usual value", dropout=0.0, scale_shift=True, resampling="nearest")
+        for times in options["multipliers"] or []:
+            if options["heads"] and options["width"] * times % options["heads"]:
+                raise InputError(f"heads={options['heads']} does not divide a level of {options['width'] * times}.")
 
     def pick_training(self, size: int, usual_steps: int, adaptive_lr_factor: float = 1.0) -> int:
         """Pick the length, the rate, and how often and how much to evaluate. Returns the number of steps."""

@@ -157,15 +157,18 @@ _INTERVAL_SEED, _FINAL_SEED = 2**62, 2**62 + 1
 
 
 class Scorer:
-    """Scores what `draw(count, seed)` gives against `reference()`, with the extractor made for a device."""
+    """Scores what `draw(count, seed)` gives against `reference(split)`, with the extractor made for a device."""
 
     def __init__(
-        self, options: ScoringOptions, extractor: Callable[[torch.device], Extractor], reference: Callable[[], ImageSet]
+        self,
+        options: ScoringOptions,
+        extractor: Callable[[torch.device], Extractor],
+        reference: Callable[[str], ImageSet],
     ) -> None:
         self.options = options
         self._extractor = functools.cache(extractor)
         self._reference = reference
-        self._real: Statistics | None = None
+        self._real: dict[str, Statistics] = {}
 
     def at_interval(
         self,
@@ -179,18 +182,25 @@ class Scorer:
             return {}
         if progress.step % (self.options.score_every or 1) and progress.step != progress.total_steps:
             return {"frechet_distance": None}
-        return {"frechet_distance": self._score(draw(count, _INTERVAL_SEED), device, advanced)["frechet_distance"]}
+        return {
+            "frechet_distance": self._score(draw(count, _INTERVAL_SEED), "train", device, advanced)["frechet_distance"]
+        }
 
     def closing(
         self, draw: Callable[[int, int], ImageSet], device: torch.device, each_round: Callable[[], None]
     ) -> dict[str, Any]:
         """The closing score, with its extractor and counts."""
         count = self.options.final_score_samples
-        return self._score(draw(count, _FINAL_SEED), device, each_round) if count else {}
+        return (
+            self._score(draw(count, _FINAL_SEED), self.options.final_score_split, device, each_round) if count else {}
+        )
 
-    def _score(self, samples: ImageSet, device: torch.device, each_round: Callable[[], None]) -> dict[str, Any]:
+    def _score(
+        self, samples: ImageSet, split: str, device: torch.device, each_round: Callable[[], None]
+    ) -> dict[str, Any]:
         extractor = self._extractor(device)
-        self._real = self._real or statistics_of(self._reference(), extractor, each_round)
+        if split not in self._real:
+            self._real[split] = statistics_of(self._reference(split), extractor, each_round)
         drawn = statistics_of(samples, extractor, each_round)
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # the launch has said if they are few
-            return distances(drawn, self._real)
+            return distances(drawn, self._real[split])

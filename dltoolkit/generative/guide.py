@@ -111,6 +111,22 @@ def with_data(recipe: Guide) -> Guide:
     return recipe.replace(**{name: options[name] for name in left})
 
 # %% ../../nbs/api/generative/13_guide.ipynb #fb5b1f5f
+_PRESETS: dict[str, dict[str, Any]] = {
+    "histodiffusion": {"width": 128, "lr": 3e-4},
+    "histodiffusion-paper": {
+        "width": 128,
+        "multipliers": [1, 1, 2, 2, 4, 4],
+        "blocks": 2,
+        "resampling": "block",
+        "steps": 300_000,
+        "batch_size": 32,
+        "lr": 5e-5,
+        "weight_decay": 0.05,
+        "warmup": 0,
+    },
+}
+
+
 def make_plan(recipe: Guide) -> Plan[ImageFacts]:
     """Scan and split the data, pick what was left out, and check that it suits the diffusion run."""
     folder, config = earlier_run(recipe.diffusion, "diffusion", "diffusion")
@@ -126,9 +142,9 @@ def make_plan(recipe: Guide) -> Plan[ImageFacts]:
     resolver.pick("as in the diffusion run", **framing)
     resolver.follow_start([*UNetOptions.model_fields, "pooling"])
     if recipe.preset:
-        resolver.pick("the preset", width=128, lr=3e-4)
+        resolver.pick("the preset", **_PRESETS[recipe.preset])
     resolver.pick_images()
-    resolver.pick_unet(side)
+    resolver.pick_unet(side, attention_at=(8, 4) if recipe.preset == "histodiffusion-paper" else ())
     resolver.pick("the usual value", pooling="attention")
     resolver.pick_training(side, usual_steps=1000)
 
@@ -149,7 +165,7 @@ def build_task(recipe: Guide, plan: Plan[ImageFacts], fresh: bool) -> GuideTask:
     states = plan.facts["states"]
     classes = plan.facts["classes"]
     channels, side, _ = plan.facts["latent_shape"] or plan.facts["input_shape"]
-    shape = {name: getattr(recipe, name) for name in UNetOptions.model_fields}
+    shape = {name: getattr(recipe, name) for name in UNetOptions.model_fields if getattr(recipe, name) is not None}
     network = HalfUNet(channels, side, len(classes), str(recipe.pooling), **shape)
     network.to(memory_format=torch.channels_last)
     betas = {name: value for name, value in states.items() if name.startswith("beta")}

@@ -9,7 +9,6 @@ __all__ = []
 import math
 import os
 import platform
-import re
 import shutil
 import weakref
 from collections.abc import Callable, Iterator
@@ -28,7 +27,7 @@ from dltoolkit.data.samples import Samples
 from dltoolkit.errors import InputError
 from dltoolkit.generative.data import ImageSet, batch_order, pixel_batches, training_images, weighted
 from dltoolkit.generative.drawing import sampling_batch_size
-from dltoolkit.generative.outside_autoencoder import packed, unpacked
+from dltoolkit.generative.outside_autoencoder import is_hub_name, packed, unpacked
 from dltoolkit.generative.recipe import ImageFacts, ImageRecipe
 from dltoolkit.models.autoencoder import KLAutoencoder
 from dltoolkit.recipes.recipe import Plan, with_defaults
@@ -156,8 +155,7 @@ class PosteriorBatches(Batches):
 def find_autoencoder(given: str) -> tuple[str, Path]:
     """The option's value in full, and the run or the file that holds the autoencoder."""
     path = full_path(given)
-    owner = given.partition("/")[0]
-    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", given) and owner != "runs" and not Path(owner).exists():
+    if is_hub_name(given):
         return given, packed(given)
     if path.is_file():
         return str(path), path
@@ -169,7 +167,7 @@ def find_autoencoder(given: str) -> tuple[str, Path]:
 def autoencoder_network(options: dict[str, Any]) -> KLAutoencoder:
     """A new network with an `Autoencoder`'s resolved `options`."""
     names = "channels", "latent_channels", "width", "multipliers", "blocks"
-    network = KLAutoencoder(*(options[name] for name in names))
+    network = KLAutoencoder(*(options[name] for name in names), layout=options["layout"] or "compact")
     network.to(memory_format=torch.channels_last)
     return network
 

@@ -63,6 +63,10 @@ class UNetOptions(LevelOptions):
     scale_shift: bool | None = Field(
         None, description="Whether the time scales and shifts features (the default), or is only added."
     )
+    heads: Count | None = Field(None, description="Heads of each attention; by default one for 64 channels.")
+    resampling: Literal["nearest", "conv", "block"] | None = Field(
+        None, description="How levels are left: nearest (the default), conv (also on the way up), or block."
+    )
 
 
 class NoiseOptions(Options):
@@ -170,6 +174,9 @@ class ScoringOptions(ExtractorOptions):
     final_score_samples: Count | None = Field(
         None, ge=2, le=10**7, description="Close the run with a score of this many fresh samples."
     )
+    final_score_split: Literal["train", "val", "test"] = Field(
+        "train", description="The real images that the closing score compares with."
+    )
 
 # %% ../../nbs/api/generative/01_options.ipynb #4e212d3a
 class FidOptions(GuidingOptions, SamplingOptions, ExtractorOptions):
@@ -204,7 +211,7 @@ class AutoencodingOptions(Options):
     perceptual: str | None = Field(
         None,
         min_length=1,
-        description="A pretrained timm model whose features should match, such as resnet18; or none.",
+        description="A pretrained timm model whose features should match, such as resnet18; lpips; or none.",
     )
     perceptual_weight: float = Field(1, gt=0, description="Weight of that term.")
     discriminator: bool | None = Field(
@@ -212,6 +219,9 @@ class AutoencodingOptions(Options):
     )
     discriminator_start: Seed | None = Field(None, description="The step at which it starts; by default half way.")
     discriminator_weight: float = Field(0.1, gt=0, description="Weight of its term.")
+    adaptive_weight: bool = Field(
+        False, description="Scale that weight so that its gradient is as large as the reconstruction's."
+    )
 
 # %% ../../nbs/api/generative/01_options.ipynb #1f40961e
 class NeuronOptions(Options):

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/generative/06_outside_autoencoder.ipynb #7f2b064f
+import re
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,12 @@ class OutsideAutoencoder(nn.Module):
         return self.network.decode(latents + self.shift).sample
 
 # %% ../../nbs/api/generative/06_outside_autoencoder.ipynb #f63201ab
+def is_hub_name(given: str) -> bool:
+    """Whether `given` looks like OWNER/MODEL, and not like a folder here."""
+    owner = given.partition("/")[0]
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", given)) and owner != "runs" and not Path(owner).exists()
+
+
 def _configuration(name: str) -> tuple[dict[str, Any], dict[str, str]]:
     kind = _library_class()
     problems = []

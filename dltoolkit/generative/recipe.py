@@ -70,7 +70,10 @@ class ImageRecipe(DataOptions, Recipe):
         return False
 
     def _unused(self) -> list[str]:
-        return ["steps"] if self.epochs else []
+        unused = ["steps"] if self.epochs else []
+        if str(self.preset).endswith("-paper"):
+            unused.append("max_grad_norm")  # none of them clips
+        return unused
 
 # %% ../../nbs/api/generative/02_recipe.ipynb #d38db042
 class ImageFacts(TypedDict):
@@ -112,20 +115,24 @@ class Diffusion(UNetOptions, DenoisingOptions, DrawingRecipe):
     _half_precisions: ClassVar[tuple[str, ...]] = ("bf16",)
     _usual: ClassVar[tuple[str, ...]] = ("conditional", "autoencoder", "image_size", "steps", "batch_size", "lr")
 
-    preset: Literal["score-pretraining", "histodiffusion"] | None = Field(  # type: ignore[assignment]
-        None, description="The published settings of score-pretraining (ScoreSeg), or of histodiffusion."
+    preset: Literal["scoreseg-paper", "histodiffusion-paper", "score-pretraining", "histodiffusion"] | None = Field(  # type: ignore[assignment]
+        None,
+        description="scoreseg-paper or histodiffusion-paper, as published. "
+        "score-pretraining and histodiffusion have a part of those settings.",
     )
     autoencoder: Location | None = Field(
         None, description="Learn the latents of this autoencoder: a run, or a diffusers folder or hub name."
     )
     model: NameOrCode = Field(
-        None, description="unet, or your own class, function or module, which is called with (x, t) or (x, t, labels)."
+        None,
+        description="unet; diffusers, for its UNet2DModel; "
+        "or your own class, function or module, which is called with (x, t) or (x, t, labels).",
     )
     model_args: Arguments = Field({}, description="Arguments for that class or function.")
 
     def _unused(self) -> list[str]:
         unused = super()._unused()
-        if callable(self.model):
+        if callable(self.model) or self.model == "diffusers":
             unused += UNetOptions.model_fields
         return unused
 
@@ -138,8 +145,8 @@ class Autoencoder(AutoencodingOptions, ImageRecipe):
     _builder: ClassVar[str] = "dltoolkit.generative.autoencoder:BUILDER"
     _usual: ClassVar[tuple[str, ...]] = ("image_size", "multipliers", "latent_channels", "steps", "batch_size", "lr")
 
-    preset: Literal["histodiffusion"] | None = Field(  # type: ignore[assignment]
-        None, description="histodiffusion: the published settings, for 256 px."
+    preset: Literal["histodiffusion-paper", "histodiffusion"] | None = Field(  # type: ignore[assignment]
+        None, description="histodiffusion-paper, as published; or histodiffusion, its sizes in the compact layout."
     )
     width: Count | None = Field(None, le=4096, description="Channels of the first level.")
     multipliers: Numbers = Field(
@@ -147,6 +154,9 @@ class Autoencoder(AutoencodingOptions, ImageRecipe):
     )
     blocks: Count | None = Field(None, le=32, description="Residual blocks at each level; by default 1.")
     latent_channels: Count | None = Field(None, le=1024, description="Channels of the latents; by default 4.")
+    layout: Literal["compact", "ldm"] | None = Field(
+        None, description="compact (the default), or ldm: the networks of Rombach et al., with attention."
+    )
 
 # %% ../../nbs/api/generative/02_recipe.ipynb #a318d236
 class Guide(UNetOptions, ImageRecipe):
@@ -162,8 +172,8 @@ class Guide(UNetOptions, ImageRecipe):
     data: Images = Field(
         None, description="Class folders, a label table, a set's name or a Dataset; by default that run's data."
     )
-    preset: Literal["histodiffusion"] | None = Field(  # type: ignore[assignment]
-        None, description="histodiffusion: the published width and rate."
+    preset: Literal["histodiffusion-paper", "histodiffusion"] | None = Field(  # type: ignore[assignment]
+        None, description="histodiffusion-paper, as published; or histodiffusion, its width alone."
     )
     pooling: Literal["attention", "adaptive", "spatial"] | None = Field(
         None, description="The head: attention (the default), adaptive (a mean), or spatial (every block's mean)."
@@ -186,8 +196,13 @@ class SpikingDiffusion(NeuronOptions, SpikingLossOptions, LevelOptions, NoiseOpt
     _builder: ClassVar[str] = "dltoolkit.generative.spiking:BUILDER"
     _usual: ClassVar[tuple[str, ...]] = ("conditional", "spike_steps", "image_size", "steps", "batch_size", "lr")
 
-    preset: Literal["fsddim-8", "fsddim-4"] | None = Field(  # type: ignore[assignment]
-        None, description="The published settings, with 8 spiking steps (fsddim-8) or 4 (fsddim-4)."
+    preset: Literal["fsddim-8-paper", "fsddim-4-paper", "fsddim-8", "fsddim-4"] | None = Field(  # type: ignore[assignment]
+        None,
+        description="fsddim-8-paper or fsddim-4-paper: as published, with that many spiking steps. "
+        "fsddim-8 and fsddim-4 have their sizes in the compact layout.",
+    )
+    layout: Literal["compact", "fsddim"] | None = Field(
+        None, description="compact (the default), or fsddim: the authors' U-Net."
     )
     encoder: Code = Field(
         None, description="Your own module from images to currents [S, N, C, H, W]; by default it copies."

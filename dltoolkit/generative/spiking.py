@@ -44,7 +44,13 @@ from dltoolkit.generative.recipe import ImageFacts, SpikingDiffusion
 from dltoolkit.metrics.meters import AverageMeter, Meter
 from dltoolkit.models.factory import check_arguments, instantiate
 from dltoolkit.models.neurons import Counts, Neuron, counting
-from dltoolkit.models.spiking_unet import AveragingDecoder, CopyingEncoder, SpikingModel, SpikingUNet
+from dltoolkit.models.spiking_unet import (
+    AveragingDecoder,
+    CopyingEncoder,
+    PublishedSpikingUNet,
+    SpikingModel,
+    SpikingUNet,
+)
 from dltoolkit.recipes.recipe import Builder, Plan
 from dltoolkit.training.evaluation import evaluating
 from dltoolkit.training.task import Result
@@ -154,6 +160,19 @@ _PUBLISHED: dict[str, Any] = {
 }
 
 # %% ../../nbs/api/generative/14_spiking.ipynb #78e43abb
+def _pick_preset(resolver: ImageResolver[SpikingDiffusion], preset: str) -> None:
+    recipe = resolver.recipe
+    if preset.endswith("-paper"):
+        name = recipe.data if isinstance(recipe.data, str) else None
+        resolver.pick("the preset", layout="fsddim", ema=0.0, flip=name in ("cifar10", "celeba"))
+        if name in ("mnist", "fashion-mnist"):
+            resolver.pick("the preset", lr=1e-3)
+        if "test" in resolver.splits.samples:
+            resolver.pick("the preset", final_score_samples=10_000, final_score_split="test")
+    epochs = None if recipe.steps else 1500
+    resolver.pick("the preset", **_PUBLISHED, spike_steps=int(preset.split("-")[1]), epochs=epochs)
+
+
 def _coders(recipe: SpikingDiffusion) -> tuple[nn.Module, nn.Module]:
     offer = {"spike_steps": recipe.spike_steps, "in_channels": recipe.channels, "image_size": recipe.image_size}
     made = []
@@ -183,12 +202,12 @@ def _check_coders(recipe: SpikingDiffusion, shape: list[int]) -> None:
 # %% ../../nbs/api/generative/14_spiking.ipynb #f21d3efe
 def make_plan(recipe: SpikingDiffusion) -> Plan[ImageFacts]:
     """Scan and split the data, pick what was left out, and check all that the run will need."""
-    resolver = ImageResolver(with_checked_scoring(recipe))
-    resolver.follow_start([*LevelOptions.model_fields, *NeuronOptions.model_fields, *NOISE_OPTIONS])
+    resolver = ImageResolver(recipe)
+    resolver.follow_start([*LevelOptions.model_fields, *NeuronOptions.model_fields, *NOISE_OPTIONS, "layout"])
     if recipe.preset:
-        epochs = None if recipe.steps else 1500
-        resolver.pick("the preset", **_PUBLISHED, spike_steps=int(recipe.preset[-1]), epochs=epochs)
-    resolver.pick("the usual value", spike_steps=4, loss_weighting="snr", sampler="ddim")
+        _pick_preset(resolver, recipe.preset)
+    resolver.recipe = with_checked_scoring(resolver.recipe)
+    resolver.pick("the usual value", spike_steps=4, layout="compact", loss_weighting="snr", sampler="ddim")
     size = resolver.pick_images()
     resolver.pick_levels(size)
     pick_drawing(resolver, size, states_are_pixels=False)
@@ -225,7 +244,8 @@ def build_task(recipe: SpikingDiffusion, plan: Plan[ImageFacts], fresh: bool) ->
         recipe.surrogate_sharpness,
     )
     levels = {name: getattr(recipe, name) for name in LevelOptions.model_fields}
-    unet = SpikingUNet(shape[0], neuron, len(plan.facts["classes"]), **levels)
+    kind = PublishedSpikingUNet if recipe.layout == "fsddim" else SpikingUNet
+    unet = kind(shape[0], neuron, len(plan.facts["classes"]), **levels)
     unet.to(memory_format=torch.channels_last)
     encoder, decoder = _coders(recipe)
     options = DenoisingOptions(

@@ -18,6 +18,41 @@ from dltoolkit.models.unet import Block, group_norm
 def _ending(inputs: int, outputs: int) -> list[nn.Module]:
     return [group_norm(inputs), nn.SiLU(), nn.Conv2d(inputs, outputs, 3, padding=1)]
 
+# %% ../../nbs/api/models/04_autoencoder.ipynb #442128b0
+def _compact_halves(channels: int, latents: int, widths: list[int], blocks: int) -> tuple[nn.Sequential, nn.Sequential]:
+    down: list[nn.Module] = [nn.Conv2d(channels, widths[0], 3, padding=1)]
+    up: list[nn.Module] = []
+    for level, (upper, here) in enumerate(itertools.pairwise([widths[0], *widths])):
+        if level:
+            down.append(nn.Conv2d(upper, here, 4, stride=2, padding=1))
+        down += [Block(here, here) for _ in range(blocks)]
+        rise = [nn.Upsample(scale_factor=2), nn.Conv2d(here, upper, 3, padding=1)] if level else []
+        up = [*(Block(here, here) for _ in range(blocks)), *rise, *up]
+    encoder = nn.Sequential(*down, *_ending(widths[-1], 2 * latents))
+    # A narrow posterior to begin with, or its noise would drown the means for hundreds of steps.
+    nn.init.constant_(encoder[-1].get_parameter("bias")[latents:], -6)
+    first = nn.Conv2d(latents, widths[-1], 3, padding=1)
+    return encoder, nn.Sequential(first, *up, *_ending(widths[0], channels))
+
+# %% ../../nbs/api/models/04_autoencoder.ipynb #7919d849
+def _ldm_halves(channels: int, latents: int, widths: list[int], blocks: int) -> tuple[nn.Sequential, nn.Sequential]:
+    def level(inputs: int, outputs: int, count: int) -> list[nn.Module]:
+        return [Block(inputs, outputs), *(Block(outputs, outputs) for _ in range(count - 1))]
+
+    def middle() -> list[nn.Module]:
+        return [Block(widths[-1], widths[-1], attends=True, heads=1), Block(widths[-1], widths[-1])]
+
+    down = [nn.Conv2d(channels, widths[0], 3, padding=1), *level(widths[0], widths[0], blocks)]
+    for upper, lower in itertools.pairwise(widths):
+        down += [nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(upper, upper, 3, stride=2), *level(upper, lower, blocks)]
+    down += [*middle(), *_ending(widths[-1], 2 * latents), nn.Conv2d(2 * latents, 2 * latents, 1)]
+
+    up = [nn.Conv2d(latents, latents, 1), nn.Conv2d(latents, widths[-1], 3, padding=1), *middle()]
+    up += level(widths[-1], widths[-1], blocks + 1)
+    for lower, upper in itertools.pairwise(reversed(widths)):
+        up += [nn.Upsample(scale_factor=2), nn.Conv2d(lower, lower, 3, padding=1), *level(lower, upper, blocks + 1)]
+    return nn.Sequential(*down), nn.Sequential(*up, *_ending(widths[0], channels))
+
 # %% ../../nbs/api/models/04_autoencoder.ipynb #f5c665a7
 class KLAutoencoder(nn.Module):
     """Level i is `width * multipliers[i]` channels wide. Images run from -1 to 1, and latents are not yet scaled."""
@@ -25,26 +60,20 @@ class KLAutoencoder(nn.Module):
     scale: Tensor
 
     def __init__(
-        self, channels: int, latent_channels: int, width: int, multipliers: Sequence[int], blocks: int
+        self,
+        channels: int,
+        latent_channels: int,
+        width: int,
+        multipliers: Sequence[int],
+        blocks: int,
+        layout: str = "compact",
     ) -> None:
         super().__init__()
         self.channels = channels
         self.latent_channels = latent_channels
         self.factor = 2 ** (len(multipliers) - 1)
-        widths = [width * times for times in multipliers]
-        down: list[nn.Module] = [nn.Conv2d(channels, widths[0], 3, padding=1)]
-        up: list[nn.Module] = []
-        for level, (upper, here) in enumerate(itertools.pairwise([widths[0], *widths])):
-            if level:
-                down.append(nn.Conv2d(upper, here, 4, stride=2, padding=1))
-            down += [Block(here, here) for _ in range(blocks)]
-            rise = [nn.Upsample(scale_factor=2), nn.Conv2d(here, upper, 3, padding=1)] if level else []
-            up = [*(Block(here, here) for _ in range(blocks)), *rise, *up]
-        self.encoder = nn.Sequential(*down, *_ending(widths[-1], 2 * latent_channels))
-        # A narrow posterior to begin with, or its noise would drown the means for hundreds of steps.
-        nn.init.constant_(self.encoder[-1].get_parameter("bias")[latent_channels:], -6)
-        first = nn.Conv2d(latent_channels, widths[-1], 3, padding=1)
-        self.decoder = nn.Sequential(first, *up, *_ending(widths[0], channels))
+        halves = _ldm_halves if layout == "ldm" else _compact_halves
+        self.encoder, self.decoder = halves(channels, latent_channels, [width * times for times in multipliers], blocks)
         self.register_buffer("scale", torch.ones(()))
 
     def encode(self, images: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,3 +96,16 @@ def patch_discriminator(channels: int, width: int, image_size: int) -> nn.Sequen
         width = 2 * width
         layers += [convolution, group_norm(width), nn.LeakyReLU(0.2)]
     return nn.Sequential(*layers, nn.Conv2d(width, 1, 3, padding=1))
+
+# %% ../../nbs/api/models/04_autoencoder.ipynb #bedcef11
+def ldm_discriminator(channels: int) -> nn.Sequential:
+    """The three-layer discriminator that goes with the `ldm` layout."""
+    layers: list[nn.Module] = [nn.Conv2d(channels, 64, 4, stride=2, padding=1), nn.LeakyReLU(0.2)]
+    for width, stride in [(128, 2), (256, 2), (512, 1)]:
+        layers += [nn.Conv2d(width // 2, width, 4, stride, padding=1, bias=False), nn.BatchNorm2d(width)]
+        layers.append(nn.LeakyReLU(0.2))
+    layers.append(nn.Conv2d(512, 1, 4, padding=1))
+    for layer in layers:
+        if isinstance(layer, nn.Conv2d):
+            nn.init.normal_(layer.weight, std=0.02)
+    return nn.Sequential(*layers)

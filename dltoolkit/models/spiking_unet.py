@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/models/06_spiking_unet.ipynb #396bc5c5
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -122,6 +123,61 @@ class SpikingUNet(nn.Module):
                 x = block(torch.cat([x, skips.pop()], dim=1), clock)
                 if not number:
                     full_size.append(x)
+        outputs = [tap(each) for tap, each in zip(self.taps, full_size, strict=True)]
+        return sum(outputs[1:], outputs[0]).unflatten(0, currents.shape[:2])
+
+# %% ../../nbs/api/models/06_spiking_unet.ipynb #8a332a80
+class PublishedSpikingUNet(nn.Module):
+    """The same, in the authors' layout."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        neuron: Neuron,
+        num_classes: int = 0,
+        *,
+        width: int = 128,
+        multipliers: Sequence[int] = (1, 2, 3, 4),
+        blocks: int = 2,
+    ) -> None:
+        super().__init__()
+        steps = list(itertools.pairwise([width, *(width * each for each in multipliers)]))
+        block = functools.partial(_Block, told=4 * width, neuron=neuron)
+        self.clock = _Clock(width, num_classes, neuron)
+        self.stem = nn.Conv2d(in_channels, width, 3, padding=1)
+        self.down, self.falls, self.up, self.rises = (nn.ModuleList() for _ in range(4))
+        for level, (upper, lower) in enumerate(steps):
+            fed_spikes = [level > 0, *[True] * (blocks - 1)]
+            self.down.append(nn.ModuleList(block(upper, upper, is_fed_spikes=each) for each in fed_spikes))
+            is_last = level == len(steps) - 1
+            self.falls.append(_firing(SpikeConv(upper, lower, 3) if is_last else PooledConv(upper, lower), neuron))
+            self.up.insert(0, nn.ModuleList(block(lower + upper, lower) for _ in range(blocks)))
+            self.rises.insert(0, _firing(SpikeConv(lower, upper, 3), neuron))
+        self.middle = nn.ModuleList(block(steps[-1][1], steps[-1][1]) for _ in range(2))
+        self.last = block(2 * width, width, is_fed_spikes=False)
+        tapped = [*[width] * blocks, *[steps[0][1]] * blocks, width]
+        taps = [nn.Conv2d(width, in_channels, 1), *(SpikeConv(each, in_channels, 1) for each in tapped)]
+        self.taps = nn.ModuleList(map(zeroed, taps))
+
+    def forward(self, currents: Tensor, time: Tensor, labels: Tensor | None = None) -> Tensor:
+        clock = self.clock(time, labels)
+        x = stem = self.stem(currents.flatten(0, 1))
+        skips = list[Tensor]()
+        for level, fall in zip(self.down, self.falls, strict=True):
+            for block in level.children():
+                x = block(x, clock)
+                skips.append(x)
+            x = fall(x)
+        full_size = [stem, *skips[: len(skips) // len(self.down)]]
+        for block in self.middle:
+            x = block(x, clock)
+        for level, rise in zip(self.up, self.rises, strict=True):
+            for block in level.children():
+                x = block(torch.cat([x, skips.pop()], dim=1), clock)
+                if level is self.up[-1]:
+                    full_size.append(x)
+            x = rise(functional.interpolate(x, skips[-1].shape[2:]) if skips else x)
+        full_size.append(self.last(torch.cat([x, stem], dim=1), clock))
         outputs = [tap(each) for tap, each in zip(self.taps, full_size, strict=True)]
         return sum(outputs[1:], outputs[0]).unflatten(0, currents.shape[:2])
 

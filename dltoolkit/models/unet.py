@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/api/models/03_unet.ipynb #cc3094cb
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -29,9 +29,9 @@ def zeroed(layer: nn.Module) -> nn.Module:
 
 
 class Attention(nn.Module):
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, heads: int | None = None) -> None:
         super().__init__()
-        self.heads = channels // 64 if channels % 64 == 0 else 1
+        self.heads = heads or (channels // 64 if channels % 64 == 0 else 1)
         self.norm = group_norm(channels)
         self.qkv = nn.Linear(channels, 3 * channels)
         self.out = zeroed(nn.Linear(channels, channels))
@@ -54,6 +54,7 @@ class Block(nn.Module):
         dropout: float = 0.0,
         scale_shift: bool = False,
         attends: bool = False,
+        heads: int | None = None,
     ) -> None:
         super().__init__()
         self.first = nn.Sequential(group_norm(inputs), nn.SiLU(), nn.Conv2d(inputs, outputs, 3, padding=1))
@@ -61,11 +62,18 @@ class Block(nn.Module):
         self.norm = group_norm(outputs)
         self.second = nn.Sequential(nn.SiLU(), nn.Dropout(dropout), zeroed(nn.Conv2d(outputs, outputs, 3, padding=1)))
         self.shortcut = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
-        self.attention = Attention(outputs) if attends else nn.Identity()
+        self.attention = Attention(outputs, heads) if attends else nn.Identity()
         self.scale_shift = scale_shift
 
-    def forward(self, x: Tensor, condition: Tensor | None = None) -> Tensor:
-        hidden = self.first(x)
+    def forward(
+        self, x: Tensor, condition: Tensor | None = None, resample: Callable[[Tensor], Tensor] | None = None
+    ) -> Tensor:
+        if resample is None:
+            hidden = self.first(x)
+        else:
+            norm, activation, convolution = self.first
+            hidden = convolution(resample(activation(norm(x))))
+            x = resample(x)
         steering = None if self.steer is None else self.steer(condition)[:, :, None, None]
         if steering is None:
             hidden = self.norm(hidden)
@@ -105,6 +113,11 @@ def level_sizes(image_size: int, levels: int) -> list[int]:
     return [math.ceil(image_size / 2**level) for level in range(levels)]
 
 
+class _HalvingBlock(Block):
+    def forward(self, x: Tensor, condition: Tensor | None = None, resample: Any = None) -> Tensor:
+        return super().forward(x, condition, lambda maps: functional.avg_pool2d(maps, 2, ceil_mode=True))
+
+
 class UNetEncoder(nn.Module):
     """Level i is `width * multipliers[i]` channels wide. `attention` lists the sides, in pixels, that have it."""
 
@@ -120,10 +133,13 @@ class UNetEncoder(nn.Module):
         attention: Sequence[int] = (),
         dropout: float = 0.0,
         scale_shift: bool = True,
+        heads: int | None = None,
+        resampling: str = "nearest",
         time_scale: float = 1.0,
     ) -> None:
         super().__init__()
-        self._block = functools.partial(Block, told=4 * width, dropout=dropout, scale_shift=scale_shift)
+        self._block = functools.partial(Block, told=4 * width, dropout=dropout, scale_shift=scale_shift, heads=heads)
+        self._resampling = resampling
         self._depth = blocks
         self._sizes = level_sizes(image_size, len(multipliers))
         self._kept = [width]
@@ -134,12 +150,17 @@ class UNetEncoder(nn.Module):
         kept = self._kept
         for number, (channels, attends) in enumerate(self._levels):
             if number:
-                self.down.append(nn.Conv2d(kept[-1], kept[-1], 3, stride=2, padding=1))
+                self.down.append(self._halving(kept[-1]))
                 kept.append(kept[-1])
             for _ in range(blocks):
                 self.down.append(self._block(kept[-1], channels, attends=attends))
                 kept.append(channels)
         self.middle = nn.ModuleList(self._block(kept[-1], kept[-1], attends=each) for each in (bool(attention), False))
+
+    def _halving(self, channels: int) -> nn.Module:
+        if self._resampling == "block":
+            return _HalvingBlock(channels, channels, **self._block.keywords)
+        return nn.Conv2d(channels, channels, 3, stride=2, padding=1)
 
     def descend(self, x: Tensor, condition: Tensor) -> tuple[list[Tensor], Tensor]:
         """The output of each layer on the way down, and that of the middle."""
@@ -161,8 +182,14 @@ class UNet(UNetEncoder):
             for _ in range(self._depth + 1):
                 self.up.append(self._block(current + next(skips), channels, attends=attends))
                 current = channels
+        self.rises = nn.ModuleList(self._rise(channels) for channels, _ in reversed(self._levels[1:]))
         last = zeroed(nn.Conv2d(current, in_channels, 3, padding=1))
         self.head = nn.Sequential(group_norm(current), nn.SiLU(), last)
+
+    def _rise(self, channels: int) -> nn.Module:
+        if self._resampling == "block":
+            return self._block(channels, channels)
+        return nn.Conv2d(channels, channels, 3, padding=1) if self._resampling == "conv" else nn.Identity()
 
     def forward(self, x: Tensor, time: Tensor, labels: Tensor | None = None) -> Tensor:
         return self.head(self.features(x, time, labels)["up"][-1])
@@ -172,9 +199,12 @@ class UNet(UNetEncoder):
         condition = self.conditioning(time, labels)
         up = list[Tensor]()
         down, x = self.descend(x, condition)
-        for layer, skip in zip(self.up, reversed(down), strict=True):
-            if x.shape[2:] != skip.shape[2:]:
-                x = functional.interpolate(x, skip.shape[2:])
+        for number, (layer, skip) in enumerate(zip(self.up, reversed(down), strict=True)):
+            level, place = divmod(number, self._depth + 1)
+            if level and not place:
+                enlarge = functools.partial(functional.interpolate, size=skip.shape[2:])
+                rise = self.rises[level - 1]
+                x = rise(x, condition, enlarge) if isinstance(rise, Block) else rise(enlarge(x))
             x = layer(torch.cat([x, skip], dim=1), condition)
             up.append(x)
         return {"down": down, "up": up}

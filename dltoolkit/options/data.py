@@ -144,7 +144,7 @@ class DataOptions(Options):
         return self
 
     def _with_preset(self) -> Self:
-        preset = dict(_PRESETS.get(self.preset or "", {}))
+        preset = dict(_PRESETS.get(str(self.preset).removesuffix("-paper"), {}))
         if preset and self.label_columns:
             preset["uncertain"] = {
                 name: policy for name, policy in preset["uncertain"].items() if name in ("*", *self.label_columns)

@@ -59,6 +59,8 @@ class TrainingOptions(Options):
     max_steps_per_epoch: Count | None = Field(None, description="End each epoch after this many steps.")
     max_val_steps: Count | None = Field(None, description="Validate on a fixed random sample of this many batches.")
     eval_every: Count | None = Field(None, description="Steps between evaluations; by default, one epoch.")
+    eval_first: bool = Field(False, description="Also evaluate before the first step.")
+    eval_only: bool = Field(False, description="Evaluate and save the starting weights, and train no further.")
     monitor: str | None = Field(None, description="The validation score that picks the best checkpoint.")
     monitor_mode: Literal["min", "max"] | None = Field(None, description="min or max, for a score of your own.")
     patience: Count | None = Field(None, description="Finish after this many evaluations with no new best.")

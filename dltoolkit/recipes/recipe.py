@@ -57,6 +57,7 @@ class Builder:
     batches: Callable[[Any, "Plan", str, bool], "Batches"]
     other_data: Callable[[Any, "Plan", str, Any, str | None], "Plan"]
     start: Callable[[Any, Any], "WarmStart | None"] | None = None
+    local_start: Callable[[str], str] | None = None  # from what else `init_from` may name, to a file
 
 
 def is_built_in(kind: type) -> bool:
@@ -188,6 +189,13 @@ class Recipe(BaseRecipe, TrainingOptions):
         if builder := _builder_of(self):
             return builder.task(self, plan, fresh)
         raise NotImplementedError(f"{type(self).__name__} needs a build_task(plan, fresh).")
+
+    def _with_local_start(self) -> Self:
+        """This recipe, with an `init_from` that only it understands made into a file."""
+        builder = _builder_of(self)
+        if self.init_from and builder and builder.local_start:
+            return self.replace(init_from=builder.local_start(self.init_from))
+        return self
 
     def _start(self, task: "Task") -> "WarmStart | None":
         """Load `init_from`, if it is set, into a new task."""

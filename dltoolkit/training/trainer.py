@@ -249,6 +249,8 @@ class Trainer:
         folder = None if checkpoints is None else Path(checkpoints)
         self._checkpointer = Checkpointer(folder, task, self._ema, self._updaters, self._monitor, self._window)
         self._seconds = self._checkpointer.restore()
+        if (self.options.eval_first or self.options.eval_only) and not (self.progress.step or self._monitor.values):
+            self._checkpointer.owes_evaluation = True
 
     def fit(self) -> bool:
         """Train to the end and return True, or until an observer asks for a stop and return False."""
@@ -301,7 +303,7 @@ class Trainer:
 
     def _is_done(self) -> bool:
         is_over = self.progress.step >= self.progress.total_steps or self._monitor.is_out_of_patience
-        return is_over and not self._checkpointer.owes_evaluation
+        return (is_over or self.options.eval_only) and not self._checkpointer.owes_evaluation
 
     def _step(self, batch: Batch, logs: bool = False) -> None:
         progress = self.progress

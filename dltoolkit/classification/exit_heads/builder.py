@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/api/classification/exit_heads/02_builder.ipynb #e2a0556b
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -38,6 +39,7 @@ from dltoolkit.training.optim import family
 from dltoolkit.training.task import Task
 from dltoolkit.training.warm_start import (
     WarmStart,
+    Weights,
     is_url,
     starting_config,
     starting_file,
@@ -126,6 +128,19 @@ def find_backbone(recipe: ExitHeads) -> tuple[ExitHeads, Backbone]:
         raise InputError("ExitHeads needs data, unless its backbone is a run.")
     return recipe, found
 
+# %% ../../../nbs/api/classification/exit_heads/02_builder.ipynb #6445e846
+_PUBLISHED_HEAD = re.compile(r"(?:^|\.)transformerheads\.(\d+)\.(conv|bn|token_fc)\.(\w+)$")
+_OUR_LAYERS = {"conv": ["first.0", "second.0"], "bn": ["first.1", "second.1"], "token_fc": ["token"]}
+
+
+def _published_heads(place: str) -> dict[str, torch.Tensor]:
+    heads = {}
+    for key, value in starting_weights(place).model.items():
+        if found := _PUBLISHED_HEAD.search(key):
+            number, layer, tensor = found.groups()
+            heads |= {f"heads.{number}.{ours}.{tensor}": value for ours in _OUR_LAYERS[layer]}
+    return heads
+
 # %% ../../../nbs/api/classification/exit_heads/02_builder.ipynb #4736f142
 def build_backbone(recipe: ExitHeads, plan: Plan[ClassifyFacts], fresh: bool) -> nn.Module:
     """The ViT, with its weights if it is `fresh`."""
@@ -145,7 +160,9 @@ def build_backbone(recipe: ExitHeads, plan: Plan[ClassifyFacts], fresh: bool) ->
             init_from=str(kept_copy(plan.inputs, "backbone")), replace_head=recipe.new_classifier
         )
         with about_backbone():
-            start_task(start, Classification(backbone, classes))
+            weights = starting_weights(str(start.init_from))
+            own = {key: value for key, value in weights.model.items() if not _PUBLISHED_HEAD.search(key)}
+            start_task(start, Classification(backbone, classes), weights._replace(model=own))
     if recipe.new_classifier:
         for parameter in classifier_parameters(backbone):
             nn.init.zeros_(parameter)
@@ -155,6 +172,9 @@ def build_backbone(recipe: ExitHeads, plan: Plan[ClassifyFacts], fresh: bool) ->
 def build_task(recipe: ExitHeads, plan: Plan[ClassifyFacts], fresh: bool) -> ExitHeadsTask:
     """The task around that backbone and new heads."""
     model = ViTWithExits(build_backbone(recipe, plan, fresh))
+    if fresh and recipe.backbone and (heads := _published_heads(str(kept_copy(plan.inputs, "backbone")))):
+        with about_backbone():
+            warm_start(ExitHeadsTask(model, []), Weights(heads, {}), ["heads"])
     return ExitHeadsTask(
         model, plan.facts["classes"], recipe.head_schedule == "head-by-head", recipe.classifier_steps or 0
     )
@@ -165,7 +185,9 @@ def _build_batches(recipe: ExitHeads, plan: Plan[ClassifyFacts], split: str, tra
 
 
 def _start(recipe: ExitHeads, task: Task) -> WarmStart:
-    return warm_start(task, starting_weights(str(recipe.init_from)), recipe.init_only or ["heads"])
+    heads = _published_heads(str(recipe.init_from))
+    weights = Weights(heads, {}) if heads else starting_weights(str(recipe.init_from))
+    return warm_start(task, weights, recipe.init_only or ["heads"])
 
 # %% ../../../nbs/api/classification/exit_heads/02_builder.ipynb #6659d3a6
 _PUBLISHED = {"head_schedule": "head-by-head", "batch_size": 256, "optimizer": "sgd"}
@@ -253,6 +275,8 @@ def make_plan(given: ExitHeads) -> Plan[ClassifyFacts]:
     resolver = Resolver(recipe)
     if recipe.preset:
         resolver.pick("the preset", **_PUBLISHED)
+        if recipe.preset == "token-refinement-paper" and not recipe.transform:
+            resolver.pick("the preset", augment="inception")
         if family(resolver.recipe) == "sgd":
             resolver.pick("the preset", **_PUBLISHED_SGD)
     resolver.pick("the usual value", head_schedule="all-at-once")
@@ -280,6 +304,8 @@ def make_plan(given: ExitHeads) -> Plan[ClassifyFacts]:
     note = f"The frozen backbone has {heads + 1} blocks, and gets a head after all but the last."
     if recipe.new_classifier:
         note += f" Its classifier is new, and is fitted in the first {recipe.classifier_steps:,} steps."
+    if backbone.weights and _published_heads(str(backbone.weights)):
+        note += " The heads start from those in its file."
     plan.notes.append(note)
     if loaded:
         plan.notes.append(str(loaded))

@@ -18,6 +18,7 @@ from dltoolkit.diffusion.schedules import WITHOUT_BETAS
 from dltoolkit.errors import InputError, suggestion
 from dltoolkit.generative.builder import ImageResolver, image_batches
 from dltoolkit.generative.data import training_images, with_other_data
+from dltoolkit.generative.diffusion.pipelines import DIFFUSERS, local_start, pipeline_network, starting_options
 from dltoolkit.generative.diffusion.task import DiffusionTask, check_sampling, schedule_of
 from dltoolkit.generative.drawing import levels_for
 from dltoolkit.generative.extractors import Extractor, extractor_inputs, make_extractor
@@ -26,7 +27,7 @@ from dltoolkit.generative.latents import Latents, find_autoencoder, latents_of, 
 from dltoolkit.generative.options import ExtractorOptions, UNetOptions
 from dltoolkit.generative.recipe import Diffusion, DrawingRecipe, ImageFacts
 from dltoolkit.models.factory import check_arguments, instantiate
-from dltoolkit.models.unet import UNet
+from dltoolkit.models.unet import UNet, level_sizes
 from dltoolkit.recipes.recipe import Builder, Plan
 from dltoolkit.runs.folder import kept_copy, kept_inputs, read_config
 from dltoolkit.training.warm_start import starting_file
@@ -84,6 +85,11 @@ def with_extractor(plan: Plan[ImageFacts]) -> Plan[ImageFacts]:
     if (real := len(plan.manifest["train"]["ids"])) < 2:
         raise InputError("A score needs two training images or more.")
     plan.notes.append(f"Samples are scored against the training images, on {extractor.size:,} features.")
+    if recipe.final_score_samples and (split := recipe.final_score_split) != "train":
+        if split not in plan.manifest:
+            raise InputError(f"final_score_split is {split!r}, which the data does not have. Give {split}_data.")
+        real = min(real, len(plan.manifest[split]["ids"]))
+        plan.notes.append(f"The closing score is against the {split} images instead.")
     if (fewest := min(*counts, real)) <= extractor.size:
         plan.notes.append(
             f"With only {fewest:,} images, the score is inflated. It compares only with others of as many."
@@ -102,7 +108,7 @@ def _planned_extractor(recipe: DrawingRecipe, plan: Plan[ImageFacts], device: to
 def drawing_arguments(recipe: DrawingRecipe, plan: Plan[ImageFacts]) -> dict[str, Any]:
     """What a `DiffusionTask` task needs for its previews and scores."""
     extractor = functools.partial(_planned_extractor, recipe, plan)
-    real = functools.partial(training_images, plan)
+    real = functools.partial(training_images, plan)  # of a split
     return {
         "sampling": recipe._sampling(),
         "class_counts": plan.facts["class_counts"],
@@ -111,19 +117,29 @@ def drawing_arguments(recipe: DrawingRecipe, plan: Plan[ImageFacts]) -> dict[str
     }
 
 # %% ../../../nbs/api/generative/diffusion/02_builder.ipynb #cd76fd38
-def _network(recipe: Diffusion, plan: Plan[ImageFacts]) -> nn.Module:
+def unet_of(options: dict[str, Any], offer: dict[str, int]) -> UNet:
+    """A new U-Net with the resolved `options` of a run, whose `model_offer` this is."""
+    shape = {name: options[name] for name in UNetOptions.model_fields if options[name] is not None}
+    return UNet(**offer, **shape, time_scale=1000 if options["conditioning"] == "level" else 1)
+
+
+def _network(recipe: Diffusion, plan: Plan[ImageFacts], fresh: bool) -> nn.Module:
     offer = plan.facts["model_offer"]
     if callable(recipe.model):
         return instantiate(recipe.model, recipe.model_args, offer)
-    shape = {name: getattr(recipe, name) for name in UNetOptions.model_fields}
-    network = UNet(**offer, **shape, time_scale=1000 if recipe.conditioning == "level" else 1)
+    network = pipeline_network(recipe.model_args) if recipe.model == DIFFUSERS else unet_of(dict(recipe), offer)
+    if fresh and recipe.preset == "scoreseg-paper":
+        for layer in network.modules():
+            if isinstance(layer, nn.Conv2d | nn.Linear):
+                nn.init.orthogonal_(layer.weight)
+                nn.init.zeros_(layer.get_parameter("bias"))
     network.to(memory_format=torch.channels_last)
     return network
 
 # %% ../../../nbs/api/generative/diffusion/02_builder.ipynb #67c7c69e
 def build_task(recipe: Diffusion, plan: Plan[ImageFacts], fresh: bool) -> DiffusionTask:
     """The task around a new network."""
-    network = _network(recipe, plan)
+    network = _network(recipe, plan, fresh)
     shape = plan.facts["latent_shape"] or plan.facts["input_shape"]
     return DiffusionTask(network, shape, recipe, **drawing_arguments(recipe, plan), latents=latents_of(plan))
 
@@ -157,12 +173,42 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "spacing": "uniform",
     },
 }
+_PRESETS["scoreseg-paper"] = _PRESETS["score-pretraining"] | {
+    "heads": 1,
+    "resampling": "conv",
+    "warmup": 0,
+    "weight_decay": 0.01,
+    "sampler": "ddpm",
+    "sigma_max": 1e6,
+}
+_PRESETS["histodiffusion-paper"] = _PRESETS["histodiffusion"] | {
+    "width": 192,
+    "multipliers": [1, 2, 2, 4, 4],
+    "blocks": 2,
+    "heads": 8,
+    "resampling": "block",
+    "lr": 5e-5,
+    "warmup": 10_000,
+    "weight_decay": 0.01,
+    "steps": 200_000,
+}
+
+
+def _attention_of(preset: str | None, side: int) -> list[int]:
+    if preset == "histodiffusion-paper":
+        return level_sizes(side, 4)
+    return [16] if preset else []
 
 # %% ../../../nbs/api/generative/diffusion/02_builder.ipynb #359da40f
 def _checked(recipe: Diffusion) -> Diffusion:
-    if isinstance(recipe.model, str) and recipe.model.lower() != "unet":
-        raise InputError(f"model cannot be {recipe.model!r}: give unet, or a class, function or module of your own.")
-    if not callable(recipe.model):
+    if isinstance(recipe.model, str) and recipe.model.lower() != "unet" and recipe.model != DIFFUSERS:
+        raise InputError(
+            f"model cannot be {recipe.model!r}: give unet, or a class, function or module of your own. "
+            "A diffusers pipeline goes in init_from."
+        )
+    if recipe.model == DIFFUSERS and (recipe.conditional or recipe.conditioning == "level"):
+        raise InputError("A diffusers network is told the step alone. Leave conditional and conditioning out.")
+    if not callable(recipe.model) and recipe.model != DIFFUSERS:
         for name in recipe.model_args.keys() - UNetOptions.model_fields.keys():
             raise InputError(f"The U-Net has no option {name!r}. {suggestion(name, UNetOptions.model_fields)}")
         recipe = recipe.replace(**recipe.model_args, model="unet", model_args={})
@@ -193,19 +239,25 @@ def _pick_autoencoder(resolver: ImageResolver[Diffusion]) -> tuple[Latents | Non
     return latents, {"autoencoder": source}
 
 # %% ../../../nbs/api/generative/diffusion/02_builder.ipynb #89d0b85d
+_NETWORK = {"model", "model_args"}
+
+
 def make_plan(recipe: Diffusion) -> Plan[ImageFacts]:
     """Scan and split the data, pick what was left out, and check all that the run will need."""
-    resolver = ImageResolver(_checked(recipe))
+    recipe = recipe._with_local_start()
+    starting, notes = starting_options(recipe)
+    resolver = ImageResolver(_checked(recipe.replace(**{name: starting[name] for name in _NETWORK & starting.keys()})))
+    resolver.pick("as in the pipeline that it starts from", **starting)
     resolver.follow_start([*UNetOptions.model_fields, *NOISE_OPTIONS, "conditioning"])
     latents, inputs = _pick_autoencoder(resolver)
     if recipe.preset:
         resolver.pick("the preset", **_PRESETS[recipe.preset])
-    if recipe.preset == "histodiffusion" and resolver.recipe.sampler == "ddim":
+    if str(recipe.preset).startswith("histodiffusion") and resolver.recipe.sampler == "ddim":
         resolver.pick("the preset", eta=1.0)
     size = resolver.pick_images(latents.factor if latents else 1)
     shape = latents.shape(size) if latents else [int(resolver.recipe.channels or 0), size, size]
     channels, side, _ = shape
-    resolver.pick_unet(side, attention_at=16 if recipe.preset else None)
+    resolver.pick_unet(side, _attention_of(recipe.preset, side))
     resolver.pick("the usual value", conditioning="step")
     pick_drawing(resolver, size, states_are_pixels=not latents)
     resolver.pick_training(side, usual_steps=2000)
@@ -218,6 +270,7 @@ def make_plan(recipe: Diffusion) -> Plan[ImageFacts]:
         check_arguments(recipe.model, "model", recipe.model_args, offer)
 
     plan = resolver.draft()
+    plan.notes.extend(notes)
     plan.facts.update({"generates": True, "model_offer": offer, "latent_shape": None})
     if latents:
         plan.facts["latent_shape"] = shape
@@ -227,4 +280,4 @@ def make_plan(recipe: Diffusion) -> Plan[ImageFacts]:
     return with_extractor(resolver.finish(plan))
 
 
-BUILDER = Builder(make_plan, build_task, image_batches, with_other_data)
+BUILDER = Builder(make_plan, build_task, image_batches, with_other_data, local_start=local_start)

@@ -24,6 +24,7 @@ from dltoolkit.data.folders import folder_names
 from dltoolkit.diffusion.denoisers import Denoiser
 from dltoolkit.diffusion.schedules import NoiseSchedule
 from dltoolkit.errors import InputError, JobError, suggestion
+from dltoolkit.generative.diffusion.pipelines import DIFFUSERS, export_pipeline
 from dltoolkit.generative.diffusion.sample_files import SampleFiles
 from dltoolkit.generative.diffusion.task import DiffusionTask, check_sampling
 from dltoolkit.generative.drawing import image_seeds, levels_for
@@ -253,6 +254,12 @@ class Generator(ImageModel):
         with evaluating(task):
             noised = {int(step): task.noiser(clean, seeds, int(step)) for step in steps}
             return {step: self.model.features(each.state, each.time, *no_class) for step, each in noised.items()}
+
+    def export(self, out: str | os.PathLike[str]) -> Path:
+        """Save `model`'s weights as a `.safetensors` file; or, if it is diffusers', to a folder as a pipeline."""
+        if Path(out).suffix == ".safetensors" or self._facts["options"].get("model") != DIFFUSERS:
+            return super().export(out)
+        return export_pipeline(self.model, self._facts["options"], self.schedule, Path(out).expanduser())
 
     @property
     def _denoising(self) -> DiffusionTask:
