@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['Autoencoder', 'Classify', 'Custom', 'Diffusion', 'ExitHeads', 'Function', 'Guide', 'InputError', 'JobError',
-           'LaunchPanel', 'Objective', 'Observer', 'Plan', 'Recipe', 'Result', 'Run', 'RunBrowser', 'Script',
-           'SpikingDiffusion', 'Sweep', 'Task', 'Trained', 'Trainer', 'check', 'compare', 'current_job', 'fid',
-           'find_lr', 'fit', 'inspect_data', 'interpolate', 'launch', 'list_runs', 'load', 'parameter_table',
+           'LaunchPanel', 'Objective', 'Observer', 'Plan', 'Recipe', 'Regress', 'Result', 'Run', 'RunBrowser', 'Script',
+           'Segment', 'SpikingDiffusion', 'Sweep', 'Task', 'Trained', 'Trainer', 'check', 'compare', 'current_job',
+           'fid', 'find_lr', 'fit', 'inspect_data', 'interpolate', 'launch', 'list_runs', 'load', 'parameter_table',
            'prune_checkpoints', 'save_html', 'save_statistics', 'select', 'sweep', 'watch']
 
 # %% ../nbs/api/00_index.ipynb #38ea4e91
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from dltoolkit.api.lr_finder import find_lr
     from dltoolkit.api.pruning import prune_checkpoints
     from dltoolkit.api.sweeping import sweep
-    from dltoolkit.classification.recipe import Classify, ExitHeads
+    from dltoolkit.classification.recipe import Classify, ExitHeads, Regress
     from dltoolkit.errors import InputError, JobError
     from dltoolkit.generative.fid import fid, save_statistics
     from dltoolkit.generative.recipe import Autoencoder, Diffusion, Guide, SpikingDiffusion
@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from dltoolkit.reports.comparison import compare
     from dltoolkit.runs.run import Run, list_runs
     from dltoolkit.runs.sweep import Sweep
+    from dltoolkit.segmentation.recipe import Segment
     from dltoolkit.training.observers import Observer
     from dltoolkit.training.task import Objective, Result, Task
     from dltoolkit.training.trainer import Trainer
@@ -64,10 +65,12 @@ _all_ = [
     "Observer",
     "Plan",
     "Recipe",
+    "Regress",
     "Result",
     "Run",
     "RunBrowser",
     "Script",
+    "Segment",
     "SpikingDiffusion",
     "Sweep",
     "Task",
@@ -109,10 +112,12 @@ _HOMES = {
     "Observer": "training.observers",
     "Plan": "recipes.recipe",
     "Recipe": "recipes.recipe",
+    "Regress": "classification.recipe",
     "Result": "training.task",
     "Run": "runs.run",
     "RunBrowser": "panels.browser",
     "Script": "loops.recipe",
+    "Segment": "segmentation.recipe",
     "SpikingDiffusion": "generative.recipe",
     "Sweep": "runs.sweep",
     "Task": "training.task",

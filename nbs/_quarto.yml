@@ -83,6 +83,7 @@ website:
           - { section: loops, contents: api/loops/*.ipynb }
           - { section: classification, contents: [api/classification/*.ipynb, api/classification/exit_heads/*.ipynb] }
           - { section: generative, contents: [api/generative/*.ipynb, api/generative/diffusion/*.ipynb] }
+          - { section: segmentation, contents: api/segmentation/*.ipynb }
           - { section: api, contents: api/api/*.ipynb }
           - { section: worker, contents: api/worker/*.ipynb }
           - { section: panels, contents: api/panels/*.ipynb }

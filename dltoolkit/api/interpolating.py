@@ -43,7 +43,7 @@ class Interpolation:
         """A curve for each of `scores`; by default for the monitored one and the loss."""
         names = list(scores or self._shown)
         for name in set(names) - set(self.scores):
-            raise InputError(f"There is no score {name!r}. {suggestion(str(name), list(self.scores))}")
+            raise InputError(f"There is no score {name!r}. {suggestion(str(name), list(self.scores.columns))}")
         figure = NotebookFigure(figsize=(4.5 * len(names), 3.2), dpi=100, facecolor="white", layout="constrained")
         first, second = map(for_plot, self._names)
         for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):

@@ -191,7 +191,7 @@ def classifier_batches(recipe: Classify, plan: Plan[ClassifyFacts], split: str, 
         "seed": recipe.seed if training else 0,
     }
     transform = recipe.transform if training else recipe.val_transform or recipe.transform
-    labels = label_array(samples.labels)
+    labels = np.array(samples.targets, np.float32) if samples.targets else label_array(samples.labels)
     classes = len(plan.facts["classes"])
     reading = ImageReader.of(dict(recipe))
     collate = functools.partial(_collated_by, recipe.collate_fn, classes) if recipe.collate_fn else _collate

@@ -57,17 +57,27 @@ def model_spec(recipe: Classify | ExitHeads, plan: Plan[ClassifyFacts]) -> Model
     return ModelSpec(recipe.model, len(plan.facts["classes"]), channels, size, recipe.model_args)
 
 
+def build_model(recipe: Classify, plan: Plan[Any], fresh: bool) -> nn.Module:
+    """A new model, with an output for each of the plan's classes."""
+    classes = plan.facts["classes"]
+    if not isinstance(recipe.model, str):
+        return instantiate(recipe.model, recipe.model_args, offer={"num_classes": len(classes)})
+    model = model_spec(recipe, plan).build(pretrained=fresh and bool(recipe.pretrained))
+    if is_hf(recipe.model):
+        name_classes(model, classes, bool(recipe.multi_label))
+    else:
+        model.to(memory_format=torch.channels_last)
+    return model
+
+
+def tuning_of(recipe: Classify) -> Tuning:
+    return Tuning(**{name: getattr(recipe, name) for name in Tuning.__dataclass_fields__})
+
+
 def build_task(recipe: Classify, plan: Plan[ClassifyFacts], fresh: bool) -> Classification:
     """The task around a new model."""
     classes = plan.facts["classes"]
-    if isinstance(recipe.model, str):
-        model = model_spec(recipe, plan).build(pretrained=fresh and bool(recipe.pretrained))
-        if is_hf(recipe.model):
-            name_classes(model, classes, bool(recipe.multi_label))
-        else:
-            model.to(memory_format=torch.channels_last)
-    else:
-        model = instantiate(recipe.model, recipe.model_args, offer={"num_classes": len(classes)})
+    model = build_model(recipe, plan, fresh)
     weights = {name: getattr(recipe, name) for name in ("class_weights", "pos_weights")}
     for name, given in weights.items():
         if given == "balanced":
@@ -83,7 +93,7 @@ def build_task(recipe: Classify, plan: Plan[ClassifyFacts], fresh: bool) -> Clas
         label_smoothing=recipe.label_smoothing,
         focal_gamma=recipe.focal_gamma,
         metrics=recipe.metrics,
-        tuning=Tuning(**{name: getattr(recipe, name) for name in Tuning.__dataclass_fields__}),
+        tuning=tuning_of(recipe),
     )
     task.anchor()
     return task
@@ -237,7 +247,7 @@ def _model_notes(recipe: Classify, plan: Plan[ClassifyFacts]) -> list[str]:
         return notes
 
     with fork_rng(recipe.seed):
-        task = build_task(recipe, plan, fresh=False)
+        task = TunedTask(build_model(recipe, plan, fresh=False), tuning_of(recipe))
         if recipe.init_from:
             notes.append(str(start_task(recipe, task)))
     if recipe.freeze:
@@ -251,6 +261,8 @@ def _data_note(splits: Splits, spec: InputSpec) -> str:
     counts = ", ".join(f"{count_in_words(vars(samples))} {split}" for split, samples in splits.samples.items())
     kind = f"images of about {spec.side} px" if spec.is_pixels else "samples"
     what = "labels" if splits.multi_label else "classes"
+    if splits.samples["train"].targets:
+        return f"Data: the values of {name_some(splits.classes, 4)}; {counts} {kind}."
     return f"Data: {len(splits.classes):,} {what} ({name_some(splits.classes, 4)}); {counts} {kind}."
 
 # %% ../../nbs/api/classification/07_builder.ipynb #df30121b
@@ -264,7 +276,9 @@ def plan_inputs(resolver: Resolver[Classify]) -> Plan[ClassifyFacts]:
         recipe = recipe.replace(bands=bands)  # the check reads the files with them
         resolver.override("as in the run that it starts from", bands=bands)
     splits = checked_splits(recipe)
-    resolver.recipe = without_frames(recipe).replace(multi_label=splits.multi_label)
+    resolver.recipe = without_frames(recipe)
+    if not recipe._has_numbers:
+        resolver.settle(multi_label=splits.multi_label)
     resolver.override("the range of the images' values", bit_depth=splits.bit_depth)
     if earlier:
         _inherit(resolver, earlier, splits.classes)
@@ -309,7 +323,8 @@ def plan_inputs(resolver: Resolver[Classify]) -> Plan[ClassifyFacts]:
 # %% ../../nbs/api/classification/07_builder.ipynb #d1c977e4
 def make_plan(recipe: Classify) -> Plan[ClassifyFacts]:
     """That plan, once it is checked that the model can be built."""
-    monitored(Classification, recipe)
+    if not recipe._has_numbers:
+        monitored(Classification, recipe)
     resolver = Resolver(recipe)
     pick_preset(resolver)
     plan = plan_inputs(resolver)

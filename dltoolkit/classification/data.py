@@ -41,7 +41,7 @@ def _check_collated(recipe: Classify, splits: Splits) -> None:
 
 
 def _check_labels(recipe: Classify, splits: Splits) -> None:
-    if len(splits.classes) < 2 and not splits.multi_label:
+    if len(splits.classes) < 2 and not (splits.multi_label or recipe._has_numbers):
         raise InputError(f"The data has only the class {name_some(splits.classes)}. A classifier needs two or more.")
     if "val" not in splits.samples:
         unit = "groups" if splits.samples["train"].groups else "images"

@@ -149,11 +149,13 @@ def pick_augmentation(resolver: Resolver[Classify], spec: InputSpec, passes: flo
     """Pick how images are framed and augmented."""
     recipe = resolver.recipe
     is_ours_to_augment = isinstance(recipe.data, str) and not recipe.transform
-    keeps_all = recipe.multi_label or recipe.augment == "xray"
+    keeps_all = recipe.multi_label or recipe._has_numbers or recipe.augment == "xray"
     is_photo = is_ours_to_augment and spec.side > SMALL and not keeps_all
 
     if not is_ours_to_augment:
         resolver.pick("your Dataset or transform does any augmenting", augment="none")
+    elif recipe._has_numbers:
+        resolver.pick("a number may be a size or a place, which augmenting would change", augment="none")
     elif is_photo:
         resolver.pick("photos", augment="crop")
     elif spec.side > SMALL or (passes >= 8 and spec.side >= 16):

@@ -7,9 +7,7 @@ __all__ = ['Report']
 
 # %% ../../nbs/api/classification/10_report.ipynb #68b7268f
 import math
-import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,11 +22,9 @@ from dltoolkit.data.samples import Samples
 from dltoolkit.errors import InputError, name_some, suggestion
 from dltoolkit.metrics.labels import RATIOS
 from dltoolkit.reports.plots import count_matrix, image_grid, label_curves
-from dltoolkit.reports.text import as_html, for_csv, telling_parts
-from dltoolkit.runs.curves import to_png
-from dltoolkit.utils.files import atomic_write, to_json
+from dltoolkit.reports.score_report import MEAN, ScoreReport
+from dltoolkit.reports.text import telling_parts
 
-MEAN = "(mean)"
 _MOST_CLASSES = 1000  # in a confusion matrix, which then has more cells than pixels
 _RULE_NAMES = {"youden": "Youden’s J", "f1": "F1"}
 _SCORES = ("auroc", "average_precision", "accuracy", "sensitivity", "specificity", "precision", "f1")
@@ -106,8 +102,10 @@ def readable(table: pd.DataFrame) -> pd.DataFrame:
     return cells
 
 # %% ../../nbs/api/classification/10_report.ipynb #1d3d996a
-class Report:
+class Report(ScoreReport):
     """The scores of one evaluation. `table` has a row for each label and one for the means; `scores` is all of it."""
+
+    _plots: tuple[str, ...] = ("confusion", "roc", "precision_recall", "worst")
 
     def __init__(
         self,
@@ -117,8 +115,7 @@ class Report:
         samples: Samples,
         open_images: Callable[[Samples], Callable[[int], Tensor]],
     ) -> None:
-        self.scores = scores
-        self.table = _table(scores, outputs.multi_label)
+        super().__init__(scores, _table(scores, outputs.multi_label))
         self._outputs = outputs
         self._samples = samples
         self._open_images = open_images
@@ -128,10 +125,6 @@ class Report:
     def thresholds(self) -> dict[str, float] | None:
         """The probability above which each label is given, as `predict` takes them."""
         return self.scores["thresholds"]
-
-    def to_json(self) -> str:
-        """`scores` as JSON, with null for what is undefined."""
-        return to_json(self.scores, indent=2)
 
     def worst(self, n: int = 12) -> pd.DataFrame:
         """The images whose truth the model found least likely. With several labels, each by its worst label."""
@@ -196,34 +189,11 @@ class Report:
         curves, title = _curves(self._outputs, self.scores["per_class"], "average_precision", labels)
         return label_curves(curves, "recall (sensitivity)", "precision", "Average precision" + title, steps=True)
 
-    def _files(self) -> dict[str, bytes]:
-        files = {
-            "report.json": self.to_json().encode() + b"\n",
-            "report.csv": self.table.rename(index=for_csv).to_csv().encode("utf-8-sig", "backslashreplace"),
-        }
-        return files | {
-            f"{name}.png": to_png(getattr(self, f"plot_{name}")())
-            for name in ("confusion", "roc", "precision_recall", "worst")
-        }
+    def _sentences(self) -> list[str]:
+        return _sentences(self.scores)
 
-    def save(self, out: str | os.PathLike[str]) -> Path:
-        """Write `report.json`, `report.csv` and the plots into `out`, and return it."""
-        files = self._files()
-        try:
-            path = Path(out).expanduser()
-            path.mkdir(parents=True, exist_ok=True)
-            for name, content in files.items():
-                with atomic_write(path / name) as file:
-                    file.write(content)
-        except OSError as error:
-            raise InputError(f"Cannot write the report in {out}: {error.strerror}.") from None
-        return path
-
-    def __repr__(self) -> str:
-        return "\n".join([*_sentences(self.scores), "", readable(self.table).rename_axis(None).to_string()])
-
-    def _repr_html_(self) -> str:
-        return as_html([" ".join(_sentences(self.scores)), readable(self.table).rename_axis(None)])
+    def _readable(self) -> pd.DataFrame:
+        return readable(self.table)
 
 # %% ../../nbs/api/classification/10_report.ipynb #24593e0f
 def _curves(

@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/api/classification/12_stored_report.ipynb #7c56f7fb
 import functools
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -41,19 +42,26 @@ def _kept_arrays(folder: Path, best: int) -> dict[str, np.ndarray]:
         return read_arrays(files[-1])  # the user may have made it again
 
 
-def stored_report(run: Run) -> Report:
-    """The report on validation at the best step, or at the last evaluation if that was not kept."""
-    config = run.config
+def kept_validation(run: Run) -> tuple[dict[str, np.ndarray], Samples, dict[str, Any]]:
+    """The outputs of validation at the best step, or else at the last; their samples; and what a report says first."""
     best = (read_status(run.path).best or {}).get("step", 0)
     kept = _kept_arrays(run.path, best)
-    if "score" not in kept:
-        raise InputError("This run has too many scores to keep. dl.load(run).report() makes its report.")
-    outputs = Outputs(torch.from_numpy(kept["score"]), torch.from_numpy(kept["target"]), config["classes"])
     step = int(kept["_step"])
     samples = Samples.from_manifest(read_json(run.path / MANIFEST)["val"]).numbered(len(kept["_rows"]))
     samples = samples.subset(kept["_rows"].tolist())
+    return kept, samples, {"split": "val", "step": step, "chose_checkpoint": step == best, "n": len(samples)}
+
+
+def stored_report(run: Run) -> Report:
+    """The report of those outputs."""
+    config = run.config
+    kept, samples, scores = kept_validation(run)
+    if "score" not in kept:
+        raise InputError("This run has too many scores to keep. dl.load(run).report() makes its report.")
+    outputs = Outputs(torch.from_numpy(kept["score"]), torch.from_numpy(kept["target"]), config["classes"])
+    step = scores["step"]
     rule, cuts = ("youden", chosen_thresholds(outputs, "youden")) if outputs.multi_label else (None, None)
-    scores = {"split": "val", "step": step, "chose_checkpoint": step == best, "chose_thresholds": bool(rule)}
+    scores["chose_thresholds"] = bool(rule)
     reading = ImageReader.of(stored_options(config))
     whole = read_json(run.path / BEST) if (run.path / BEST).exists() else {}
     has_exits = "exits" in whole and whole["step"] == step

@@ -41,82 +41,14 @@ from dltoolkit.recipes.trained import Trained
 from dltoolkit.training.evaluation import evaluating
 from dltoolkit.utils.rng import fork_rng
 
-# %% ../../nbs/api/classification/11_trained.ipynb #2b43e7cc
-class Classifier(Trained):
-    """A loaded `Classify` run."""
+# %% ../../nbs/api/classification/11_trained.ipynb #ad29f3ff
+def paths_of(items: list[Any]) -> pd.Series:
+    """A column with the path of each of `items` that is a file."""
+    return pd.Series([item if isinstance(item, str) else None for item in items], dtype=object)
 
-    _report_class = Report
 
-    @property
-    def classes(self) -> list[str]:
-        """The class names, in the order of the model's outputs."""
-        return list(self._facts["classes"])
-
-    @property
-    def multi_label(self) -> bool:
-        """Whether an image may have several labels."""
-        return bool(self._facts["options"].get("multi_label"))
-
-    def predict(self, images: Any, *, thresholds: str | float | Mapping[str, float] | None = None) -> pd.DataFrame:
-        """A row for each image, with its `path` (if it has one), `label` and `prob_<class>`.
-
-        Several labels are joined by `|`: those above a half, or above `thresholds`, which are as for `report`.
-        """
-        thresholds = checked_thresholds(thresholds, self.classes, self.multi_label)
-        return self._table(*self._logits(images), self._thresholds(thresholds))
-
-    def _table(self, items: list[Any], logits: Tensor, cuts: Tensor | None = None) -> pd.DataFrame:
-        decided = decide(logits, self.multi_label, cuts)
-        classes = np.array(self.classes, object)
-        probabilities = logits.double().sigmoid() if self.multi_label else logits.double().softmax(1)
-        table = pd.DataFrame(probabilities.numpy(), columns=[f"prob_{name}" for name in classes])
-        table.insert(
-            0, "label", ["|".join(classes[row]) if self.multi_label else classes[row] for row in decided.numpy()]
-        )
-        table.insert(0, "path", pd.Series([item if isinstance(item, str) else None for item in items], dtype=object))
-        return table
-
-    def report(
-        self,
-        split: str = "val",
-        *,
-        data: Any = None,
-        data_root: str | os.PathLike[str] | None = None,
-        nproc: int = 1,
-        thresholds: str | float | Mapping[str, float] | None = None,
-        bootstrap: int = 0,
-        confidence_level: float = 0.95,
-        seed: int = 0,
-    ) -> Report:
-        """`evaluate`, as a table and plots, with intervals from `bootstrap` draws if that is given.
-
-        `thresholds` is "youden" or "f1", to choose them on validation, or a probability, or one for each label by name.
-        By default it is "youden" for several labels, and for classes the likeliest is taken.
-        """
-        thresholds = checked_thresholds(thresholds, self.classes, self.multi_label)
-        if not (
-            isinstance(bootstrap, int)
-            and (bootstrap == 0 or 20 <= bootstrap <= 100_000)
-            and 0 < confidence_level < 1
-            and seed >= 0
-        ):
-            raise InputError(
-                "bootstrap is a number of draws from 20 to 100,000, and confidence_level a share such as 0.95."
-            )
-        rule = "youden" if thresholds is None and self.multi_label else thresholds
-        scores, evaluation, plan = self._evaluate(split, data, data_root, nproc, keeps_all=True)
-        outputs = Outputs(evaluation.outputs["score"], evaluation.outputs["target"], self.classes)
-        samples = Samples.from_manifest(plan.manifest[split]).numbered(scores["n"])
-        is_own_val = split == "val" and data is None
-        cuts = self._thresholds(rule, outputs if is_own_val else None, data_root if data is None else None, nproc)
-        is_validation = is_own_val if data is None else self._is_validation(plan.manifest[split])
-        scores |= described(outputs, samples, rule, cuts) | {"chose_thresholds": rule in RULES and is_validation}
-        if bootstrap:
-            scores["bootstrap"] = {"draws": bootstrap, "confidence_level": confidence_level, "seed": seed}
-            scores["intervals"] = bootstrap_intervals(outputs, samples.groups, cuts, bootstrap, confidence_level, seed)
-        return self._report_class(
-            scores, outputs, cuts, samples, functools.partial(read_inputs, cast(Any, plan.recipe))
-        )
+class Predictor(Trained):
+    """A loaded run whose model has a row of outputs for each image."""
 
     def features(self, images: Any) -> Tensor:
         """What the model's last layer reads of each image, as [N, D]. `images` are as for `predict`."""
@@ -132,16 +64,6 @@ class Classifier(Trained):
         with layers[0].register_forward_pre_hook(keep):
             self._logits(images)
         return torch.cat(read)
-
-    def _thresholds(
-        self, given: Any, validation: Outputs | None = None, data_root: Any = None, nproc: int = 1
-    ) -> Tensor | None:
-        if given not in RULES:
-            return None if given is None else given_thresholds(given, self.classes, self.multi_label)
-        if validation is None:
-            kept = self._evaluate("val", None, data_root, nproc, keeps_all=True)[1].outputs
-            validation = Outputs(kept["score"], kept["target"], self.classes)
-        return chosen_thresholds(validation, given)
 
     def _reader(self, samples: Samples) -> Callable[[int], Tensor]:
         return read_inputs(cast(Any, self._plan.recipe), samples)
@@ -193,3 +115,90 @@ class Classifier(Trained):
                     batch = batch.contiguous()
                 scores.append(logits_of((scoring or self.model)(batch)).cpu())
         return items, torch.cat(scores)
+
+# %% ../../nbs/api/classification/11_trained.ipynb #2b43e7cc
+class Classifier(Predictor):
+    """A loaded `Classify` run."""
+
+    _report_class = Report
+
+    @property
+    def classes(self) -> list[str]:
+        """The class names, in the order of the model's outputs."""
+        return list(self._facts["classes"])
+
+    @property
+    def multi_label(self) -> bool:
+        """Whether an image may have several labels."""
+        return bool(self._facts["options"].get("multi_label"))
+
+    def predict(self, images: Any, *, thresholds: str | float | Mapping[str, float] | None = None) -> pd.DataFrame:
+        """A row for each image, with its `path` (if it has one), `label` and `prob_<class>`.
+
+        Several labels are joined by `|`: those above a half, or above `thresholds`, which are as for `report`.
+        """
+        thresholds = checked_thresholds(thresholds, self.classes, self.multi_label)
+        return self._table(*self._logits(images), self._thresholds(thresholds))
+
+    def _table(self, items: list[Any], logits: Tensor, cuts: Tensor | None = None) -> pd.DataFrame:
+        decided = decide(logits, self.multi_label, cuts)
+        classes = np.array(self.classes, object)
+        probabilities = logits.double().sigmoid() if self.multi_label else logits.double().softmax(1)
+        table = pd.DataFrame(probabilities.numpy(), columns=[f"prob_{name}" for name in classes])
+        table.insert(
+            0, "label", ["|".join(classes[row]) if self.multi_label else classes[row] for row in decided.numpy()]
+        )
+        table.insert(0, "path", paths_of(items))
+        return table
+
+    def report(
+        self,
+        split: str = "val",
+        *,
+        data: Any = None,
+        data_root: str | os.PathLike[str] | None = None,
+        nproc: int = 1,
+        thresholds: str | float | Mapping[str, float] | None = None,
+        bootstrap: int = 0,
+        confidence_level: float = 0.95,
+        seed: int = 0,
+    ) -> Report:
+        """`evaluate`, as a table and plots, with intervals from `bootstrap` draws if that is given.
+
+        `thresholds` is "youden" or "f1", to choose them on validation, or a probability, or one for each label by name.
+        By default it is "youden" for several labels, and for classes the likeliest is taken.
+        """
+        thresholds = checked_thresholds(thresholds, self.classes, self.multi_label)
+        if not (
+            isinstance(bootstrap, int)
+            and (bootstrap == 0 or 20 <= bootstrap <= 100_000)
+            and 0 < confidence_level < 1
+            and seed >= 0
+        ):
+            raise InputError(
+                "bootstrap is a number of draws from 20 to 100,000, and confidence_level a share such as 0.95."
+            )
+        rule = "youden" if thresholds is None and self.multi_label else thresholds
+        scores, evaluation, plan = self._evaluate(split, data, data_root, nproc, keeps_all=True)
+        outputs = Outputs(evaluation.outputs["score"], evaluation.outputs["target"], self.classes)
+        samples = Samples.from_manifest(plan.manifest[split]).numbered(scores["n"])
+        is_own_val = split == "val" and data is None
+        cuts = self._thresholds(rule, outputs if is_own_val else None, data_root if data is None else None, nproc)
+        is_validation = is_own_val if data is None else self._is_validation(plan.manifest[split])
+        scores |= described(outputs, samples, rule, cuts) | {"chose_thresholds": rule in RULES and is_validation}
+        if bootstrap:
+            scores["bootstrap"] = {"draws": bootstrap, "confidence_level": confidence_level, "seed": seed}
+            scores["intervals"] = bootstrap_intervals(outputs, samples.groups, cuts, bootstrap, confidence_level, seed)
+        return self._report_class(
+            scores, outputs, cuts, samples, functools.partial(read_inputs, cast(Any, plan.recipe))
+        )
+
+    def _thresholds(
+        self, given: Any, validation: Outputs | None = None, data_root: Any = None, nproc: int = 1
+    ) -> Tensor | None:
+        if given not in RULES:
+            return None if given is None else given_thresholds(given, self.classes, self.multi_label)
+        if validation is None:
+            kept = self._evaluate("val", None, data_root, nproc, keeps_all=True)[1].outputs
+            validation = Outputs(kept["score"], kept["target"], self.classes)
+        return chosen_thresholds(validation, given)

@@ -64,11 +64,12 @@ def scores_text(scores: dict[str, Any]) -> str:
 
 # %% ../../nbs/api/cli/01_commands.ipynb #00860b5c
 def print_predictions(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """Print CSV whose rows are a path, a label and probabilities."""
+    """Print CSV whose rows are a path, and then names and numbers."""
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(header)
-    for path, label, *probabilities in rows:
-        writer.writerow([for_csv(path, "./"), for_csv(label), *(f"{value:.8g}" for value in probabilities)])
+    writer.writerow(map(for_csv, header))
+    for path, *values in rows:
+        cells = [for_csv(value) if isinstance(value, str) else f"{value:.8g}" for value in values]
+        writer.writerow([for_csv(path, "./"), *cells])
 
 # %% ../../nbs/api/cli/01_commands.ipynb #34a101a4
 def train(recipe: str, config: str | None, detach: bool, **flags: Any) -> None:
@@ -214,8 +215,8 @@ def evaluate(run: str, checkpoint: Any, device: str | None, json: bool, **what: 
 
 
 def report(run: str, checkpoint: Any, device: str | None, json: bool, out: str | None, **what: Any) -> None:
-    """Score a classifier label by label, with thresholds, intervals and plots."""
-    made = _method(_load(run, checkpoint, device), "report")(**what)
+    """Score a run class by class, with plots; for a classifier, with thresholds and intervals too."""
+    made = _method(_load(run, checkpoint, device), "report", flags=what)(**what)
     print(made.to_json() if json else made)
     if out:
         say(f"The tables and plots are in {made.save(out)}.")
@@ -223,10 +224,9 @@ def report(run: str, checkpoint: Any, device: str | None, json: bool, out: str |
 
 def predict(run: str, paths: list[str], checkpoint: Any, device: str | None, **how: Any) -> None:
     """Label image files and folders, as CSV."""
-    trained = _load(run, checkpoint, device)
-    labelling = _method(trained, "predict")
-    for name in how.keys() - inspect.signature(labelling).parameters:
-        raise InputError(f"--{name} is for exit-heads runs, and this is a {trained.run.config['recipe']} run.")
+    labelling = _method(_load(run, checkpoint, device), "predict", flags=how)
+    if "out" in inspect.signature(labelling).parameters and "out" not in how:
+        raise InputError("This run's predictions are images. Name a folder for them with --out.")
     predictions = labelling(paths, **how)
     print_predictions(list(predictions), predictions.itertuples(index=False, name=None))
 
@@ -275,11 +275,18 @@ def fid(a: str, b: str | None, save: str | None, json: bool, **options: Any) -> 
         print(to_json(scores, indent=2) if json else scores_text(scores))
 
 
-def _method(trained: Any, name: str, purpose: str = "") -> Any:
+def _method(trained: Any, name: str, purpose: str = "", flags: Iterable[str] = ()) -> Any:
     if not hasattr(trained, name):
         purpose = purpose or f"`{name}` is for classifiers"
         raise InputError(f"{purpose}, and this is a {trained.run.config['recipe']} run.")
-    return getattr(trained, name)
+    method = getattr(trained, name)
+    accepted = inspect.signature(method).parameters
+    if not any(each.kind is each.VAR_KEYWORD for each in accepted.values()):
+        for flag in set(flags) - set(accepted):
+            owner = "exit-heads" if flag in ("exit", "confidence") else "other"
+            kind = trained.run.config["recipe"]
+            raise InputError(f"--{flag.replace('_', '-')} is for {owner} runs, and this is a {kind} run.")
+    return method
 
 
 def _load(path: str, checkpoint: Any, device: str | None) -> Any:

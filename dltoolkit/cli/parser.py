@@ -195,26 +195,28 @@ def make_parser() -> argparse.ArgumentParser:
     report = command(commands.report)
     _evaluation_flags(report)
     choices = "youden or f1, to choose them on validation; a probability; or LABEL=0.3,LABEL=0.1."
-    report.add_argument("--thresholds", type=_thresholds, help=f"{choices} Default for several labels: youden.")
-    report.add_argument(
-        "--bootstrap", type=int, default=0, metavar="DRAWS", help="Add intervals, from this many draws."
-    )
-    report.add_argument("--confidence-level", type=float, default=0.95, help="Of the intervals. Default: 0.95.")
-    report.add_argument("--seed", type=int, default=0, help="Seeds the draws. Default: 0.")
+    add = functools.partial(report.add_argument, default=argparse.SUPPRESS)
+    add("--thresholds", type=_thresholds, help=f"{choices} Default for several labels: youden.")
+    add("--bootstrap", type=int, metavar="DRAWS", help="Add intervals, from this many draws.")
+    add("--confidence-level", type=float, help="Of the intervals. Default: 0.95.")
+    add("--seed", type=int, help="Seeds the draws. Default: 0.")
     report.add_argument("--out", metavar="DIR", help="Also write JSON, CSV and the plots there.")
 
     predict = command(commands.predict)
     predict.add_argument("paths", metavar="PATH", nargs="+", help="Image files, or folders of them.")
-    predict.add_argument("--thresholds", type=_thresholds, help=f"{choices} Default: 0.5.")
-    early = functools.partial(predict.add_argument, default=argparse.SUPPRESS)
-    early("--exit", help="For exit-heads: answer after this many blocks, or from the ensemble.")
-    early("--confidence", type=float, help="For exit-heads: stop at the first exit that is this sure.")
+    add = functools.partial(predict.add_argument, default=argparse.SUPPRESS)
+    add("--thresholds", type=_thresholds, help=f"{choices} Default: 0.5.")
+    add("--exit", help="For exit-heads: answer after this many blocks, or from the ensemble.")
+    add("--confidence", type=float, help="For exit-heads: stop at the first exit that is this sure.")
+    add("--out", metavar="DIR", help="Where predictions go that are images, such as masks.")
     _checkpoint_flags(predict)
 
     _sampling_flags(command(commands.sample))
     export = command(commands.export)
     _checkpoint_flags(export, computes=False)
-    export.add_argument("--out", required=True, metavar="FILE.safetensors", help="The file to write.")
+    export.add_argument(
+        "--out", required=True, metavar="FILE.safetensors", help="The file; or for a diffusers network, a folder."
+    )
     _selection_flags(command(commands.select, takes_run=False))
     _fid_flags(command(commands.fid, takes_run=False))
 

@@ -73,6 +73,7 @@ class Samples:
     weights: list[float] | None = None
     skipped: tuple[str, ...] = ()
     file_digests: list[str] | None = None
+    targets: list[Any] | None = None  # what is to be predicted, if that is no class. Every label is then 0.
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -115,6 +116,7 @@ class Samples:
             "weights": self.weights,
             "skipped": list(self.skipped),
             "file_digests": self.file_digests,
+            "targets": self.targets,
         }
         usual = {name: value for name, value in vars(self).items() if name not in rarer}
         return usual | {name: value for name, value in rarer.items() if value}

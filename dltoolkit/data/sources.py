@@ -20,6 +20,7 @@ from torch.utils.data import Subset, TensorDataset
 from dltoolkit.data.datasets import as_dataset, is_stream
 from dltoolkit.data.folders import TABLES, is_table
 from dltoolkit.data.inputs import part_of
+from dltoolkit.data.layouts.listing import list_folder
 from dltoolkit.data.layouts.reader import LabelledDownload
 from dltoolkit.data.named import (
     NAMED_SETS,
@@ -30,6 +31,7 @@ from dltoolkit.data.named import (
     named_set,
     set_name,
 )
+from dltoolkit.data.names import split_in
 from dltoolkit.data.samples import Samples, Splits, marks_of
 from dltoolkit.data.streams import MOST_COUNTED, head_of, needs_length, stream_source
 from dltoolkit.data.unpacking import PACKED, unpacked
@@ -237,6 +239,55 @@ def _add_table(splits: Splits, split: str, table: Any, options: DataOptions) -> 
 
     add_table(splits, split, table, options)
 
+# %% ../../nbs/api/data/11_sources.ipynb #68d99ae4
+def _add_numbers(splits: Splits, split: str, data: Any, options: DataOptions, option: str) -> set[str]:
+    if is_table(data):
+        _add_table(splits, split, data, options)
+    elif not isinstance(data, str):
+        _add_numbered_dataset(splits, split, as_dataset(data, option), option)
+    elif not Path(data).is_absolute() or not Path(data).is_dir():
+        raise InputError(f"{option} should be a table of images and numbers, or a folder that has one, not {data!r}.")
+    elif options.label_pattern:
+        import pandas as pd
+
+        files = pd.DataFrame({"path": list_folder(Path(data)).images})
+        _add_table(splits, split, files, options.replace(data_root=data))
+    else:
+        tables = list_folder(Path(data)).tables()
+        named = [table for table in tables if split_in(table.stem) == split]
+        if len(chosen := named or tables) != 1:
+            held = name_some(table.name for table in tables) if tables else "none"
+            raise InputError(
+                f"{data} should have one table of images and numbers, and has {held}. Give the table itself or, "
+                "if the numbers are in the files' names, set label_pattern."
+            )
+        _add_table(splits, split, str(chosen[0]), options)
+        return {name for table in tables if (name := split_in(table.stem))}
+    return set()
+
+
+def _add_numbered_dataset(splits: Splits, split: str, dataset: Any, option: str) -> None:
+    def numbers(item: Any) -> list[float]:
+        _, given = (None, part_of(item, "label")) if isinstance(item, Mapping) else item
+        return np.asarray(given, float).ravel().tolist()
+
+    count = len(dataset)
+    with fork_rng(0):
+        items = (dataset[index] for index in transient_bar(f"Targets of {option}", range(count)))
+        targets = list[list[float]]()
+        for item in items:
+            with suppress(TypeError, ValueError):
+                values = numbers(item)
+                splits.classes = splits.classes or list(map(str, range(len(values))))
+                if len(values) == len(splits.classes) and np.isfinite(values).all():
+                    targets.append(values)
+                    continue
+            raise InputError(
+                f"{option}[{len(targets)}] should be an input and its numbers, finite and as many as the rest."
+            )
+    ids = list(map(str, range(count)))
+    splits.samples[split] = Samples({"option": option, "length": count}, ids, [0] * count, targets=targets)
+
 # %% ../../nbs/api/data/11_sources.ipynb #03a297b0
 def packed_source(samples: Samples, data: Any, options: DataOptions) -> Samples:
     """`samples`, which were unpacked from `data`, with a record of that if `data` is on disk."""
@@ -258,6 +309,8 @@ def _download(splits: Splits, data: Any, options: DataOptions) -> tuple[Labelled
 
 def add_split(splits: Splits, split: str, data: Any, options: DataOptions, option: str) -> set[str]:
     """Take `split` from `data`, the located value of `option`. Returns the names of the splits that it has."""
+    if options._has_numbers:
+        return _add_numbers(splits, split, data, options, option)
     if isinstance(data, str) and named_set(data):
         return _add_named(splits, split, data, options)
     if found := _download(splits, data, options):

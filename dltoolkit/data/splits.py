@@ -78,7 +78,7 @@ def _pooled(train: Samples, val: Samples) -> Samples:
         raise InputError("folds cannot join this data's train and val splits. Give the training data alone.")
     joined: dict[str, Any] = {
         name: getattr(train, name) + getattr(val, name)
-        for name in ("ids", "labels", "groups", "weights")
+        for name in ("ids", "labels", "groups", "weights", "targets")
         if getattr(train, name)
     }
     return dataclasses.replace(train, **joined, files=train.paths + val.paths if train.files or val.files else None)
@@ -102,7 +102,7 @@ def _cut(splits: Splits, options: DataOptions) -> None:
             pool = _pooled(pool, splits.samples["val"])
         what = f"fold {options.fold} of the {options.folds} folds of training{joined}"
     else:
-        whole = "training" if splits.multi_label or len(splits.classes) == 1 else "each training class"
+        whole = "training" if splits.multi_label or len(splits.classes) == 1 or pool.targets else "each training class"
         what = f"{options.val_fraction * 100:g}% of {whole}"
     train, val = cut_pool(pool, options)
     if train and val:
@@ -160,7 +160,7 @@ def _warn_of_classes(splits: Splits) -> None:
 def note_absent_classes(splits: Splits) -> None:
     """Say which classes training or validation lacks, in the place of any earlier word on that."""
     splits.notes[:] = [note for note in splits.notes if not note.startswith("No sample in ")]
-    if "val" in splits.samples and not any(samples.is_stream for samples in splits.samples.values()):
+    if "val" in splits.samples and not any(samples.is_stream or samples.targets for samples in splits.samples.values()):
         for split, effect in (("train", "learnt"), ("val", "scored")):
             counts = class_counts(splits.samples[split], splits.classes)
             if absent := [name for name, count in counts.items() if not count]:
@@ -202,5 +202,6 @@ def settle_splits(splits: Splits, options: DataOptions) -> Splits:
     if options.folds or "val" not in splits.samples:
         _cut(splits, options)
     splits.samples = {split: splits.samples[split] for split in ("train", "val", "test") if split in splits.samples}
-    _warn_of_classes(splits)
+    if not options._has_numbers:
+        _warn_of_classes(splits)
     return splits

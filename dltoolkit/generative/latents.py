@@ -166,8 +166,8 @@ def find_autoencoder(given: str) -> tuple[str, Path]:
 # %% ../../nbs/api/generative/07_latents.ipynb #d643e565
 def autoencoder_network(options: dict[str, Any]) -> KLAutoencoder:
     """A new network with an `Autoencoder`'s resolved `options`."""
-    names = "channels", "latent_channels", "width", "multipliers", "blocks"
-    network = KLAutoencoder(*(options[name] for name in names), layout=options["layout"] or "compact")
+    names = "channels", "latent_channels", "width", "multipliers", "blocks", "layout"
+    network = KLAutoencoder(*(options[name] for name in names))
     network.to(memory_format=torch.channels_last)
     return network
 

@@ -206,8 +206,11 @@ def make_plan(recipe: SpikingDiffusion) -> Plan[ImageFacts]:
     resolver.follow_start([*LevelOptions.model_fields, *NeuronOptions.model_fields, *NOISE_OPTIONS, "layout"])
     if recipe.preset:
         _pick_preset(resolver, recipe.preset)
+    elif recipe.conditional and recipe.label_dropout:
+        resolver.pick("a small spiking network follows its labels loosely", guidance=1.5)
+    # The published weights all but ignore the high levels of noise, where the class is decided.
+    resolver.pick("the usual value", spike_steps=4, layout="compact", loss_weighting="none", sampler="ddim")
     resolver.recipe = with_checked_scoring(resolver.recipe)
-    resolver.pick("the usual value", spike_steps=4, layout="compact", loss_weighting="snr", sampler="ddim")
     size = resolver.pick_images()
     resolver.pick_levels(size)
     pick_drawing(resolver, size, states_are_pixels=False)

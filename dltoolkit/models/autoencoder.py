@@ -66,7 +66,7 @@ class KLAutoencoder(nn.Module):
         width: int,
         multipliers: Sequence[int],
         blocks: int,
-        layout: str = "compact",
+        layout: str | None = None,
     ) -> None:
         super().__init__()
         self.channels = channels

@@ -157,6 +157,11 @@ class UNetEncoder(nn.Module):
                 kept.append(channels)
         self.middle = nn.ModuleList(self._block(kept[-1], kept[-1], attends=each) for each in (bool(attention), False))
 
+    @property
+    def level_widths(self) -> list[int]:
+        """The channels of each level, from the largest maps."""
+        return [channels for channels, _ in self._levels]
+
     def _halving(self, channels: int) -> nn.Module:
         if self._resampling == "block":
             return _HalvingBlock(channels, channels, **self._block.keywords)

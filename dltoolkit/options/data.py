@@ -50,6 +50,7 @@ def _one_or_three(bands: list[int]) -> list[int]:
     return bands
 
 
+ColumnNames = Annotated[list[str], BeforeValidator(_column_names)]
 _Column = Annotated[str | None, BeforeValidator(_column_name)]
 
 # %% ../../nbs/api/options/05_data.ipynb #5b9e41b3
@@ -67,6 +68,7 @@ class DataOptions(Options):
     """The options that decide which samples there are, and what their pixels are."""
 
     _takes_streams: ClassVar[bool] = False
+    _has_numbers: ClassVar[bool] = False  # its labels are measurements, whose names stand in for the classes
 
     data: Data = Field(
         description="A folder or an archive of images, a label table (CSV, JSON, xlsx or DataFrame), "
@@ -83,9 +85,7 @@ class DataOptions(Options):
     preset: Literal["chexpert"] | None = Field(None, description="chexpert: its usual five labels and their policy.")
 
     path_column: _Column = Field(None, description="The table's column of file names or ids.")
-    label_columns: Annotated[list[str], BeforeValidator(_column_names)] = Field(
-        [], description="Its column of classes, or a column of 0 and 1 for each label."
-    )
+    label_columns: ColumnNames = Field([], description="Its column of classes, or a column of 0 and 1 for each label.")
     label_pattern: Regex | None = Field(
         None, description="A regular expression whose first group finds the class in a file's name, or else its path."
     )

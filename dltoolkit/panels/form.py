@@ -46,7 +46,7 @@ _TITLES = {
     **dict.fromkeys(["DataOptions", "LoaderOptions"], "Data"),
     "TrainingOptions": "Training",
     **dict.fromkeys(["Recipe", "Loop", "Function"], "Job"),
-    "Classify": "Model and loss",
+    **dict.fromkeys(["Classify", "Regress"], "Model and loss"),
     **dict.fromkeys(["InputOptions", "SquareRecipe"], "Images"),
     **dict.fromkeys(["ExitHeads", "Diffusion", "SpikingDiffusion", "Autoencoder", "Guide"], "Model"),
     "AutoencodingOptions": "Loss",

@@ -15,7 +15,7 @@ import ipywidgets as widgets
 from dltoolkit.errors import InputError
 from dltoolkit.panels.curves import Curves
 from dltoolkit.panels.manage_tab import ManageTab
-from dltoolkit.panels.page import is_classifier, options_html, save_html
+from dltoolkit.panels.page import any_report_html, has_report, options_html, own_report, save_html
 from dltoolkit.panels.panel import Panel
 from dltoolkit.panels.presses import button
 from dltoolkit.panels.previews import Previews
@@ -49,7 +49,7 @@ class RunTabs:
         self._panel = panel
         self._run = run
         self._generates = bool(run.config.get("generates"))
-        self._is_classifier = False
+        self._has_report = False
         self._reported_at: int | None = None
         self.curves = Curves(panel.refresh)
         self.previews = Previews()
@@ -66,11 +66,11 @@ class RunTabs:
     def show(self, status: Status) -> bool:
         """Bring the tabs up to date, and say whether images are being drawn."""
         self.curves.show({"": self._run}, [status])
-        self._is_classifier = self._is_classifier or (not status.is_live and is_classifier(self._run))
+        self._has_report = self._has_report or (not status.is_live and has_report(self._run))
         absent = {
             "Previews": not self.previews.update(self._run.path),
             "Sample": status.is_live or not (self._generates and status.step),
-            "Report": status.is_live or not self._is_classifier,
+            "Report": status.is_live or not self._has_report,
         }
         if (titles := tuple(title for title in self.pages if not absent.get(title))) != self.titles:
             opened = self.opened()
@@ -127,6 +127,9 @@ class RunTabs:
         from dltoolkit.panels.report_tab import ReportTab
 
         self.report = None
+        if own_report(self._run):
+            waiting.value = any_report_html(self._run)
+            return
         try:
             self.report = ReportTab(self._run)
         except InputError as error:

@@ -13,8 +13,10 @@ from pathlib import Path
 import pandas as pd
 
 from dltoolkit.errors import InputError
+from dltoolkit.options.declarations import imported
 from dltoolkit.panels.previews import previews_by_step, previews_html
 from dltoolkit.panels.snapshot import Snapshot
+from dltoolkit.recipes.recipe import BUILT_IN, recipe_named
 from dltoolkit.reports.comparison import option_value
 from dltoolkit.reports.text import Markup, as_html, pre_html
 from dltoolkit.runs.folder import shown_options
@@ -38,17 +40,23 @@ def options_html(run: Run) -> str:
     return as_html([*config.get("warnings", []), *config.get("notes", []), table, versions])
 
 
-def classifier_html(run: Run) -> str:
-    """The report of a classifier, or why there is none."""
+def own_report(run: Run) -> str | None:
+    """The import path of the function that makes the run's report, unless that is a classifier's."""
+    name = run.config["recipe"]
+    return recipe_named(name)._report_html if name in BUILT_IN else None
+
+
+def any_report_html(run: Run) -> str:
+    """The run's report, or why there is none."""
     from dltoolkit.classification.stored_report import report_html  # needs torch, which is slow to import
 
     try:
-        return report_html(run)
+        return imported(own_report(run) or report_html)(run)
     except InputError as error:
         return as_html([str(error)])
 
 
-def is_classifier(run: Run) -> bool:
+def has_report(run: Run) -> bool:
     return bool(run.config.get("classes")) and (run.path / "evaluations/val.npz").exists()
 
 # %% ../../nbs/api/panels/09_page.ipynb #f2218d10
@@ -62,7 +70,7 @@ def save_html(run: Run | str | os.PathLike[str], out: str | os.PathLike[str] | N
     file = run.path / "report.html" if out is None else Path(out).expanduser()
     sections = {
         "Note": as_html([run.note]) if run.note else "",
-        "Report": classifier_html(run) if is_classifier(run) else "",
+        "Report": any_report_html(run) if has_report(run) else "",
         "Previews": previews_html([*previews_by_step(run.path).values(), []][-2:][0]),
         "Options": options_html(run),
         "Code": "".join(pre_html(cell.read_text("utf-8", "replace"), height="none") for cell in _sources(run)),

@@ -25,7 +25,7 @@ _OPTIONS = [
     *("model", "model_args", "task", "task_args"),
     *("transform", "val_transform", "center_crop", "bit_depth", "bands", "legacy_pixels", "resize", "channels"),
     *("latent_channels", "pooling", "width", "multipliers", "blocks", "attention", "dropout", "scale_shift"),
-    *("heads", "resampling", "layout"),
+    *("backbone", "noise_steps", "heads", "resampling", "layout"),
     *("spike_steps", "spike_threshold", "spike_decay", "spike_reset", "surrogate", "surrogate_sharpness"),
     *("schedule", "timesteps", "beta_start", "beta_end", "objective", "conditioning"),
 ]
@@ -34,7 +34,7 @@ _OPTIONS = [
 def _description(config: dict[str, Any], step: int) -> dict[str, Any]:
     options = config["options"]
     timm = None
-    if config["recipe"] == "classify" and isinstance(options["model"], str):
+    if config["recipe"] in ("classify", "regress") and isinstance(options["model"], str):
         channels, size = config["input_shape"][0], size_of(config["input_shape"])
         timm = ModelSpec(options["model"], len(config["classes"]), channels, size, options["model_args"]).for_timm()
     return {
@@ -42,6 +42,7 @@ def _description(config: dict[str, Any], step: int) -> dict[str, Any]:
         "recipe": config["recipe"],
         "step": step,
         **{name: config.get(name) for name in ("classes", "preprocessing", "input_shape", "latent_shape")},
+        **{name: config[name] for name in ("target_mean", "target_std", "mask_coding") if name in config},
         "multi_label": bool(options.get("multi_label")),
         "timm": timm,
         "options": {name: options[name] for name in _OPTIONS if name in options},

@@ -34,7 +34,9 @@ if TYPE_CHECKING:
 
 BUILT_IN = {
     "classify": "dltoolkit.classification.recipe:Classify",
+    "regress": "dltoolkit.classification.recipe:Regress",
     "exit-heads": "dltoolkit.classification.recipe:ExitHeads",
+    "segment": "dltoolkit.segmentation.recipe:Segment",
     "diffusion": "dltoolkit.generative.recipe:Diffusion",
     "spiking-diffusion": "dltoolkit.generative.recipe:SpikingDiffusion",
     "autoencoder": "dltoolkit.generative.recipe:Autoencoder",
@@ -72,6 +74,7 @@ class BaseRecipe(Options):
     trained_class: ClassVar[type | str] = "dltoolkit.recipes.trained:Trained"
     _on_command_line: ClassVar[bool] = True
     _usual: ClassVar[tuple[str, ...]] = ()
+    _report_html: ClassVar[str | None] = None  # from a run to its report for a page, unless that is a classifier's
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **changes: Any) -> Self:

@@ -161,7 +161,7 @@ class DataReport:
 
 # %% ../../nbs/api/reports/03_data_report.ipynb #27e8929b
 def _captions(labels: Tensor | None, classes: list[str], count: int) -> list[list[str]]:
-    if labels is None or not classes:
+    if labels is None or labels.ndim > 2 or not classes:
         return [[] for _ in range(count)]
     if labels.ndim == 1:
         return [[classes[label]] for label in labels.tolist()]
@@ -193,7 +193,8 @@ def batch_html(batch: Batch, facts: dict[str, Any], manifest: dict[str, Any], co
     is_streamed = any(
         entry.get("source", {}).get("is_stream") for entry in manifest.values() if isinstance(entry, dict)
     )
-    if facts.get("classes") and "labels" in manifest.get("train", {}) and not is_streamed:
+    train = manifest.get("train", {})
+    if facts.get("classes") and "labels" in train and "targets" not in train and not is_streamed:
         counts = {
             split: class_counts(Samples.from_manifest(entry), facts["classes"]) for split, entry in manifest.items()
         }

@@ -123,6 +123,23 @@ def count_matrix(counts: np.ndarray, shares: np.ndarray, rows: Sequence[str], co
     return figure
 
 # %% ../../nbs/api/reports/02_plots.ipynb #8af6e58c
+def predicted_against_true(predictions: np.ndarray, targets: np.ndarray, names: Sequence[str]) -> Figure:
+    """A scatter plot for each column of [N, len(names)], with the line on which both are equal."""
+    columns = min(3, len(names))
+    rows = math.ceil(len(names) / columns)
+    figure = _figure(3.6 * columns, 3.6 * rows)
+    for number, name in enumerate(names):
+        axes = figure.add_subplot(rows, columns, number + 1)
+        axes.scatter(targets[:, number], predictions[:, number], s=10, alpha=0.5, color="#3b7dd8", linewidths=0)
+        middle = float(targets[:, number].mean())
+        axes.axline((middle, middle), slope=1, linestyle=":", color="grey", linewidth=1)
+        limits = *axes.get_xlim(), *axes.get_ylim()
+        span = min(limits), max(limits)
+        axes.set(title=for_plot(name), xlabel="true", ylabel="predicted", xlim=span, ylim=span, aspect="equal")
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
 def label_curves(
     curves: Sequence[tuple[str, float, np.ndarray, np.ndarray]], across: str, up: str, title: str, steps: bool
 ) -> Figure:

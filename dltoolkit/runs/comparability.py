@@ -47,7 +47,7 @@ def validation_set(folder: Path, run_id: str) -> ValidationSet:
         val = {}
     options = config["options"]
     source = val.get("source", {})
-    columns = [val[name] for name in ("ids", "labels", "file_sizes") if val.get(name) is not None]
+    columns = [val[name] for name in ("ids", "labels", "file_sizes", "targets") if val.get(name) is not None]
     samples = sorted(zip(*columns, strict=True))
     about = [config.get("classes"), source.get("checksum"), config.get("code", {}).get(source.get("option"))]
     capped = options.get("max_val_steps") and [options["max_val_steps"], options.get("batch_size")]

@@ -109,7 +109,7 @@ def read_predictions(folder: Path, split: str, step: int | None = None) -> "pd.D
     outputs = read_arrays(_find(folder, split, step))
     samples = read_json(folder / MANIFEST).get(split.partition("-at-")[0], {})
     classes = read_config(folder).get("classes", [])
-    if classes and "score" not in outputs and "target" in outputs:
+    if classes and "target" in outputs and not outputs.keys() & {"score", "prediction"}:
         warnings.warn(
             "This evaluation's scores were too many to keep. predict gives them for some images.", stacklevel=3
         )

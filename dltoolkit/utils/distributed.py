@@ -88,7 +88,7 @@ def tf32(enabled: bool = True) -> Iterator[None]:
     """Run the block with a GPU's convolutions and matrix products in TensorFloat-32, or in all of float32."""
     backends = torch.backends
     # Only these newer switches can always be read. torch.compile reads the older ones, which set these too.
-    switches = [backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn]  # type: ignore[attr-defined]
+    switches: list[Any] = [backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn]  # type: ignore[attr-defined]
     on_gpu, on_cpu, in_convolutions, _ = before = [switch.fp32_precision for switch in switches]
     torch.set_float32_matmul_precision("high" if enabled else "highest")
     backends.cudnn.allow_tf32 = enabled

@@ -25,7 +25,9 @@ def small_fashion_root(fashion_root, tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("name", ["imbalance", "transfer", "exit_heads", "diffusion", "synthetic", "spiking"])
+@pytest.mark.parametrize(
+    "name", ["imbalance", "transfer", "exit_heads", "diffusion", "synthetic", "spiking", "segmentation"]
+)
 def test_a_tutorial_runs_and_draws_its_pictures(name, small_fashion_root, tmp_path):
     try:
         timm.create_model("resnet18.a1_in1k", pretrained=name == "transfer")
@@ -34,8 +36,11 @@ def test_a_tutorial_runs_and_draws_its_pictures(name, small_fashion_root, tmp_pa
     (tmp_path / "data").symlink_to(small_fashion_root)
     notebook = nbformat.read(PROJECT / f"nbs/tutorials/{name}.ipynb", as_version=4)
     for cell in notebook.cells:
-        cell.source = re.sub(r"\bsteps=\d+", "steps=10", cell.source).replace("(0, 1, 2)", "(0,)")
+        cell.source = re.sub(r"\bsteps=\d+", f"steps={2 if name == 'segmentation' else 10}", cell.source).replace(
+            "(0, 1, 2)", "(0,)"
+        )
         cell.source = re.sub(r"(samples|\.sample)([=(])\d+", r"\1\g<2>10", cell.source)
+        cell.source = re.sub(r"\bscenes=\d+", "scenes=12", cell.source)
     NotebookClient(notebook, timeout=500).execute()
     assert (
         sum("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])) >= 3

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from helpers import TINY_UNET, everything, make_images, same_weights, stopped_at
+from scenes import make_scenes, tiny_segmenter
 from tasks import Plain, points
 
 import dltoolkit as dl
@@ -124,6 +125,24 @@ def spiking(on):
     assert trained.sample(2).shape == (2, 1, 8, 8)
 
 
+def regress(on):
+    data = torch.randint(256, (40, 1, 8, 8), dtype=torch.uint8), torch.randn(40, 2)
+    options = {"augment": "affine", "shuffle_blocks": 4, "batch_size": 8}
+    trained = on.whole_life("regress", dl.Regress(data=data, **options, **SHORT))
+    assert len(trained.predict(PIXELS)) == 3 and trained.report().scores["n"]
+
+
+def segment(on):
+    data = make_scenes("scenes", size=(20, 24))
+    features = dl.fit(dl.Diffusion(data=data / "images", image_size=8, **TINY_UNET, **SHORT), out="features")
+    networks = {"own": {"model": tiny_segmenter, "image_size": 16}, "on-diffusion": {"backbone": features}}
+    if on.device.type == "cuda":
+        networks["u-net"] = {"pretrained": False}
+    for name, network in networks.items():
+        trained = on.whole_life(name, dl.Segment(data=data, batch_size=4, **network, **SHORT))
+        assert len(trained.predict(PIXELS)) == 3 and trained.report().plot_worst()
+
+
 def custom(on):
     on.whole_life("custom", dl.Custom(task=Plain, data=points(40), val_data=points(8), batch_size=4, **SHORT))
 
@@ -156,6 +175,8 @@ LIVES = [
     diffusion,
     latent_and_guide,
     spiking,
+    regress,
+    segment,
     custom,
     own_loop,
 ]

@@ -14,14 +14,23 @@ import pytest
 import torch
 from helpers import make_images, same_weights, wait_until, weights
 from lives import LIVES, Accelerator
+from papers import FULL_SIZE, full_size_plan
 from tasks import Plain, points
 
 import dltoolkit as dl
+from dltoolkit.api.process import build_trainer
 from dltoolkit.data import Batches
 from dltoolkit.models.unet import zeroed
 from dltoolkit.runs.status import read_status
+from dltoolkit.utils.allocator import release_gpu_memory
 
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
+
+
+@pytest.fixture(autouse=True)
+def own_locks(tmp_path, monkeypatch):
+    """So that several tests share the GPU."""
+    monkeypatch.setenv("DLTOOLKIT_SLOTS", str(tmp_path / "slots"))
 
 
 def on_gpu(test):
@@ -180,6 +189,22 @@ def test_two_processes_over_nccl_train_as_one_does():
         for rank in ranks:
             rank.kill()
     torch.testing.assert_close(weights("two"), weights(alone), atol=1e-4, rtol=1e-3)
+
+
+@on_gpu
+@pytest.mark.xdist_group("one at a time")
+@pytest.mark.parametrize("name", FULL_SIZE)
+def test_a_paper_s_network_takes_a_step_at_full_size(name, monkeypatch, two_threads):
+    release_gpu_memory()
+    if torch.cuda.get_device_properties().total_memory < 70e9:
+        pytest.skip("the published batches need a GPU of 80 GB")
+    plan = full_size_plan(name, monkeypatch, steps=2, warmup=0)
+    trainer = build_trainer(plan, torch.device("cuda"), [], validates=False)
+    before = [weight.clone() for weight in trainer.task.parameters()]
+    batch = next(trainer._train.epoch(device="cuda"))
+    trainer._step(batch)
+    assert batch.size == plan.recipe.batch_size and all(weight.isfinite().all() for weight in trainer.task.parameters())
+    assert not all(map(torch.equal, before, trainer.task.parameters()))
 
 
 def test_an_open_precision_is_picked_and_fit_gives_its_memory_back(device):

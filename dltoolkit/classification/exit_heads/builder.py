@@ -134,7 +134,7 @@ _OUR_LAYERS = {"conv": ["first.0", "second.0"], "bn": ["first.1", "second.1"], "
 
 
 def _published_heads(place: str) -> dict[str, torch.Tensor]:
-    heads = {}
+    heads: dict[str, torch.Tensor] = {}
     for key, value in starting_weights(place).model.items():
         if found := _PUBLISHED_HEAD.search(key):
             number, layer, tensor = found.groups()

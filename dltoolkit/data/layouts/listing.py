@@ -17,18 +17,18 @@ from dltoolkit.data.images import ImageError, read_image
 from dltoolkit.data.names import STORAGE_WORDS, folder_of, is_storage, split_in, words
 
 _MASK_WORDS = {"mask", "masks", "trimap", "trimaps", "seg", "segmentation", "segmentations", "gt", "groundtruth"}
-_MASK_FOLDERS = _MASK_WORDS | {"annotation", "annotations", "label", "labels", "truth"}
+MASK_FOLDERS = _MASK_WORDS | {"annotation", "annotations", "label", "labels", "truth"}
 _MOST_TABLES = 50  # in one folder; more are a file for each image
 
 # %% ../../../nbs/api/data/layouts/02_listing.ipynb #1784f35b
 def stem_key(path: str) -> str:
     """What the names of an image and of its mask have in common."""
     parts = re.findall(r"[^\W\d_]+|\d+", path.rpartition("/")[2].rpartition(".")[0].casefold())
-    return " ".join(part for part in parts if part not in _MASK_FOLDERS and part not in STORAGE_WORDS)
+    return " ".join(part for part in parts if part not in MASK_FOLDERS and part not in STORAGE_WORDS)
 
 
 def _is_mask_name(name: str) -> bool:
-    return bool(_MASK_FOLDERS & set(words(name)))
+    return bool(MASK_FOLDERS & set(words(name)))
 
 
 def _look_like_masks(root: Path, pairs: list[tuple[str, str]]) -> bool:

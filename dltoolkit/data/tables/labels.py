@@ -195,7 +195,7 @@ def _refuse_measurements(sheet: Sheet, column: str) -> None:
             f"{column!r} in {sheet.name} has {len(values):,} different numbers "
             f"from {values.min():g} to {values.max():g}, "
             "which look like measurements and not like classes. Sort them into classes, or name another column with "
-            "label_columns. If they are classes, set multi_label=False."
+            "label_columns. If they are classes, set multi_label=False. To predict the numbers, use dl.Regress."
         )
 
 # %% ../../../nbs/api/data/tables/06_labels.ipynb #ab1ee6d4

@@ -21,6 +21,7 @@ from dltoolkit.data.tables.columns import TableColumns, find_columns, read_split
 from dltoolkit.data.tables.formats import mapped
 from dltoolkit.data.tables.labels import read_labels
 from dltoolkit.data.tables.lists import listed_splits, lists_beside
+from dltoolkit.data.tables.numbers import column_numbers, read_numbers
 from dltoolkit.data.tables.paths import find_images
 from dltoolkit.data.tables.sheets import Sheet, read_sheet
 from dltoolkit.errors import InputError, name_some
@@ -106,11 +107,7 @@ def _parts(sheet: Sheet, stated: np.ndarray | None, split: str, splits: Splits) 
 
 # %% ../../../nbs/api/data/tables/04_reader.ipynb #f9da10fb
 def _weights(sheet: Sheet, column: str) -> list[float]:
-    weights = pd.to_numeric(sheet.cells[column].str.replace(",", "."), errors="coerce").to_numpy(float)
-    cells = sheet.cells[column]
-    is_unclear = cells.str.fullmatch(r"[1-9]\d{0,2},\d{3}")
-    if is_unclear.any() and is_unclear.sum() == cells.str.contains(",").sum():
-        raise InputError(f"{sheet.place(is_unclear)} has a comma under {column!r} that could mark thousands. Use none.")
+    weights = column_numbers(sheet, column)
     if (is_bad := ~(np.isfinite(weights) & (weights >= 0))).any():
         raise InputError(f"{sheet.place(is_bad)} should have a weight of 0 or more under {column!r}.")
     return weights.tolist()
@@ -136,7 +133,10 @@ def _refuse_namesakes(name: str, file: Path, train: Samples) -> None:
 def _samples(sheet: Sheet, columns: TableColumns, split: str, options: DataOptions, splits: Splits) -> Samples:
     if (is_blank := sheet.cells[columns.path].to_numpy() == "").any():
         raise InputError(f"{sheet.place(is_blank)} has no image under {columns.path!r}. Fill it in, or remove the row.")
-    labels = read_labels(sheet, columns.labels, options, splits) if columns.labels else [0] * len(sheet.cells)
+    labels: list[Any] = [0] * len(sheet.cells)
+    targets = read_numbers(sheet, columns.labels, options, splits) if options._has_numbers else None
+    if columns.labels and not options._has_numbers:
+        labels = read_labels(sheet, columns.labels, options, splits)
     ids = _ids(sheet, columns)
     named_for = split_in(sheet.stem)
     folder, files = find_images(ids, sheet.path, options.data_root, named_for or split)
@@ -146,9 +146,10 @@ def _samples(sheet: Sheet, columns: TableColumns, split: str, options: DataOptio
         splits.note(f"In {sheet.name}, {ids[0]!r} is taken to be {files[0]!r}, in {folder.name}/.")
     if len(set(files)) < len(files):
         is_repeat = pd.Series(files, dtype=object).duplicated()
+        cure = f" To give an image several labels, join them with {options.label_separator!r} in one row."
         splits.warnings.append(
-            f"{sheet.place(is_repeat)} repeats the image of an earlier row, so that image counts twice. "
-            f"To give an image several labels, join them with {options.label_separator!r} in one row."
+            f"{sheet.place(is_repeat)} repeats the image of an earlier row, so that image counts twice."
+            + (cure if columns.labels and not targets else "")
         )
     splits.rows.append((sheet.name, files, sheet.cells.index.tolist()))
     return Samples(
@@ -158,6 +159,7 @@ def _samples(sheet: Sheet, columns: TableColumns, split: str, options: DataOptio
         groups=_groups(sheet, columns.group, ids, splits) if columns.group else None,
         files=None if files == ids else files,
         weights=_weights(sheet, columns.weight) if columns.weight else None,
+        targets=targets,
     )
 
 # %% ../../../nbs/api/data/tables/04_reader.ipynb #9d0daeae
