@@ -34,6 +34,7 @@ website:
       - tutorials/diffusion.ipynb
       - tutorials/synthetic.ipynb
       - tutorials/spiking.ipynb
+      - tutorials/segmentation.ipynb
       - section: Guide
         contents:
           - guide/installing.qmd
@@ -42,6 +43,8 @@ website:
           - guide/tables.qmd
           - guide/imbalance.qmd
           - guide/fine_tuning.qmd
+          - guide/regression.qmd
+          - guide/segmentation.qmd
           - guide/exit_heads.qmd
           - guide/diffusion.qmd
           - guide/latent.qmd
