@@ -7,6 +7,7 @@ __all__ = ['Interpolation', 'interpolate']
 
 # %% ../../nbs/api/api/12_interpolating.ipynb #95c32e29
 import os
+import warnings
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +15,7 @@ import pandas as pd
 import torch
 from matplotlib.figure import Figure
 
+from dltoolkit.data.preprocessing import Preprocessing
 from dltoolkit.errors import InputError, suggestion
 from dltoolkit.recipes.trained import Trained, load
 from dltoolkit.reports.text import as_html, for_plot
@@ -68,9 +70,12 @@ def _check_alike(first: Trained, second: Trained) -> None:
     for key in sorted(shapes[0].keys() | shapes[1].keys()):
         if key.startswith("model.") and shapes[0].get(key, 0) != shapes[1].get(key, 0):
             raise InputError(f"The two runs have different networks: they differ in {key.removeprefix('model.')}.")
-    for name in ("recipe", "classes", "input_shape"):
+    for name in ("recipe", "classes", "input_shape", "target_mean", "target_std"):
         if first.run.config.get(name) != second.run.config.get(name):
             raise InputError(f"The two runs differ in their {name.replace('_', ' ')}, so their weights do not mix.")
+    settings: list[Any] = [each.run.config.get("preprocessing") for each in (first, second)]
+    if all(settings) and Preprocessing(**settings[0]) != Preprocessing(**settings[1]):
+        warnings.warn("The two runs prepare their images differently. All points get the first one's.", stacklevel=3)
 
 # %% ../../nbs/api/api/12_interpolating.ipynb #13605242
 def interpolate(

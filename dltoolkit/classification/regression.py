@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dltoolkit.classification import builder
+from dltoolkit.classification.data import same_recipe_start
 from dltoolkit.classification.recipe import Regress
 from dltoolkit.classification.stored_report import kept_validation
 from dltoolkit.classification.trained import Predictor, paths_of
@@ -112,7 +113,11 @@ def make_plan(recipe: Regress) -> Plan[Any]:
     for name, is_constant in zip(plan.facts["classes"], np.ptp(targets.astype(np.float32), axis=0) == 0, strict=True):
         if is_constant:
             raise InputError(f"{name!r} is the same for every training image, so there is nothing to learn.")
-    plan.facts.update(target_mean=targets.mean(0).tolist(), target_std=targets.std(0).tolist())
+    scale = {"target_mean": targets.mean(0).tolist(), "target_std": targets.std(0).tolist()}
+    earlier = same_recipe_start(plan.recipe)
+    if earlier.get("classes") == plan.facts["classes"] and not (recipe.replace_head or recipe.init_only):
+        scale = {name: earlier[name] for name in scale}
+    plan.facts.update(scale)
     return plan
 
 

@@ -139,7 +139,9 @@ def settle_problems(splits: Splits, skip_bad_files: bool) -> None:
     bad = [problem for problem in splits.problems if problem.kind != "ignored"]
     is_emptied = not all(splits.samples.values())
     if bad and (is_emptied or not skip_bad_files):
-        cure = "Fix them, or set skip_bad_files to leave them out. `dltoolkit data` lists them all."
+        cure = "Fix them." if is_emptied else "Fix them, or set skip_bad_files to leave them out."
+        if all(samples.targets is None for samples in splits.samples.values()):
+            cure += " `dltoolkit data` lists them all."
         lines = [f"{len(bad):,} of the images cannot be used:", *(f"  {problem}" for problem in bad[:10])]
         lines.append("If the images are elsewhere, set data_root." if is_emptied and splits.rows else cure)
         raise InputError("\n".join(lines))

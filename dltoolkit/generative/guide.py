@@ -35,6 +35,7 @@ from dltoolkit.recipes.recipe import Builder, Plan, with_defaults
 from dltoolkit.runs.folder import earlier_run, kept_copy, kept_inputs
 from dltoolkit.training.evaluation import evaluating
 from dltoolkit.training.task import Result, Task
+from dltoolkit.training.warm_start import starting_weights, weights_digest
 from dltoolkit.usercode.packing import is_placeholder
 from dltoolkit.utils.rng import derive_seed
 
@@ -127,6 +128,22 @@ _PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
+def _pick_start(resolver: ImageResolver[Guide], denoiser: dict[str, Any]) -> None:
+    """The denoiser has seen every image, where the guide gets only the labelled ones."""
+    recipe = resolver.recipe
+    shape = {name: denoiser[name] for name in UNetOptions.model_fields}
+    is_usable = denoiser["model"] == "unet" and denoiser["conditioning"] == "step" and not recipe.init_from
+    fits = all(resolver.is_open(name) or getattr(recipe, name) == shape[name] for name in shape if name != "dropout")
+    if recipe.pretrained and not (is_usable and fits):
+        raise InputError(
+            "pretrained needs a diffusion run of the built-in U-Net that is told the step, "
+            "a guide of the same shape, and no init_from."
+        )
+    resolver.pick("whether the denoiser has its shape", pretrained=is_usable and fits and not recipe.preset)
+    if resolver.recipe.pretrained:
+        resolver.pick("as in the diffusion run", **shape)
+
+
 def make_plan(recipe: Guide) -> Plan[ImageFacts]:
     """Scan and split the data, pick what was left out, and check that it suits the diffusion run."""
     folder, config = earlier_run(recipe.diffusion, "diffusion", "diffusion")
@@ -143,6 +160,7 @@ def make_plan(recipe: Guide) -> Plan[ImageFacts]:
     resolver.follow_start([*UNetOptions.model_fields, "pooling"])
     if recipe.preset:
         resolver.pick("the preset", **_PRESETS[recipe.preset])
+    _pick_start(resolver, options)
     resolver.pick_images()
     resolver.pick_unet(side, attention_at=(8, 4) if recipe.preset == "histodiffusion-paper" else ())
     resolver.pick("the usual value", pooling="attention")
@@ -155,6 +173,10 @@ def make_plan(recipe: Guide) -> Plan[ImageFacts]:
     if latent_shape:
         plan.facts["input_digests"]["autoencoder"] = states["autoencoder"]
         plan.inputs["autoencoder"] = kept_copy(kept_inputs(folder), "autoencoder")
+    if resolver.recipe.pretrained:
+        plan.inputs["encoder"] = folder
+        plan.facts["input_digests"]["encoder"] = weights_digest(starting_weights(str(folder)).model)
+        plan.notes.append("It starts from the denoiser's way down.")
     noise = "noised" if recipe.noised else "clean"
     plan.notes.append(f"The guide reads {noise} {'latents' if latent_shape else 'pixels'}.")
     return resolver.finish(plan)
@@ -167,6 +189,10 @@ def build_task(recipe: Guide, plan: Plan[ImageFacts], fresh: bool) -> GuideTask:
     channels, side, _ = plan.facts["latent_shape"] or plan.facts["input_shape"]
     shape = {name: getattr(recipe, name) for name in UNetOptions.model_fields if getattr(recipe, name) is not None}
     network = HalfUNet(channels, side, len(classes), str(recipe.pooling), **shape)
+    if fresh and recipe.pretrained:
+        denoiser = starting_weights(str(kept_copy(plan.inputs, "encoder"))).model
+        own = network.state_dict()
+        network.load_state_dict({key: own[key] if key.startswith(("pool.", "head.")) else denoiser[key] for key in own})
     network.to(memory_format=torch.channels_last)
     betas = {name: value for name, value in states.items() if name.startswith("beta")}
     return GuideTask(network, classes, noise_schedule(states["schedule"], states["timesteps"], **betas), recipe.noised)

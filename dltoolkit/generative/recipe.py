@@ -175,6 +175,9 @@ class Guide(UNetOptions, ImageRecipe):
     preset: Literal["histodiffusion-paper", "histodiffusion"] | None = Field(  # type: ignore[assignment]
         None, description="histodiffusion-paper, as published; or histodiffusion, its width alone."
     )
+    pretrained: bool | None = Field(
+        None, description="Whether to start from the way down of that run's U-Net; by default, if it has its shape."
+    )
     pooling: Literal["attention", "adaptive", "spatial"] | None = Field(
         None, description="The head: attention (the default), adaptive (a mean), or spatial (every block's mean)."
     )

@@ -37,6 +37,7 @@ from dltoolkit.segmentation.masks import (
     find_coding,
     survey_mask,
     unknown_value,
+    value_of,
 )
 from dltoolkit.segmentation.pairs import add_pairs
 from dltoolkit.segmentation.recipe import Segment, SegmentFacts
@@ -129,6 +130,11 @@ def _pixel_counts(samples: Samples, surveys: dict[Path, MaskSurvey], coding: Mas
     numbers = dict(zip(coding.codes, coding.numbers, strict=True))
     counts = Counter[int]()
     for path in _paths(samples):
+        for index, colour in zip(surveys[path].codes, surveys[path].colours or [], strict=False):
+            if coding.palette and index in numbers and coding.palette[index] != colour and colour in coding.palette:
+                raise InputError(
+                    f"The mask {path} orders its palette in another way than training's. Save it as those are."
+                )
         for code, count in zip(codes_in(surveys[path], coding.palette), surveys[path].counts, strict=True):
             if code not in numbers:
                 raise InputError(unknown_value(path, code))
@@ -152,6 +158,13 @@ def checked_pairs(recipe: Segment) -> tuple[Splits, MaskCoding]:
     coding, splits.classes, notes = find_coding(recipe, [surveys[path] for path in defining])
     splits.notes += notes
     counts = {split: _pixel_counts(samples, surveys, coding) for split, samples in splits.samples.items()}
+    if len(counts["train"].keys() - {IGNORED}) < 2:
+        values = name_some(
+            sorted({value_of(code) for path in defining for code in codes_in(surveys[path], coding.palette)})
+        )
+        raise InputError(
+            f"Training has pixels of one class at most, in masks with {values}. Check classes and ignore_value."
+        )
     for split, effect in (("train", "learnt"), ("val", "scored")):
         if set(counts[split]) == {IGNORED}:
             raise InputError(f"Every pixel of {split} is to be left out. Check ignore_value.")

@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/api/segmentation/02_masks.ipynb #3f35dda6
 import functools
 import io
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -218,14 +218,16 @@ def _ignored_code(recipe: Segment, files: list[set[int]], is_indexed: bool) -> i
     return 255 if is_indexed or max(others) <= 2 * len(others) else None
 
 
-def _names(recipe: Segment, codes: Collection[int], ignored: int | None) -> dict[int, str]:
+def _names(recipe: Segment, found: set[int], ignored: int | None) -> dict[int, str]:
+    codes = {code for code in found if code != ignored}
     given = recipe.classes
     if isinstance(given, dict):
         return {code_of(value): name for value, name in given.items() if code_of(value) != ignored}
     if not given:
         return {code: value_of(code) for code in sorted(codes)}
-    if len(given) == len(codes):
-        return dict(zip(sorted(codes), given, strict=True))
+    for named in (codes, found):
+        if len(given) == len(named):
+            return {code: name for code, name in zip(sorted(named), given, strict=True) if code != ignored}
     if max(codes, default=0) < len(given):
         return {code: name for code, name in enumerate(given) if code != ignored}
     values = name_some(map(value_of, sorted(codes)), 12)
@@ -238,7 +240,7 @@ def find_coding(recipe: Segment, surveys: Sequence[MaskSurvey]) -> tuple[MaskCod
     files = [set(codes_in(survey, palette)) for survey in surveys]
     ignored = _ignored_code(recipe, files, is_indexed=palette is not None)
     found = set().union(*files)
-    names = _names(recipe, found - {ignored}, ignored)
+    names = _names(recipe, found, ignored)
     classes = list(dict.fromkeys(names.values()))
     if len(classes) < 2:
         raise InputError(

@@ -28,6 +28,7 @@ from dltoolkit.errors import InputError, name_some, suggestion
 from dltoolkit.options.data import DataOptions
 from dltoolkit.segmentation.recipe import Segment
 
+_KINDS = "If there are several kinds of mask, choose one with mask_pattern. Or give a table of pairs."
 _MASK_WORDS = MASK_FOLDERS | {"ann", "anns", "lbl", "gts", "segs"}
 
 # %% ../../nbs/api/segmentation/03_pairs.ipynb #a8132746
@@ -50,7 +51,10 @@ def _parts(text: str) -> list[str]:
 
 def _keys(paths: Sequence[str], trims: bool) -> list[tuple[str, ...]]:
     names = [_parts(Path(path).stem) for path in paths]
-    for end in (0, -1) if trims else ():
+    if not trims:
+        return [tuple(name) for name in names]
+    names = [[part.lstrip("0") for part in name] for name in names]
+    for end in (0, -1):
         while all(len(name) > 1 and name[end] == names[0][end] for name in names):
             names = [name[1:] if end == 0 else name[:-1] for name in names]
     return [tuple(name) for name in names]
@@ -85,9 +89,7 @@ def match_masks(images: Sequence[str], masks: Sequence[str]) -> dict[str, str]:
     owners = dict[str, str]()
     for image, found in best.items():
         if len(found) > 1:
-            raise InputError(
-                f"The mask of {image} could be {found[0]} or {found[1]}. Keep one, or give a table of pairs."
-            )
+            raise InputError(f"The mask of {image} could be {found[0]} or {found[1]}. {_KINDS}")
         if found and owners.setdefault(found[0], image) != image:
             raise InputError(f"{found[0]} could be the mask of {owners[found[0]]} or {image}. Give a table of pairs.")
     return {image: found[0] for image, found in best.items() if found}
@@ -96,16 +98,23 @@ def match_masks(images: Sequence[str], masks: Sequence[str]) -> dict[str, str]:
 def _add_folder(splits: Splits, split: str, folder: Path, recipe: Segment) -> None:
     listing = list_folder(folder)
     masks = _masks_among(listing.images) if listing.images else set()
-    images = [path for path in listing.images if path not in masks]
+    others = set[str]()
+    if recipe.mask_pattern:
+        wanted = {path for path in listing.images if re.search(recipe.mask_pattern, path)}
+        masks, others = wanted, masks - wanted
+    images = [path for path in listing.images if path not in masks and path not in others]
     if not (masks and images):
         held = "no images" if not listing.images else "no masks" if images else "only masks"
         raise InputError(
             f"{folder} has {held}. It should hold images/ and masks/ with matching names, "
-            "or names such as 7.jpg and 7_mask.png. For any other layout, give a table of pairs."
+            "or names such as 7.jpg and 7_mask.png. For other names, set mask_pattern, or give a table of pairs."
         )
     matched = match_masks(images, sorted(masks))
     if not matched:
-        raise InputError(f"No image in {folder} has a mask of its name: compare {images[0]} with {min(masks)}.")
+        raise InputError(
+            f"No image in {folder} has a mask of its name: compare {images[0]} with {min(masks)}. {_KINDS}"
+        )
+    splits.note("Each image is paired with a mask, as {} with {}.".format(*min(matched.items())))
     splits.ignore(None, folder, sorted(masks - set(matched.values())), "a mask of no image")
     splits.ignore(None, folder, [name for name in listing.others if name[-1] != "/"], "not a supported image")
     stated = None if recipe.split_column == "none" else splits_of_paths(images)
@@ -117,12 +126,15 @@ def _add_folder(splits: Splits, split: str, folder: Path, recipe: Segment) -> No
     splits.ignore(None, folder, by_split.pop(None, []), "in no split's folder")
     if split != "train" or split not in by_split:
         by_split = defaultdict(list, {split: by_split.get(split) or images})
+    paired_folders = set(map(folder_of, matched))
     for name, paths in by_split.items():
-        if name == "test" and split == "train" and not any(path in matched for path in paths):
-            splits.note(f"The test split is left out. Its {len(paths):,} images have no masks.")
+        if name != split and not any(path in matched for path in paths):
+            splits.note(f"The {name} split is left out. Its {len(paths):,} images have no masks.")
             continue
         lacking = [path for path in paths if path not in matched]
-        splits.problems += [Problem("missing", name, str(folder / path), "it has no mask") for path in lacking]
+        for path in lacking:
+            hint = "" if folder_of(path) in paired_folders else " (if this folder holds the masks, set mask_pattern)"
+            splits.problems.append(Problem("missing", name, str(folder / path), f"it has no mask{hint}"))
         ids = [path for path in paths if path in matched]
         targets = [matched[path] for path in ids]
         splits.samples[str(name)] = Samples({"folder": str(folder)}, ids, [0] * len(ids), targets=targets)
@@ -159,7 +171,9 @@ def _mask_finder(folder: Path, table: Path | None) -> Callable[[str, str], str]:
         for base in (folder, table.parent if table else folder):
             if (base / name).is_file() and base / name != folder / image:
                 return Path(os.path.relpath(base / name, folder)).as_posix()
-        found = [path for path in by_name().get(Path(name).name, []) if path != image]
+        found = [
+            path for path in by_name().get(Path(name).name, []) if f"/{path}".endswith(f"/{name}") and path != image
+        ]
         if len(found) > 1:
             found = [path for path in found if _place(path) == _place(image)]
         return found[0] if len(found) == 1 else ""
@@ -178,8 +192,8 @@ def _add_table(splits: Splits, split: str, table: Any, recipe: Segment) -> None:
     splits.rows += own.rows
     for (name, samples), (_, _, rows) in zip(own.samples.items(), own.rows, strict=True):
         cells = sheet.cells[column].loc[list(rows)].tolist()
-        if name == "test" and split == "train" and not any(cells):
-            splits.note(f"The test split is left out. Its {len(cells):,} rows have no masks.")
+        if name != split and not any(cells):
+            splits.note(f"The {name} split is left out. Its {len(cells):,} rows have no masks.")
             continue
         folder = Path(samples.source["folder"])
         find = _mask_finder(folder, sheet.path)

@@ -14,7 +14,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from dltoolkit.options.data import DataOptions
 from dltoolkit.options.declarations import Arguments, Code, Data, ImageSize, Location, Seed, listed
-from dltoolkit.options.text import items, pairs
+from dltoolkit.options.text import Regex, items, pairs
 from dltoolkit.recipes.recipe import Recipe
 
 # %% ../../nbs/api/segmentation/01_recipe.ipynb #45c8b1c9
@@ -59,6 +59,9 @@ class Segment(DataOptions, Recipe):
 
     data: Data = Field(description="A folder or an archive of images and their masks, or a table of such pairs.")
     mask_column: str | None = Field(None, description="The table's column of masks.")
+    mask_pattern: Regex | None = Field(
+        None, description="A regular expression that is in the path of every mask, if their names do not tell."
+    )
     classes: Annotated[list[str] | dict[str, str], BeforeValidator(_classes)] = Field(
         [], description="Names for the masks' values: in their order, or as in 0=soil,1=crop or #0000ff=water."
     )
@@ -105,9 +108,11 @@ class Segment(DataOptions, Recipe):
         legacy_pixels: ClassVar = False
 
     @model_validator(mode="after")
-    def _one_network(self) -> Self:
+    def _no_rivals(self) -> Self:
         if self.model is not None and (self.backbone or self.pretrained):
             raise ValueError("backbone and pretrained are for the built-in networks, not a model of your own")
+        if self.mask_threshold and self.ignore_value not in (None, "none"):
+            raise ValueError("mask_threshold gives every pixel one of two classes, so it rules out ignore_value")
         return self
 
 # %% ../../nbs/api/segmentation/01_recipe.ipynb #6d53a855

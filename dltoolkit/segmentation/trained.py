@@ -28,6 +28,10 @@ from dltoolkit.utils.files import atomic_write, full_path
 from dltoolkit.utils.messages import transient_bar
 
 # %% ../../nbs/api/segmentation/11_trained.ipynb #87db6ef4
+def _is_earlier_mask(item: Any, out: Path) -> bool:
+    return isinstance(item, str) and full_path(item).is_relative_to(out) and is_predicted(Path(item))
+
+
 def _mask_files(items: list[Any], out: Path) -> list[Path]:
     places = {at: Path(item).absolute() for at, item in enumerate(items) if isinstance(item, str)}
     root = os.path.commonpath([place.parent for place in places.values()]) if places else ""
@@ -57,6 +61,8 @@ class Segmenter(Trained):
         which has the values or colours of the run's own masks.
         """
         items = list(each_image(images, None))
+        if out is not None:  # it may lie inside a folder of images
+            items = [item for item in items if not _is_earlier_mask(item, full_path(out))]
         if not items:
             raise InputError("There are no images to predict on.")
         files = None if out is None else _mask_files(items, full_path(out))

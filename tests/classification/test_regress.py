@@ -58,6 +58,14 @@ def test_targets_are_scaled_on_training_alone(run, table):
     assert run.config["target_std"] == pytest.approx(train.std(ddof=0).tolist())
 
 
+def test_a_head_that_is_taken_over_keeps_its_scale(run, table):
+    older = pd.read_csv(table).query("age > 50").drop(columns="split")
+    again = dl.fit(
+        dl.Regress(data=older, data_root=table.parent, label_columns="age,price", init_from=run, eval_only=True)
+    )
+    assert dl.load(again).predict(table.parent / "images").equals(dl.load(run).predict(table.parent / "images"))
+
+
 def test_the_report_plots_predicted_against_true(run, table):
     report = dl.load(run).report("test", data=table)
     points = report.plot_predictions().axes[0].collections[0].get_offsets()

@@ -47,6 +47,9 @@ def test_a_pipeline_is_sampled_fine_tuned_and_handed_back(scheduler):
     assert_draws_as(untouched, "pipeline")
     run = dl.fit(recipe.replace(steps=3, lr=1e-2), out="tuned")
     assert dl.fit(recipe.replace(steps=3, lr=1e-2), out="tuned").config["id"] == run.config["id"]
+    assert run.config["options"]["init_from"] == str(Path("pipeline").resolve())
+    with pytest.raises(dl.InputError, match="multiple of 2"):
+        recipe.replace(image_size=9).plan()
     shutil.rmtree("pipeline")
 
     tuned = dl.load(dl.fit(recipe.replace(init_from=run, steps=1)))
@@ -80,5 +83,5 @@ def test_a_published_pipeline_draws_as_in_diffusers():
         run = dl.fit(dl.Diffusion(data=make_images(Path("d"), {"a": 4}), init_from=name, eval_only=True, **SHORT))
     except dl.InputError as error:
         unavailable(f"needs {name} from the model hub: {error}")
-    assert f"It starts from the pipeline {name}." in run.config["notes"]
+    assert run.config["options"]["init_from"] == name
     assert_draws_as(dl.load(run), name)

@@ -234,3 +234,38 @@ def test_a_mask_moves_exactly_as_its_image_does(augment, size):
             is_inside = patch[2] == 255
             assert moved.shape == size and (moved[patch[2] == 0] == IGNORED).all()
             assert (patch[channel][is_inside] / 5 - moved[is_inside]).abs().max() <= (0 if augment == "none" else 0.81)
+
+
+def test_one_of_several_kinds_of_mask_is_chosen_by_a_pattern():
+    make_scenes("d", mask="gtFine/{}_labelIds.png")
+    make_scenes("d", mask="gtFine/{}_color.png", coded=lambda mask: COLOURS[mask])
+    with pytest.raises(dl.InputError, match="choose one with mask_pattern"):
+        planned()
+    assert planned(mask_pattern="_color").facts["classes"] == COLOUR_NAMES
+    assert_read(planned(make_scenes("e", image="train/{:03}.png", mask="trainannot/{}.png"), mask_pattern="annot"))
+
+
+def test_a_table_s_missing_mask_is_not_taken_from_elsewhere():
+    make_scenes("d")
+    make_scenes("d", mask="instance_masks/{}.png")
+    Path("d/masks/3.png").unlink()
+    Path("d/pairs.csv").write_text("image,mask\n" + "".join(f"images/{n}.png,masks/{n}.png\n" for n in range(12)))
+    with pytest.raises(dl.InputError, match=r"row 5 of pairs.csv.*'masks/3.png' cannot be found"):
+        planned("d/pairs.csv")
+
+
+def test_a_validation_split_with_no_masks_is_left_out():
+    make_scenes("d/train")
+    make_scenes("d/valid", range(20, 23), mask=None)
+    assert_read(planned())
+
+
+def test_names_and_palettes_that_would_shift_the_classes():
+    make_scenes("d", coded=lambda mask: mask + 1)
+    assert planned(classes="pet,ground,border", ignore_value=3).facts["classes"] == ["pet", "ground"]
+    make_scenes("d", coded=lambda mask: 255 * mask.clip(0, 1))
+    with pytest.raises(dl.InputError, match="one class at most, in masks with '0', '255'"):
+        planned(classes={0: "ground", 1: "thing"})
+    make_scenes("d", coded=lambda mask: paletted(mask, COLOURS))
+    with pytest.raises(dl.InputError, match="orders its palette in another way"):
+        planned(val_data=make_scenes("v", range(20, 23), coded=lambda mask: paletted(2 - mask, COLOURS[::-1])))

@@ -30,7 +30,7 @@ from dltoolkit.models.factory import check_arguments, instantiate
 from dltoolkit.models.unet import UNet, level_sizes
 from dltoolkit.recipes.recipe import Builder, Plan
 from dltoolkit.runs.folder import kept_copy, kept_inputs, read_config
-from dltoolkit.training.warm_start import starting_file
+from dltoolkit.training.warm_start import WarmStart, starting_file, starting_weights, warm_start
 from dltoolkit.utils.rng import CPU
 
 Drawing = TypeVar("Drawing", bound=DrawingRecipe)
@@ -245,7 +245,7 @@ _NETWORK = {"model", "model_args"}
 def make_plan(recipe: Diffusion) -> Plan[ImageFacts]:
     """Scan and split the data, pick what was left out, and check all that the run will need."""
     recipe = recipe._with_local_start()
-    starting, notes = starting_options(recipe)
+    starting, pipeline = starting_options(recipe)
     resolver = ImageResolver(_checked(recipe.replace(**{name: starting[name] for name in _NETWORK & starting.keys()})))
     resolver.pick("as in the pipeline that it starts from", **starting)
     resolver.follow_start([*UNetOptions.model_fields, *NOISE_OPTIONS, "conditioning"])
@@ -255,6 +255,9 @@ def make_plan(recipe: Diffusion) -> Plan[ImageFacts]:
     if str(recipe.preset).startswith("histodiffusion") and resolver.recipe.sampler == "ddim":
         resolver.pick("the preset", eta=1.0)
     size = resolver.pick_images(latents.factor if latents else 1)
+    halvings = len(resolver.recipe.model_args.get("block_out_channels", range(4))) - 1
+    if resolver.recipe.model == DIFFUSERS and size % (multiple := 2**halvings * (latents.factor if latents else 1)):
+        raise InputError(f"image_size={size} should be a multiple of {multiple}, for diffusers' network to halve it.")
     shape = latents.shape(size) if latents else [int(resolver.recipe.channels or 0), size, size]
     channels, side, _ = shape
     resolver.pick_unet(side, _attention_of(recipe.preset, side))
@@ -270,7 +273,8 @@ def make_plan(recipe: Diffusion) -> Plan[ImageFacts]:
         check_arguments(recipe.model, "model", recipe.model_args, offer)
 
     plan = resolver.draft()
-    plan.notes.extend(notes)
+    if pipeline:
+        resolver.settle(init_from=pipeline)  # its file in the cache may go
     plan.facts.update({"generates": True, "model_offer": offer, "latent_shape": None})
     if latents:
         plan.facts["latent_shape"] = shape
@@ -280,4 +284,8 @@ def make_plan(recipe: Diffusion) -> Plan[ImageFacts]:
     return with_extractor(resolver.finish(plan))
 
 
-BUILDER = Builder(make_plan, build_task, image_batches, with_other_data, local_start=local_start)
+def _start(recipe: Diffusion, task: DiffusionTask) -> WarmStart:
+    return warm_start(task, starting_weights(local_start(str(recipe.init_from))), recipe.init_only)
+
+
+BUILDER = Builder(make_plan, build_task, image_batches, with_other_data, _start, local_start)

@@ -51,6 +51,7 @@ def _options(name: str, unet: dict[str, Any], scheduler: dict[str, Any]) -> dict
         "takes classes": unet["num_class_embeds"] or unet["class_embed_type"],
         "predicts a variance too": unet["out_channels"] != unet["in_channels"],
         "draws neither grey nor colour images": unet["in_channels"] not in (1, 3),
+        "draws images that are not square": not isinstance(unet["sample_size"], int | None),
         "has a learnt or a Fourier embedding of the time": unet["time_embedding_type"] != "positional",
         "has a noise schedule of its own": has_own_betas or scheduler["beta_schedule"] not in _SCHEDULES,
     }
@@ -60,9 +61,10 @@ def _options(name: str, unet: dict[str, Any], scheduler: dict[str, Any]) -> dict
     options = {
         "model": DIFFUSERS,
         "model_args": {key: value for key, value in unet.items() if not key.startswith("_")},
-        "image_size": unet["sample_size"] if isinstance(unet["sample_size"], int) else None,
+        "image_size": unet["sample_size"],
         "channels": unet["in_channels"],
         "schedule": _SCHEDULES[scheduler["beta_schedule"]],
+        "clip": None if scheduler["clip_sample"] else False,
         "timesteps": scheduler["num_train_timesteps"],
         "objective": _OBJECTIVES[scheduler["prediction_type"]],
     }
@@ -99,18 +101,18 @@ def local_start(init_from: str) -> str:
     return str(file)
 
 # %% ../../../nbs/api/generative/diffusion/05_pipelines.ipynb #e8b8dcad
-def starting_options(recipe: Diffusion) -> tuple[dict[str, Any], list[str]]:
-    """The options that follow from a diffusers network in the local `init_from`, and a note of its pipeline."""
-    if not recipe.init_from or callable(recipe.model):
-        return {}, []
+def starting_options(recipe: Diffusion) -> tuple[dict[str, Any], str | None]:
+    """The options that follow from a diffusers network in the local `init_from`, and the name of its pipeline."""
+    if not recipe.init_from or recipe.model not in (None, DIFFUSERS):
+        return {}, None
     if (earlier := starting_config(recipe.init_from).get("options", {})).get("model") == DIFFUSERS:
-        options, notes = {"model": DIFFUSERS, "model_args": earlier["model_args"]}, []
+        options, name = {"model": DIFFUSERS, "model_args": earlier["model_args"]}, None
     elif Path(recipe.init_from).parent == cache_folder("pipelines"):
         held = read_checkpoint(Path(recipe.init_from))
-        options, notes = held["options"], [f"It starts from the pipeline {held['pipeline']}."]
+        options, name = held["options"], held["pipeline"]
     else:
-        return {}, []
-    return options | {"model_args": options["model_args"] | recipe.model_args, "lr": 2e-5}, notes
+        return {}, None
+    return options | {"model_args": options["model_args"] | recipe.model_args, "lr": 2e-5}, name
 
 # %% ../../../nbs/api/generative/diffusion/05_pipelines.ipynb #bf316577
 def export_pipeline(model: nn.Module, options: dict[str, Any], schedule: NoiseSchedule, out: Path) -> Path:
@@ -123,6 +125,7 @@ def export_pipeline(model: nn.Module, options: dict[str, Any], schedule: NoiseSc
         raise InputError(f"{out} is not empty. Nothing was written. Choose a new folder.")
     names = {ours: theirs for theirs, ours in (_SCHEDULES | _OBJECTIVES).items()}
     noise = {name: options[name] for name in ("beta_start", "beta_end")}
+    noise["clip_sample"] = options["clip"] is not False
     if options["schedule"] in names:
         noise["beta_schedule"] = names[options["schedule"]]
     else:
