@@ -202,8 +202,11 @@ def make_plan(given: Segment) -> Plan[SegmentFacts]:
     train = splits.samples["train"]
     typical = [statistics.median_low(sizes) for sizes in zip(*(each[3:] for each in mask_records(train)), strict=True)]
     _pick_training(resolver, train, typical)
+    size = resolver.recipe.image_size or 1
+    if recipe.model is None and "denoiser" not in facts and max(sides(size)) <= 64:
+        shallow = {"encoder_depth": 4, "decoder_channels": [128, 64, 32, 16]}
+        resolver.pick("a fifth level would be 2 px across", model_args=shallow)
     recipe = resolver.recipe
-    size = recipe.image_size or 1
     facts["input_shape"] = [len(mean), *sides(size)]
     facts["preprocessing"] = vars(Preprocessing(size, mean, std, is_whole=recipe.resize == "squeeze"))
 
