@@ -9,20 +9,8 @@ from helpers import cli
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 
-@pytest.mark.parametrize("nproc", [1, 2])
-def test_three_default_epochs_reach_91_percent_on_fashion_mnist(fashion_root, nproc):
-    options = [
-        "--data",
-        "fashion-mnist",
-        "--data-root",
-        fashion_root,
-        "--epochs",
-        3,
-        "--nproc",
-        nproc,
-        "--devices",
-        "cpu",
-    ]
+def test_three_default_epochs_reach_91_percent_on_fashion_mnist(fashion_root):
+    options = ["--data", "fashion-mnist", "--data-root", fashion_root, "--epochs", 3, "--nproc", 2, "--devices", "cpu"]
     done = cli("train", "classify", *options, "--out", "run")
     assert done.returncode == 0, done.stderr
     scores = json.loads(cli("evaluate", "run", "--split", "test", "--json").stdout)

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import TINY_UNET, cli, everything, make_images, same_weights, stopped_at
+from helpers import TINY_UNET, cli, everything, make_images, same_weights, stopped_at, weights
 from sklearn.datasets import load_digits
 from sklearn.metrics import f1_score, recall_score
 from sklearn.svm import SVC
@@ -154,3 +154,13 @@ def test_the_whole_pipeline_on_digits_draws_what_an_independent_classifier_agree
         agreement = judge.score(samples.flatten(1).numpy() * (16 / 255), np.array(samples.labels, int))
         print(f"{sampler}: {agreement:.3f}")
         assert agreement >= 0.8
+
+
+def test_a_guide_of_the_denoiser_s_shape_starts_from_its_weights():
+    diffusion = diffusion_run(conditional=True, ema=0)
+    start, theirs = weights(dl.fit(dl.Guide(diffusion=diffusion, eval_only=True))), weights(diffusion)
+    shared = [key for key in start if not key.startswith(("pool.", "head."))]
+    assert len(shared) > 20 and all(torch.equal(start[key], theirs[key]) for key in shared)
+    assert not dl.Guide(diffusion=diffusion, width=16).plan().recipe.pretrained
+    with pytest.raises(InputError, match="a guide of the same shape"):
+        dl.Guide(diffusion=diffusion, width=16, pretrained=True).plan()

@@ -219,3 +219,9 @@ def test_poor_choices_are_warned_of(options, warning):
 def test_mistakes_are_refused_at_launch(options, cause):
     with pytest.raises(dl.InputError, match=cause):
         tiny(**options).plan()
+
+
+def test_a_conditional_model_is_guided_unless_it_is_a_preset_or_cannot_be():
+    recipe = dl.SpikingDiffusion(data="digits", conditional=True)
+    changes = [{}, {"guidance": 1}, {"conditional": False}, {"label_dropout": 0}, {"preset": "fsddim-4"}]
+    assert [recipe.replace(**each).plan().recipe.guidance for each in changes] == [1.5, 1, 1, 1, 1]

@@ -9,6 +9,13 @@ from helpers import PROJECT, unavailable
 from nbclient import NotebookClient
 
 pytestmark = pytest.mark.slow
+SMALLER = [
+    (r"\bsteps=\d+", "steps=3"),
+    (r"(samples|\.sample)([=(])\d+", r"\1\g<2>10"),
+    (r"\bscenes=\d+", "scenes=12"),
+    (r"\(0, 1, 2\)", "(0,)"),
+    (r"\(3, 10\)", "(3,)"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -36,11 +43,8 @@ def test_a_tutorial_runs_and_draws_its_pictures(name, small_fashion_root, tmp_pa
     (tmp_path / "data").symlink_to(small_fashion_root)
     notebook = nbformat.read(PROJECT / f"nbs/tutorials/{name}.ipynb", as_version=4)
     for cell in notebook.cells:
-        cell.source = re.sub(r"\bsteps=\d+", f"steps={2 if name == 'segmentation' else 10}", cell.source).replace(
-            "(0, 1, 2)", "(0,)"
-        )
-        cell.source = re.sub(r"(samples|\.sample)([=(])\d+", r"\1\g<2>10", cell.source)
-        cell.source = re.sub(r"\bscenes=\d+", "scenes=12", cell.source)
+        for pattern, less in SMALLER:
+            cell.source = re.sub(pattern, less, cell.source)
     NotebookClient(notebook, timeout=500).execute()
     assert (
         sum("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])) >= 3

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from helpers import TINY_UNET, make_images
 from safetensors import safe_open
+from scenes import make_scenes, tiny_segmenter
 
 import dltoolkit as dl
 from dltoolkit.cli.parser import make_parser
@@ -146,6 +147,19 @@ def results(folder):
             yield f"{name} worst columns", report.worst()
             yield f"{name} predict columns", model.predict(digits)
             yield f"{name} predictions columns", model.run.predictions()
+    segmenter = trained(dl.Segment(data=make_scenes(folder / "scenes"), model=tiny_segmenter))
+    for name, model in {
+        "segment": segmenter,
+        "regress": trained(dl.Regress(data="labels.csv", label_columns="y")),
+    }.items():
+        yield from members(f"loaded {name}", model)
+        yield from members(f"{name} report", report := model.report())
+        yield f"{name} report keys", keys(json.loads(report.to_json()))
+        yield f"{name} report columns", report.table
+        yield f"{name} worst columns", report.worst()
+        yield f"{name} predict columns", model.predict(digits)
+        yield f"{name} predictions columns", model.run.predictions()
+    yield from members("interpolation", dl.interpolate(classifier.run, classifier.run, points=2))
     yield from members("data report", inspected := dl.inspect_data(photos))
     yield from members("comparison", comparison := dl.compare(classifier.run, labeller.run))
     yield from members("lr search", search := dl.find_lr(dl.Classify(data=photos), steps=10))

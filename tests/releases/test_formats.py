@@ -63,3 +63,11 @@ def test_a_format_1_research_run_gives_the_loss_that_it_logged_and_goes_on(recip
     # Rounding on another processor can tip a few spikes.
     assert dl.load(run, checkpoint="last", device="cpu").evaluate()["loss"] == pytest.approx(logged, rel=0.01)
     assert run.resume(steps=21, devices="cpu").wait().history()["step"].iloc[-1] == 21
+
+
+@pytest.mark.parametrize(("recipe", "score"), [("segment", "miou"), ("regress", "mae")])
+def test_a_format_1_run_with_targets_gives_the_scores_that_it_logged(recipe, score):
+    folder = shutil.copytree(FIXTURES / "format-1-targets", Path("stored"))
+    logged = dl.Run(folder / recipe).history().iloc[-1]
+    scores = dl.load(folder / recipe, device="cpu").evaluate(data_root=folder / "data")
+    assert (scores[score], scores["loss"]) == pytest.approx((logged[f"val/{score}"], logged["val/loss"]), abs=1e-3)
