@@ -4518,6 +4518,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                               'dltoolkit/segmentation/report.py'),
                                                'dltoolkit.segmentation.report.SegmentationReport._gallery': ( 'api/segmentation/report.html#segmentationreport._gallery',
                                                                                                               'dltoolkit/segmentation/report.py'),
+                                               'dltoolkit.segmentation.report.SegmentationReport._key': ( 'api/segmentation/report.html#segmentationreport._key',
+                                                                                                          'dltoolkit/segmentation/report.py'),
                                                'dltoolkit.segmentation.report.SegmentationReport._pictures': ( 'api/segmentation/report.html#segmentationreport._pictures',
                                                                                                                'dltoolkit/segmentation/report.py'),
                                                'dltoolkit.segmentation.report.SegmentationReport._repr_html_': ( 'api/segmentation/report.html#segmentationreport._repr_html_',

@@ -12,7 +12,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 from torch import Tensor
 
 from dltoolkit.classification.stored_report import kept_validation
@@ -21,7 +23,7 @@ from dltoolkit.data.samples import Samples
 from dltoolkit.errors import InputError
 from dltoolkit.reports.plots import gallery_html, image_grid
 from dltoolkit.reports.score_report import MEAN, ScoreReport
-from dltoolkit.reports.text import as_html, telling_parts
+from dltoolkit.reports.text import Markup, as_html, as_text, for_plot, telling_parts
 from dltoolkit.runs.folder import BEST
 from dltoolkit.runs.run import Run
 from dltoolkit.segmentation.data import open_pairs
@@ -60,7 +62,18 @@ class SegmentationReport(ScoreReport):
 
     def plot_worst(self, n: int = 6) -> Figure:
         """Each of the `worst` images, with its true mask and its predicted one."""
-        return image_grid(*self._pictures(n))
+        figure = image_grid(*self._pictures(n))
+        if key := self._key():
+            patches = [Patch(color=colour) for colour in key.values()]
+            names = [f" {for_plot(name)}" for name in key]
+            figure.legend(patches, names, loc="outside lower center", ncols=6, frameon=False, fontsize=8)
+        return figure
+
+    def _key(self) -> dict[str, str]:
+        """The colour of each class that has one, if they are few enough to tell apart."""
+        colours = zip(self.scores["per_class"], class_colours(self._coding).tolist(), strict=False)
+        key = {name: to_hex((red, green, blue)) for name, (red, green, blue, opacity) in colours if opacity}
+        return key if len(key) <= 24 else {}
 
     def _pictures(self, n: int) -> tuple[list[Tensor], list[list[str]]]:
         worst = self.worst(n)
@@ -83,7 +96,10 @@ class SegmentationReport(ScoreReport):
             return as_html([str(error), self.worst().set_index("id")])
 
     def _repr_html_(self) -> str:
-        return f"{super()._repr_html_()}<h4>Worst images</h4>{self._gallery}"
+        chips = " ".join(
+            f'<span style="color:{colour}">■</span> {as_text(name)}' for name, colour in self._key().items()
+        )
+        return f"{super()._repr_html_()}<h4>Worst images</h4>{as_html([Markup(chips)])}{self._gallery}"
 
 # %% ../../nbs/api/segmentation/10_report.ipynb #ea9333bf
 def report_html(run: Run) -> str:

@@ -117,7 +117,7 @@ def test_the_losses_and_the_work_are_logged(spiking_run):
         )
         assert last[f"{split}/spike_loss"] > last[f"{split}/image_loss"]
     assert 0.01 < last["val/firing_rate"] < 0.6 and list(spiking_run.path.glob("samples/*.png"))
-    cost = dl.load(spiking_run).cost(4, sampling_steps=5)
+    cost = dl.load(spiking_run).cost(4, sampling_steps=5, guidance=1)
     assert cost.loc["(total)", "multiply_adds"] == 5 * last["val/multiply_adds"]
     assert cost.loc["stem", "multiply_adds"] == 5 * 4 * 64 * 9 * 8
     assert cost.loc["(total)", "additions"] == pytest.approx(5 * last["val/additions"], rel=0.3)
