@@ -11,6 +11,7 @@ from nbclient import NotebookClient
 pytestmark = pytest.mark.slow
 SMALLER = [
     (r"\bsteps=\d+", "steps=3"),
+    (r"(find_lr.*steps=)\d+", r"\g<1>10"),  # a curve needs some points
     (r"(samples|\.sample)([=(])\d+", r"\1\g<2>10"),
     (r"\bscenes=\d+", "scenes=12"),
     (r"\(0, 1, 2\)", "(0,)"),
@@ -46,6 +47,6 @@ def test_a_tutorial_runs_and_draws_its_pictures(name, small_fashion_root, tmp_pa
         for pattern, less in SMALLER:
             cell.source = re.sub(pattern, less, cell.source)
     NotebookClient(notebook, timeout=500).execute()
-    assert (
-        sum("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])) >= 3
-    )
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    pictures = sum("image/png" in output.get("data", {}) for output in outputs)
+    assert pictures >= (2 if name == "synthetic" else 3)  # that page has two grids of samples, and tables
