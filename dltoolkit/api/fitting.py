@@ -13,7 +13,6 @@ import gc
 import importlib
 import itertools
 import os
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -24,7 +23,7 @@ import torch.distributed as dist
 
 from dltoolkit.api.claiming import Claim, IfExists, claim_folder, reusable, say_reused
 from dltoolkit.api.preparing import Prepared, check_is_recipe, prepare
-from dltoolkit.api.process import build_trainer, deferred_interrupts, train_run
+from dltoolkit.api.process import build_trainer, train_run
 from dltoolkit.errors import InputError
 from dltoolkit.loops.recipe import Function, Script, as_recipe
 from dltoolkit.loops.starting import run_here
@@ -52,6 +51,7 @@ from dltoolkit.utils.allocator import release_gpu_memory
 from dltoolkit.utils.distributed import gather, process_group, rank, world_size
 from dltoolkit.utils.files import full_path
 from dltoolkit.utils.rng import fork_rng
+from dltoolkit.utils.signals import Flag, deferred_interrupts
 
 _CALLS = itertools.count()
 
@@ -117,9 +117,7 @@ def _attempting(
             yield claim, attempt
 
 # %% ../../nbs/api/api/05_fitting.ipynb #61fc32db
-def _train(
-    recipe: Any, plan: Callable[[], Plan], lease: Lease, device: torch.device, interrupted: threading.Event
-) -> None:
+def _train(recipe: Any, plan: Callable[[], Plan], lease: Lease, device: torch.device, interrupted: Flag) -> None:
     if isinstance(recipe, Function):
         run_here(lease, recipe, device, interrupted)
     else:

@@ -9,10 +9,7 @@ __all__ = []
 import dataclasses
 import faulthandler
 import math
-import signal
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +29,7 @@ from dltoolkit.utils.allocator import release_gpu_memory
 from dltoolkit.utils.distributed import rank, world_size
 from dltoolkit.utils.messages import say
 from dltoolkit.utils.rng import fork_rng
+from dltoolkit.utils.signals import Flag
 
 # %% ../../nbs/api/api/03_process.ipynb #d333e71b
 def build_trainer(
@@ -83,7 +81,7 @@ def _halve_micro_batch(folder: Path, trainer: Trainer) -> None:
 
 
 def train_run(
-    lease: Lease, plan: Plan, device: torch.device, interrupted: threading.Event, observers: Sequence[Observer] = ()
+    lease: Lease, plan: Plan, device: torch.device, interrupted: Flag, observers: Sequence[Observer] = ()
 ) -> None:
     """Train the run that `lease` is for, until it is finished or asked to stop."""
     while True:
@@ -98,9 +96,7 @@ def train_run(
         release_gpu_memory()
 
 
-def _train(
-    lease: Lease, plan: Plan, device: torch.device, interrupted: threading.Event, observers: Sequence[Observer]
-) -> None:
+def _train(lease: Lease, plan: Plan, device: torch.device, interrupted: Flag, observers: Sequence[Observer]) -> None:
     lease.check()
     folder = lease.folder
     if rank() == 0 and not (folder / "checkpoints/last.pt").exists():
@@ -123,31 +119,3 @@ def _train(
             reasons.append(f"It finished early, after {plan.recipe.patience} evaluations with no new best.")
         state = "finished" if is_finished else "stopped"
         _announce(folder, "end", state=state, step=progress.step, reason=" ".join(reasons) or None)
-
-# %% ../../nbs/api/api/03_process.ipynb #49c36346
-@contextmanager
-def deferred_interrupts() -> Iterator[threading.Event]:
-    """An event that the first SIGINT or SIGTERM sets. That signal takes effect when the block ends."""
-    interrupted = threading.Event()
-    caught = list[int]()
-    is_main = threading.current_thread() is threading.main_thread()
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
-
-    def restore() -> None:
-        for number, handler in handlers.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-    def note(number: int, _frame: object) -> None:
-        caught.append(number)
-        interrupted.set()
-        if number == signal.SIGINT:
-            restore()
-
-    for number in handlers:
-        signal.signal(number, note)
-    try:
-        yield interrupted
-    finally:
-        restore()
-    if caught:
-        signal.raise_signal(caught[0])

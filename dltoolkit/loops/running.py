@@ -39,6 +39,7 @@ from dltoolkit.training.checkpoints import read_checkpoint
 from dltoolkit.training.observers import Pulse
 from dltoolkit.utils.files import atomic_write
 from dltoolkit.utils.messages import say
+from dltoolkit.utils.signals import Flag
 
 # %% ../../nbs/api/loops/10_running.ipynb #b8a03a91
 class ConfigGuard:
@@ -74,9 +75,7 @@ class LoopRun:
     A process that `is_detached` exists for this alone, and may be ended.
     """
 
-    def __init__(
-        self, lease: Lease, place: CurrentJob, token: str, interrupted: threading.Event, is_detached: bool
-    ) -> None:
+    def __init__(self, lease: Lease, place: CurrentJob, token: str, interrupted: Flag, is_detached: bool) -> None:
         folder = lease.folder
         self.options = options = read_config(folder)["options"]
         self._lease = lease

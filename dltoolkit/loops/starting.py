@@ -10,7 +10,6 @@ import functools
 import os
 import sys
 import tempfile
-import threading
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -30,6 +29,7 @@ from dltoolkit.runs.folder import read_config
 from dltoolkit.usercode.packing import adopt, script_name, stored_modules, unpack
 from dltoolkit.utils.distributed import backend_for, gather, rank, world_size
 from dltoolkit.utils.rng import fork_rng, seed_globals
+from dltoolkit.utils.signals import Flag
 
 # %% ../../nbs/api/loops/11_starting.ipynb #d8a9c074
 def _run_script(folder: Path, options: dict[str, Any]) -> None:
@@ -54,7 +54,7 @@ def run_launched(
     store: "dist.Store",
     devices: list[str],
     is_on_network: bool,
-    interrupted: threading.Event,
+    interrupted: Flag,
     at_exit: Callable[[Callable[[], None]], Any],
 ) -> None:
     """Run this process's part, in torchrun's environment. The function that it gives to `at_exit` ends the run."""
@@ -105,7 +105,7 @@ def _alone(store: "dist.Store", device: torch.device) -> Iterator[None]:
             os.environ.pop(name, None)
 
 
-def run_here(lease: Lease, recipe: Function, device: torch.device, interrupted: threading.Event) -> None:
+def run_here(lease: Lease, recipe: Function, device: torch.device, interrupted: Flag) -> None:
     """Run the function of `recipe` in this process, which is alone or in an outside launcher's group."""
     with ExitStack() as stack:
         if not dist.is_initialized():

@@ -7,7 +7,6 @@ __all__ = ['Observer']
 
 # %% ../../nbs/api/training/09_observers.ipynb #79f708ba
 import faulthandler
-import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,6 +27,7 @@ from dltoolkit.training.task import Progress
 from dltoolkit.utils.distributed import rank
 from dltoolkit.utils.files import atomic_write, make_parent, write_json
 from dltoolkit.utils.messages import say
+from dltoolkit.utils.signals import Flag
 
 # %% ../../nbs/api/training/09_observers.ipynb #c4b49201
 class Observer:
@@ -101,9 +101,9 @@ class BarObserver(Observer):
 class Recorder(Observer):
     """Records training in the run `folder`. A stop file, or setting `interrupted`, asks for a stop."""
 
-    def __init__(self, folder: Path, interrupted: threading.Event | None = None) -> None:
+    def __init__(self, folder: Path, interrupted: Flag | None = None) -> None:
         self._folder = folder
-        self._interrupted = interrupted or threading.Event()
+        self._interrupted = interrupted or Flag()
         attempt = read_status(folder).attempt
         self._requests = stop_file(folder, attempt), pause_file(folder, attempt)
 

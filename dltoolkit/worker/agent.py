@@ -104,6 +104,10 @@ class Reaper(threading.Thread):
             if now - needed_at > _GRACE_SECONDS:
                 os.kill(os.getpid(), signal.SIGTERM)
 
+    @property
+    def has_ranks(self) -> bool:
+        return bool(self._seen)
+
     def end_leftovers(self, ranks: set[psutil.Process]) -> None:
         """Kill what ranks that have ended left running. Each led a process group, whose id is not reused meanwhile."""
         ended, self._seen = self._seen - ranks, ranks
@@ -159,7 +163,16 @@ def _run_ranks(lease: Lease, where: Placement, devices: list[str], reaper: Reape
     gc.enable()
     if not reaper.is_alive():
         reaper.start()
+    is_ending = False
+
+    def end(number: int, _frame: object) -> None:
+        nonlocal is_ending
+        if not (is_ending and reaper.has_ranks):
+            is_ending = True
+            raise SignalException("The job was asked to end.", signal.Signals(number))
+
     try:
+        signal.signal(signal.SIGTERM, end)
         with tempfile.TemporaryDirectory(prefix="dltoolkit-", ignore_cleanup_errors=True) as scratch:
             meeting, environment = _meeting(where, f"{lease.run_id}-{lease.attempt}", scratch)
             os.environ.update(environment, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
@@ -167,6 +180,7 @@ def _run_ranks(lease: Lease, where: Placement, devices: list[str], reaper: Reape
                 f"--nnodes={where.nnodes}",
                 f"--nproc-per-node={where.nproc}",
                 f"--max-restarts={where.max_restarts}",
+                "--signals-to-handle=SIGINT,SIGHUP,SIGQUIT",
             ]
             store = f"{scratch}/ranks" if where.nnodes == 1 else "network"
             run = [str(lease.folder), lease.run_id, str(lease.attempt)]
@@ -291,7 +305,7 @@ def _serve_in_slurm(lease: Lease, asked: Placement) -> bool:
 # %% ../../nbs/api/worker/01_agent.ipynb #a7cdf3a1
 def main() -> None:
     """Run the job that the command line names."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # until there are ranks, when torchrun takes it over
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # until the ranks are started
     folder, run_id, attempt, role, asked = sys.argv[1:]
     if role != "slurm" and os.fork():
         os._exit(0)

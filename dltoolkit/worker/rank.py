@@ -23,6 +23,7 @@ from typing import TYPE_CHECKING
 from dltoolkit.runs.attempt import Lease
 from dltoolkit.runs.folder import OWN_LOOP, read_config
 from dltoolkit.runs.status import failure_file, failure_from
+from dltoolkit.utils.signals import Flag
 
 if TYPE_CHECKING:
     import torch.distributed as dist
@@ -51,7 +52,7 @@ def _store(meeting: str) -> "dist.Store":
     return dist.FileStore(_store_file(meeting), int(os.environ["WORLD_SIZE"]))
 
 
-def _work(lease: Lease, meeting: str, device_name: str, interrupted: threading.Event) -> None:
+def _work(lease: Lease, meeting: str, device_name: str, interrupted: Flag) -> None:
     import torch
 
     from dltoolkit.api.process import train_run
@@ -84,7 +85,7 @@ def _work_or_fail(lease: Lease, work: Callable[[], None]) -> None:
         os._exit(1)  # a normal exit could hang on the other ranks
 
 
-def _work_on_loop(lease: Lease, meeting: str, devices: list[str], interrupted: threading.Event) -> None:
+def _work_on_loop(lease: Lease, meeting: str, devices: list[str], interrupted: Flag) -> None:
     closing = ExitStack()
     atexit.register(_work_or_fail, lease, closing.close)  # before any library's hook, so that it runs after them
     from dltoolkit.loops.starting import run_launched
@@ -102,7 +103,7 @@ def main() -> None:
     failure_file(lease.folder, lease.attempt, rank).unlink(missing_ok=True)  # from before a restart
     faulthandler.enable()
     gc.disable()  # until torch is imported, which makes many objects and no garbage
-    interrupted = threading.Event()
+    interrupted = Flag()
     for stop_signal in (signal.SIGTERM, signal.SIGINT):
         signal.signal(stop_signal, lambda *_: interrupted.set())
     if read_config(lease.folder).get(OWN_LOOP):

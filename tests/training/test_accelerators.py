@@ -1,5 +1,6 @@
 """What goes wrong on GPUs, as far as a CPU can show it."""
 
+import contextlib
 import copy
 import gc
 import os
@@ -217,10 +218,11 @@ def test_sigterm_to_every_process_and_its_workers_loses_no_step(launcher, phase,
     try:
         wait_until(Path("held").exists)
         roots = tasks or job_processes(tmp_path)
-        for _ in range(2):  # torchrun passes on a second
-            for process in {*roots, *(child for root in roots for child in root.children(recursive=True))}:
-                process.terminate()
-            time.sleep(0.05)
+        everyone = {*roots, *(child for root in roots for child in root.children(recursive=True))}
+        for _ in range(300):  # so that some arrive inside the handler of the one before
+            for process in everyone:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.terminate()
         run = dl.Run("run").wait(timeout=25)
     finally:
         for task in psutil.wait_procs(tasks, timeout=20)[1]:
