@@ -13,7 +13,6 @@ import pandas as pd
 
 from dltoolkit.api.preparing import planned
 from dltoolkit.classification.batches import read_inputs
-from dltoolkit.classification.builder import head_layers
 from dltoolkit.classification.data import add_extra
 from dltoolkit.classification.exit_heads.builder import find_backbone
 from dltoolkit.classification.recipe import Classify, ExitHeads
@@ -28,6 +27,7 @@ from dltoolkit.errors import InputError
 from dltoolkit.generative.data import splits_of, with_places
 from dltoolkit.generative.guide import with_data
 from dltoolkit.generative.recipe import Diffusion, Guide, ImageRecipe
+from dltoolkit.models.factory import head_layers
 from dltoolkit.models.registry import keeping_registry
 from dltoolkit.options.data import DataOptions
 from dltoolkit.recipes.recipe import Plan, Recipe

@@ -19,6 +19,7 @@ from tqdm import tqdm
 
 from dltoolkit.api.preparing import planned
 from dltoolkit.api.process import build_trainer
+from dltoolkit.classification.recipe import Classify
 from dltoolkit.errors import InputError, JobError
 from dltoolkit.recipes.recipe import Recipe
 from dltoolkit.runs.curves import NotebookFigure, to_png
@@ -106,8 +107,10 @@ def find_lr(
     def rising(optimizer: torch.optim.Optimizer) -> Any:
         return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: first * (end / start) ** (step / (steps - 1)))
 
-    unset = dict.fromkeys(["epochs", "patience", "ema", "warmup"])
+    unset = dict.fromkeys(["epochs", "minutes", "patience", "ema", "warmup"])
     schedule = {"scheduler": rising, "scheduler_args": {}, "scheduler_interval": "step"}
+    if isinstance(plan.recipe, Classify):
+        unset["head_first"] = None  # a loss that is already low has no slope to read
     search = plan.recipe.replace(**unset, **schedule, steps=steps, eval_every=steps, log_every=1, compile=False)
     placed = one_device(device)
     with transient_bar("Trying rates", total=steps, unit="step") as bar:

@@ -8,34 +8,41 @@ __all__ = []
 # %% ../../nbs/api/api/03_process.ipynb #fb14d88b
 import dataclasses
 import faulthandler
+import functools
+import gc
 import math
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from dltoolkit.data.batches import Batches
 from dltoolkit.options.training import TrainingOptions
-from dltoolkit.recipes.recipe import Plan
+from dltoolkit.recipes.recipe import Plan, Recipe
 from dltoolkit.runs.attempt import Lease
 from dltoolkit.runs.events import append_event
-from dltoolkit.runs.folder import amend_option, read_config
+from dltoolkit.runs.folder import amend_options, read_config
 from dltoolkit.runs.resuming import check_last_checkpoint
 from dltoolkit.runs.status import stacks_file
-from dltoolkit.training.observers import Observer, Pulse, Recorder
+from dltoolkit.training.budget import steps_within, trial_speed
+from dltoolkit.training.evaluation import SPLIT_HINT
+from dltoolkit.training.observers import Observer, ObserverList, Pulse, Recorder
+from dltoolkit.training.task import Task
 from dltoolkit.training.trackers import Mirror
-from dltoolkit.training.trainer import SPLIT_HINT, Trainer
+from dltoolkit.training.trainer import Trainer, check_arguments
 from dltoolkit.utils.allocator import release_gpu_memory
-from dltoolkit.utils.distributed import rank, world_size
+from dltoolkit.utils.distributed import deterministic, gather, rank, world_size
 from dltoolkit.utils.messages import say
 from dltoolkit.utils.rng import fork_rng
 from dltoolkit.utils.signals import Flag
 
 # %% ../../nbs/api/api/03_process.ipynb #d333e71b
-def build_trainer(
-    plan: Plan, device: torch.device, observers: Sequence[Observer], folder: Path | None = None, validates: bool = True
-) -> Trainer:
-    """The trainer for `plan`, going on from the last checkpoint in `folder` if there is one."""
+def _build(
+    plan: Plan, device: torch.device, folder: Path | None, validates: bool, advanced: Callable[[], None]
+) -> tuple[Task, Batches, Batches | None]:
     recipe = plan.recipe
     fresh = folder is None or not (folder / "checkpoints/last.pt").exists()
     with fork_rng(recipe.seed, device):
@@ -46,11 +53,31 @@ def build_trainer(
         _announce(folder, "phase", phase="loading the data")
         train = recipe.build_batches(plan, "train", training=True)
         val = recipe.build_batches(plan, "val", training=False) if validates else None
-    if train is None:
-        raise ValueError(f"{type(recipe).__name__}.build_batches returned no training batches.")
+        if train is None:
+            raise ValueError(f"{type(recipe).__name__}.build_batches returned no training batches.")
+        check_arguments(task, train, val)
+        with _halving_on_lack_of_memory(folder, recipe, train), deterministic(recipe.deterministic):
+            return task, *recipe._on_device(plan, task, (train, val), device, fresh, advanced)
+
+
+def _options(recipe: Recipe) -> dict[str, Any]:
+    return {name: getattr(recipe, name) for name in TrainingOptions.model_fields}
+
+
+def build_trainer(
+    plan: Plan, device: torch.device, observers: Sequence[Observer], folder: Path | None = None, validates: bool = True
+) -> Trainer:
+    """The trainer for `plan`, going on from the last checkpoint in `folder` if there is one."""
+    began = time.monotonic()
+    recipe = plan.recipe
+    pulses = ObserverList([each for each in observers if isinstance(each, Pulse)])
+    task, train, val = _build(plan, device, folder, validates, pulses.advanced)
+    if recipe.minutes:
+        _announce(folder, "phase", phase="measuring its speed")
+        with _halving_on_lack_of_memory(folder, recipe, train):
+            recipe = _sized(plan, functools.partial(Trainer, task, train, val, device=device), began, folder)
     private = () if recipe.track_own_images else task.previews_of_data
     mirrors = [Mirror(name, folder, private) for name in recipe.trackers] if folder else []
-    options = {name: getattr(recipe, name) for name in TrainingOptions.model_fields}
     return Trainer(
         task,
         train,
@@ -58,7 +85,7 @@ def build_trainer(
         device=device,
         checkpoints=folder and folder / "checkpoints",
         observers=[*observers, *mirrors, *(each() if isinstance(each, type) else each for each in recipe.observers)],
-        **options,
+        **_options(recipe),
     )
 
 
@@ -66,18 +93,46 @@ def _announce(folder: Path | None, kind: str, **fields: Any) -> None:
     if folder and rank() == 0:
         append_event(folder, kind, **fields)
 
+# %% ../../nbs/api/api/03_process.ipynb #b95f5c8e
+def _sized(plan: Plan, make_trainer: Callable[..., Trainer], began: float, folder: Path | None) -> Recipe:
+    recipe = plan.recipe
+    stored = read_config(folder)["options"] if folder else {}
+    if stored.get("steps"):  # this process chose them, and has started again
+        return recipe.replace(**{name: stored[name] for name in ("minutes", "steps", "eval_every")})
+
+    budget = 60 * (recipe.minutes or 0)
+    trial = make_trainer(observers=[], **_options(recipe) | {"steps": 10**6})
+    step, evaluation = trial_speed(trial, enough=min(budget / 50, 10))
+    del trial
+    gc.collect()  # or its DistributedDataParallel would go on reducing the gradients
+    left = budget - max(gather(time.monotonic() - began)) - evaluation * recipe.eval_first
+    is_ours = "eval_every" in plan.facts.get("picked", {}) and not getattr(recipe, "score_every", None)
+    steps, eval_every = steps_within(left, step, evaluation, None if is_ours else recipe.eval_every)
+    chosen = {"minutes": None, "steps": steps, "eval_every": eval_every}
+    if folder and rank() == 0:
+        note = f"minutes={recipe.minutes:g} became steps={steps}, at {step:.2g} s a step."
+        amend_options(folder, note, **chosen)
+        say(note)
+    return recipe.replace(**chosen)
+
 # %% ../../nbs/api/api/03_process.ipynb #dcebdb53
 _OUT_OF_MEMORY = "Memory ran out"
 
 
-def _halve_micro_batch(folder: Path, trainer: Trainer) -> None:
-    share = math.ceil(trainer._train.sampler.batch_size / world_size())
-    size = min(share, trainer.options.micro_batch_size or share)
-    if size > 1:
-        half = math.ceil(size / 2)
-        note = f"{_OUT_OF_MEMORY}, so micro_batch_size became {half}. Any BatchNorm now sees that many samples at once."
-        amend_option(folder, "micro_batch_size", half, note)
-        say(note)
+@contextmanager
+def _halving_on_lack_of_memory(folder: Path | None, recipe: Recipe, train: Batches) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        share = math.ceil(train.sampler.batch_size / world_size())
+        size = min(share, recipe.micro_batch_size or share)
+        if folder and size > 1 and SPLIT_HINT in getattr(error, "__notes__", ()):
+            half = math.ceil(size / 2)
+            effect = "Any BatchNorm now sees that many samples at once."
+            note = f"{_OUT_OF_MEMORY}, so micro_batch_size became {half}. {effect}"
+            amend_options(folder, note, micro_batch_size=half)
+            say(note)
+        raise
 
 
 def train_run(
@@ -106,12 +161,9 @@ def _train(lease: Lease, plan: Plan, device: torch.device, interrupted: Flag, ob
         try:
             pulse = Pulse(lease, log, 60 * plan.recipe.stall_minutes)
             trainer = build_trainer(plan, device, [Recorder(folder, interrupted), pulse, *observers], folder)
-            is_finished = trainer.fit()
+            with _halving_on_lack_of_memory(folder, plan.recipe, trainer._train):
+                is_finished = trainer.fit()
             progress = trainer.progress
-        except torch.OutOfMemoryError as error:
-            if SPLIT_HINT in getattr(error, "__notes__", ()):
-                _halve_micro_batch(folder, trainer)
-            raise
         finally:
             faulthandler.cancel_dump_traceback_later()
         reasons = [note for note in read_config(folder).get("notes", []) if note.startswith(_OUT_OF_MEMORY)][-1:]

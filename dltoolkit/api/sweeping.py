@@ -29,6 +29,7 @@ from dltoolkit.runs.folder import (
     ADJUSTABLE,
     CONFIG,
     FORMAT,
+    LENGTHS,
     SWEEP,
     launch_lock,
     lock_folder,
@@ -153,7 +154,7 @@ def _check_extension(
 
 def _fixed_options(recipe: BaseRecipe, grid: Mapping[str, Any]) -> dict[str, Any]:
     """The options that all runs share. A grid over one kind of length sets the other aside."""
-    varied = {*grid, "epochs", "steps"} if {"epochs", "steps"} & set(grid) else set(grid)
+    varied = {*grid, *LENGTHS} if set(LENGTHS) & set(grid) else set(grid)
     options = {name: value for name, value in recipe._stored().items() if name not in varied}
     if isinstance(options.get("args"), dict) and recipe.name == "function":
         options["args"] = {name: value for name, value in options["args"].items() if name not in grid}

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/classification/04_batches.ipynb #90d395dd
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -53,11 +54,11 @@ def training_samples(manifest: dict[str, Any]) -> Samples:
     return Samples({"parts": (real, extra)}, real.ids + extra.ids, real.labels + extra.labels, weights=weights)
 
 # %% ../../nbs/api/classification/04_batches.ipynb #c6a077ad
-def read_inputs(recipe: Classify, samples: Samples) -> Callable[[int], Tensor]:
+def read_inputs(recipe: Classify, samples: Samples, least_side: int | None = None) -> Callable[[int], Tensor]:
     """A function from a sample's number to its input, before any transform."""
-    reading = ImageReader.of(dict(recipe))
+    reading = dataclasses.replace(ImageReader.of(dict(recipe)), least_side=least_side)
     if parts := samples.source.get("parts"):
-        real, extra = (read_inputs(recipe, part) for part in parts)
+        real, extra = (read_inputs(recipe, part, least_side) for part in parts)
         with fork_rng(0):
             return functools.partial(_real_or_extra, real, extra, len(parts[0]), len(real(0)))
     if "option" not in samples.source:
@@ -195,14 +196,15 @@ def classifier_batches(recipe: Classify, plan: Plan[ClassifyFacts], split: str, 
     classes = len(plan.facts["classes"])
     reading = ImageReader.of(dict(recipe))
     collate = functools.partial(_collated_by, recipe.collate_fn, classes) if recipe.collate_fn else _collate
-    read: Any = None if samples.is_stream or recipe.collate_fn else read_inputs(recipe, samples)
+    least_side = plan.facts.get("least_decoded_side") if augment in CROPPING else None
+    read: Any = None if samples.is_stream or recipe.collate_fn else read_inputs(recipe, samples, least_side)
     items = Items(read, labels, transform, view, plan.facts["input_shape"][0])
     if samples.is_stream:
         each = None if recipe.collate_fn else functools.partial(_streamed_item, items, reading, classes)
         return stream_batches(recipe, samples.source, training, prepare=each, transform=prepare, collate_fn=collate)
     kept = None
     if preprocessing and not transform and is_fixed(recipe, own.source):
-        kept = kept_images(samples, read, view, [view.__name__, settings, vars(reading)])
+        kept = kept_images(samples, read, view, [view.__name__, settings, vars(reading), least_side])
     if kept:
         batches = Batches(kept[0], kept[1].numpy(), torch.tensor(labels), **order, transform=prepare)
     else:

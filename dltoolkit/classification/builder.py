@@ -15,11 +15,22 @@ from torch import nn
 
 from dltoolkit.classification.batches import EXTRA, classifier_batches, read_inputs, training_samples
 from dltoolkit.classification.data import checked_splits, plan_other_data, same_recipe_start, without_frames
-from dltoolkit.classification.defaults import SMALL, InputSpec, pick_augmentation, pick_model, pick_rates, pick_schedule
+from dltoolkit.classification.defaults import (
+    SMALL,
+    InputSpec,
+    pick_augmentation,
+    pick_fastnet,
+    pick_head_first,
+    pick_model,
+    pick_rates,
+    pick_schedule,
+)
+from dltoolkit.classification.linear_probe import with_features
 from dltoolkit.classification.presets import double_rarer_findings, pick_preset
 from dltoolkit.classification.recipe import Classify, ClassifyFacts, ExitHeads
 from dltoolkit.classification.task import Classification, MultiLabelClassification
 from dltoolkit.classification.tuning import TunedTask, Tuning
+from dltoolkit.data.augment import CROPPING
 from dltoolkit.data.inputs import Items
 from dltoolkit.data.preprocessing import Preprocessing
 from dltoolkit.data.samples import Samples, Splits, count_in_words, label_array
@@ -27,10 +38,12 @@ from dltoolkit.data.sources import locate
 from dltoolkit.data.splits import located
 from dltoolkit.errors import InputError, name_some
 from dltoolkit.models.factory import (
+    FASTNET,
     ModelCard,
     ModelSpec,
     check_arguments,
     classifier_parameters,
+    head_layers,
     instantiate,
     model_card,
 )
@@ -99,12 +112,6 @@ def build_task(recipe: Classify, plan: Plan[ClassifyFacts], fresh: bool) -> Clas
     return task
 
 # %% ../../nbs/api/classification/07_builder.ipynb #e0af4cad
-def head_layers(model: nn.Module) -> list[str]:
-    """The names of the model's last layer, or layers."""
-    head = set(classifier_parameters(model))
-    return list(dict.fromkeys(name.rpartition(".")[0] for name, each in model.named_parameters() if each in head))
-
-
 def start_task(recipe: Classify, task: TunedTask, weights: Weights | None = None) -> WarmStart:
     """Load `init_from` into a new task, or those of its `weights`."""
     weights = weights or starting_weights(str(recipe.init_from))
@@ -305,6 +312,14 @@ def plan_inputs(resolver: Resolver[Classify]) -> Plan[ClassifyFacts]:
     count = train.source["items"] if train.is_stream else len(train) + len(splits.samples.get(EXTRA, ()))
     passes = pick_schedule(resolver, count, max(size), fine_tunes)
     pick_augmentation(resolver, spec, passes)
+    if fine_tunes and count and not train.is_stream:
+        pick_head_first(resolver, count, passes)
+    elif recipe.head_first and train.is_stream:
+        raise InputError("head_first needs data with an index, and this is a stream.")
+    if resolver.recipe.head_first:
+        resolver.pick("the fitted head may be the best model", eval_first=True)
+    if card.name == FASTNET:
+        pick_fastnet(resolver, count, size, passes)
     pick_rates(resolver, card, fine_tunes)
 
     recipe = resolver.recipe
@@ -317,6 +332,8 @@ def plan_inputs(resolver: Resolver[Classify]) -> Plan[ClassifyFacts]:
         preprocessing=preprocessing,
         warnings=splits.warnings,
     )
+    if preprocessing and recipe.augment in CROPPING and not (recipe.transform or recipe.equalize):
+        facts["least_decoded_side"] = max(size) * 8 // 7
     manifest = {split: samples.manifest() for split, samples in splits.samples.items()}
     return Plan(recipe, facts, manifest, [_data_note(splits, spec), *splits.notes])
 
@@ -332,4 +349,4 @@ def make_plan(recipe: Classify) -> Plan[ClassifyFacts]:
     return resolver.finish(plan)
 
 
-BUILDER = Builder(make_plan, build_task, classifier_batches, plan_other_data, start_task)
+BUILDER = Builder(make_plan, build_task, classifier_batches, plan_other_data, start_task, on_device=with_features)

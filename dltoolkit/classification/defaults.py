@@ -10,17 +10,19 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from dltoolkit.classification.recipe import Classify
 from dltoolkit.data.named import named_set
 from dltoolkit.errors import InputError
-from dltoolkit.models.factory import CONVNET, ModelCard, model_card
+from dltoolkit.models.convnets import stage_widths
+from dltoolkit.models.factory import CONVNET, FASTNET, SMALL_NETS, ModelCard, model_card
 from dltoolkit.models.huggingface import is_hf
 from dltoolkit.options.declarations import sides
-from dltoolkit.recipes.resolver import Resolver
+from dltoolkit.recipes.resolver import FOR_GPUS, Resolver
 from dltoolkit.training.optim import DEFAULT_WEIGHT_DECAY, family
 
-SMALL = 64  # pixels; images up to this size suit our convnet
-_PHOTO_MODEL = "resnet18.a1_in1k"
+SMALL = 64  # pixels; images up to this size suit our own networks
 
 # %% ../../nbs/api/classification/06_defaults.ipynb #fdf41b43
 @dataclass(frozen=True)
@@ -35,6 +37,9 @@ class InputSpec:
         return min(self.shape[1:], default=0)
 
 # %% ../../nbs/api/classification/06_defaults.ipynb #2ed0ca2a
+_ABOUT_PARTS = ("init_from", "model_args", "freeze", "lr_rules", "model_lrs", "l2_to_0", "l2_to_w0")
+
+
 def pick_model(resolver: Resolver[Classify], spec: InputSpec) -> ModelCard:
     """Pick the model, whether it is pretrained, and the image size. Returns the model's card."""
     recipe = resolver.recipe
@@ -42,8 +47,7 @@ def pick_model(resolver: Resolver[Classify], spec: InputSpec) -> ModelCard:
     if callable(recipe.model):
         card = _card_of_own(recipe.model, is_small)
     else:
-        usual = CONVNET if is_small and not recipe.pretrained else _PHOTO_MODEL
-        card = model_card(recipe.model or usual)
+        card = model_card(recipe.model or _usual_model(recipe, spec, is_small))
         resolver.pick(f"images of about {spec.side} px", model=card.name)
         resolver.settle(model=card.name)
 
@@ -61,13 +65,22 @@ def pick_model(resolver: Resolver[Classify], spec: InputSpec) -> ModelCard:
     return card
 
 
+def _usual_model(recipe: Classify, spec: InputSpec, is_small: bool) -> str:
+    names_parts = any(getattr(recipe, name) for name in _ABOUT_PARTS)
+    if recipe.pretrained or not is_small:
+        is_stronger = FOR_GPUS.get() and recipe.pretrained is not False and not names_parts
+        return "resnet50.a1_in1k" if is_stronger else "resnet18.a1_in1k"
+    is_tiny = min(sides(recipe.image_size or spec.side)) < 24
+    return CONVNET if is_tiny or names_parts or recipe._has_numbers else FASTNET
+
+
 def _pick_image_size(resolver: Resolver[Classify], spec: InputSpec, card: ModelCard, is_small: bool) -> None:
     recipe = resolver.recipe
     if isinstance(recipe.model_args.get("img_size"), int | list):
         resolver.pick("img_size in model_args", image_size=recipe.model_args["img_size"])
     elif recipe.pretrained or not is_small or is_hf(recipe.model):
         resolver.pick("the size that the model was made for", image_size=card.size)
-    elif card.name == CONVNET or callable(recipe.model) or "patch_size" in recipe.model_args:
+    elif card.name in SMALL_NETS or callable(recipe.model) or "patch_size" in recipe.model_args:
         resolver.pick("the images' own size", image_size=spec.side)
     else:
         resolver.pick("the images' own size, and at least 32", image_size=max(spec.side, 32))
@@ -92,6 +105,7 @@ def _card_of_own(model: Any, is_small: bool) -> ModelCard:
 _RATES = {
     "fine-tuning": {"adaptive": 1e-4, "sgd": 2e-3},
     "fine-tuning a transformers model": {"adaptive": 1e-5, "sgd": 2e-4},
+    "fastnet": {"adaptive": 3e-3, "sgd": 0.2},
     "the convnet": {"adaptive": 3e-3, "sgd": 0.03},
     "training from scratch": {"adaptive": 1e-3, "sgd": 0.05},
 }
@@ -106,11 +120,15 @@ def pick_rates(resolver: Resolver[Classify], card: ModelCard, fine_tunes: bool) 
         case = "fine-tuning a transformers model" if is_hf(card.name) else "fine-tuning"
     elif card.name == CONVNET:
         case = "the convnet"
+    elif card.name == FASTNET:
+        case = "fastnet"
     else:
         case = "training from scratch"
     resolver.pick(f"the usual rate for {case}", lr=_RATES[case][optimizer])
     if fine_tunes and recipe.lr:
         resolver.pick("ten times lr", head_lr=round(10 * recipe.lr, 15))
+    elif fine_tunes and recipe.head_first:
+        resolver.pick("ten times lr, as the head is fitted already", head_lr=round(10 * _RATES[case][optimizer], 15))
     elif fine_tunes:
         resolver.pick("the usual rate for a new head", head_lr=_HEAD_RATES[optimizer])
     resolver.pick("the usual decay for the optimiser", weight_decay=DEFAULT_WEIGHT_DECAY.get(family(recipe)))
@@ -134,15 +152,38 @@ def pick_schedule(resolver: Resolver[Classify], count: int | None, size: int, fi
 
     if recipe.steps:
         passes = recipe.steps / steps_per_pass
+    elif recipe.minutes:
+        passes = 10  # not known yet
     elif fine_tunes:
         resolver.pick("the usual length for fine-tuning", epochs=5)
         passes = recipe.epochs or 5
     else:
-        epochs = min(50, max(10, round(400 / steps_per_pass)))
-        resolver.pick("about 400 steps, in 10 to 50 epochs", epochs=epochs)
+        steps, least = (800, 2) if recipe.model == FASTNET else (400, 10)
+        epochs = min(50, max(least, round(steps / steps_per_pass)))
+        resolver.pick(f"about {steps} steps, in {least} to 50 epochs", epochs=epochs)
         passes = recipe.epochs or epochs
     resolver.pick(f"{count:,} training images of {size} px", batch_size=batch_size)
     return passes
+
+# %% ../../nbs/api/classification/06_defaults.ipynb #68a97e04
+def pick_head_first(resolver: Resolver[Classify], count: int, passes: float) -> None:
+    """Pick whether fine-tuning begins by fitting the head."""
+    recipe = resolver.recipe
+    is_brief = passes < 1 or recipe.debug or recipe.max_steps_per_epoch or recipe.eval_only
+    if count <= 5000 and not is_brief and isinstance(recipe.model, str) and recipe.replace_head is not False:
+        resolver.pick("few images to fine-tune on", head_first=True)
+
+# %% ../../nbs/api/classification/06_defaults.ipynb #1dfb120d
+def pick_fastnet(resolver: Resolver[Classify], count: int | None, size: tuple[int, int], passes: float) -> None:
+    """Pick fastnet's width, and how it is trained."""
+    recipe = resolver.recipe
+    seen = (count or 0) * passes
+    if "widths" not in recipe.model_args and not recipe.init_from:
+        widths = stage_widths(size, 24 if seen < 250_000 else 64)
+        resolver.override(f"about {seen:,.0f} images in all", model_args=recipe.model_args | {"widths": widths})
+    has_bf16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
+    if has_bf16 and seen >= 50_000 and not FOR_GPUS.get() and recipe.loss is None:
+        resolver.pick("this processor has it", precision="bf16")
 
 # %% ../../nbs/api/classification/06_defaults.ipynb #f7735b56
 def pick_augmentation(resolver: Resolver[Classify], spec: InputSpec, passes: float) -> None:

@@ -51,10 +51,12 @@ class InputOptions(Options):
     shuffle_blocks: Count | None = Field(
         None, description="Cut every input into squares of this side, and reorder them in one fixed way."
     )
-    augment: Literal["none", "shift", "crop", "inception", "affine", "small", "imagenet", "xray"] | None = Field(
-        None,
-        description="none, shift, crop, inception (a bolder crop) or affine; "
-        "or a preset: small (for small images), imagenet or xray.",
+    augment: Literal["none", "shift", "crop", "inception", "affine", "small", "imagenet", "xray", "trivial"] | None = (
+        Field(
+            None,
+            description="none, shift, crop, inception (a bolder crop) or affine; "
+            "or a preset: small (for small images), imagenet, xray or trivial (a crop, then TrivialAugment).",
+        )
     )
     flip: bool | None = Field(None, description="Whether to mirror half of the training images.")
     mean: Annotated[list[Annotated[float, Field(ge=0, le=1)]] | None, BeforeValidator(_by_channel)] = Field(
@@ -104,16 +106,18 @@ class Classify(InputOptions, DataOptions, LoaderOptions, Recipe):
     _half_precisions: ClassVar[tuple[str, ...]] = ("bf16", "fp16")
     _takes_streams: ClassVar[bool] = True
 
-    preset: Literal["chexpert", "chexpert-paper", "domainnet-paper"] | None = Field(  # type: ignore[assignment]
+    preset: Literal["chexpert", "chexpert-paper", "domainnet-paper", "cifar10"] | None = Field(  # type: ignore[assignment]
         None,
         description="chexpert: its usual five labels and their policy. "
-        "chexpert-paper and domainnet-paper: the whole recipes of Neyshabur et al.",
+        "chexpert-paper and domainnet-paper: the whole recipes of Neyshabur et al. "
+        "cifar10: a wide fastnet, for a GPU.",
     )
     extra_data: Location | None = Field(
         None, description="Class folders or a label table to add to training alone, such as synthetic images."
     )
     model: NameOrCode = Field(
-        None, description="convnet, fixup_resnet18 to 152, a timm name, hf:NAME, or your own class, function or module."
+        None,
+        description="fastnet, convnet, fixup_resnet18 to 152, a timm name, hf:NAME, or your own model or class.",
     )
     model_args: Arguments = Field(
         {}, description="Arguments for the model, such as drop_rate=0.1,drop_path_rate=0.1, or JSON."
@@ -124,6 +128,13 @@ class Classify(InputOptions, DataOptions, LoaderOptions, Recipe):
     )
     head_lr: float | None = Field(
         None, gt=0, description="Peak learning rate of the last layer, if it differs from lr."
+    )
+    head_first: bool | None = Field(
+        None,
+        description="Whether to fit the last layer to fixed features first; by default, on few images.",
+    )
+    layer_decay: float | None = Field(
+        None, gt=0, le=1, description="Each layer's rate as a share of the next one's, such as 0.75."
     )
     freeze: Patterns = Field([], description="Regular expressions for the parameters that must not change.")
     freeze_bn_stats: bool | None = Field(None, description="Whether BatchNorm keeps its running statistics fixed.")
@@ -187,6 +198,7 @@ class ClassifyFacts(TypedDict):
     input_shape: list[int]
     preprocessing: dict[str, Any] | None  # None for tensors that a Dataset prepared
     warnings: list[str]
+    least_decoded_side: NotRequired[int]  # for random crops, a JPEG file is decoded at a size that has this
     input_digests: NotRequired[dict[str, str]]
     picked: NotRequired[dict[str, str]]
 

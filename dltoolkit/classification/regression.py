@@ -30,7 +30,6 @@ from dltoolkit.data.batches import Batch
 from dltoolkit.data.samples import Samples
 from dltoolkit.errors import InputError
 from dltoolkit.metrics.meters import Meter, WholeSetMeter
-from dltoolkit.models.huggingface import logits_of
 from dltoolkit.recipes.recipe import Plan
 from dltoolkit.reports.plots import predicted_against_true
 from dltoolkit.reports.score_report import MEAN, ScoreReport
@@ -88,7 +87,7 @@ class Regression(TunedTask):
 
     def forward(self, batch: Batch) -> Result:
         images, targets = batch
-        scaled = logits_of(self.model(images)).float()
+        scaled = self.scores(images).float()
         if scaled.numel() != targets.numel():
             raise ValueError(f"The model should give {list(targets.shape)} numbers, not {list(scaled.shape)}.")
         scaled = scaled.reshape(targets.shape)

@@ -19,7 +19,6 @@ from dltoolkit.classification.tuning import TunedTask, Tuning
 from dltoolkit.data.batches import Batch
 from dltoolkit.metrics import AverageMeter, Meter, MultiLabelMeter, TopKMeter
 from dltoolkit.metrics.labels import ClassMeter
-from dltoolkit.models.huggingface import logits_of
 from dltoolkit.training.evaluation import as_meter
 from dltoolkit.training.task import Result, movable, per_sample
 
@@ -99,7 +98,7 @@ class Classification(TunedTask):
 
     def forward(self, batch: Batch) -> Result:
         images, targets, *mixed = batch
-        scores = logits_of(self.model(images))
+        scores = self.scores(images)
         if getattr(scores, "shape", None) != (len(targets), len(self.classes)):
             gave = list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
             raise ValueError(

@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from dltoolkit.errors import InputError, name_some
-from dltoolkit.models.convnets import FixupResNet
+from dltoolkit.models.convnets import FastNet, FixupResNet
 from dltoolkit.models.factory import classifier_parameters
+from dltoolkit.models.huggingface import logits_of
 from dltoolkit.training.task import Task
 
 # %% ../../nbs/api/classification/02_tuning.ipynb #f6fb6ab4
@@ -30,6 +31,7 @@ class Tuning:
     l2_to_w0: Sequence[tuple[str, float]] = ()
     head_lr: float | None = None
     freeze_bn_stats: bool = False
+    layer_decay: float | None = None
 
 # %% ../../nbs/api/classification/02_tuning.ipynb #0bbcd581
 def _matching(pattern: str, names: list[str], option: str) -> list[str]:
@@ -74,9 +76,18 @@ def _freeze(model: nn.Module, patterns: Sequence[str]) -> list[str]:
 
     return [buffer.rpartition(".")[0] for buffer in buffers if is_held(buffer)]
 
+# %% ../../nbs/api/classification/02_tuning.ipynb #226e43cb
+def _layer_scales(model: nn.Module, decay: float) -> dict[nn.Parameter, float]:
+    from timm.optim import param_groups_layer_decay
+
+    groups = param_groups_layer_decay(model, layer_decay=decay)
+    return {parameter: group["lr_scale"] for group in groups for parameter in group["params"]}
+
 # %% ../../nbs/api/classification/02_tuning.ipynb #dccaabb8
 class TunedTask(Task):
     """A task whose `model` trains by the rules in `tuning`. Call `anchor` once it has its starting weights."""
+
+    head_alone: str | None = None  # the name of the last layer, while batches hold its inputs in place of images
 
     def __init__(self, model: nn.Module, tuning: Tuning) -> None:
         super().__init__()
@@ -94,6 +105,12 @@ class TunedTask(Task):
             }
             for option in ("l2_to_0", "l2_to_w0")
         )
+
+    def scores(self, inputs: Tensor) -> Any:
+        """What the model makes of a batch's inputs."""
+        if self.head_alone is not None:
+            return self.model.get_submodule(self.head_alone)(inputs)
+        return logits_of(self.model(inputs))
 
     def anchor(self) -> None:
         """Take the weights as they are now for w₀."""
@@ -115,6 +132,12 @@ class TunedTask(Task):
         """For each parameter that has a rate of its own: why, and its group's setting."""
         scalars = self.model.scalars() if isinstance(self.model, FixupResNet) else []
         rules = dict.fromkeys(scalars, ("Fixup scalar", "lr_scale", 0.1))
+        if isinstance(self.model, FastNet):
+            rules |= dict.fromkeys(self.model.shifts(), ("fastnet bias", "lr_scale", 32))
+        if self.tuning.layer_decay:
+            for parameter, scale in _layer_scales(self.model, self.tuning.layer_decay).items():
+                own = rules[parameter][2] if parameter in rules else 1
+                rules[parameter] = "layer_decay", "lr_scale", own * scale
         if self.tuning.head_lr:
             rules |= dict.fromkeys(classifier_parameters(self.model), ("head_lr", "lr", self.tuning.head_lr))
         return rules | {self.model.get_parameter(name): (why, "lr", lr) for name, (why, lr) in self.rates.items()}

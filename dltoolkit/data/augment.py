@@ -124,8 +124,22 @@ def random_cutout(images: Tensor, seeds: Tensor, side: float = 0.25) -> Tensor:
     """Each image with a grey square somewhere on it."""
     return images.masked_fill(square_mask(images, uniform(seeds, 2, "cutout"), side), 128)
 
+# %% ../../nbs/api/data/05_augment.ipynb #9271f05e
+def trivially_augmented(images: Tensor, seeds: Tensor) -> Tensor:
+    """Each image after torchvision's `TrivialAugmentWide`, as uint8."""
+    from torchvision.transforms import InterpolationMode, v2
+
+    operation = v2.TrivialAugmentWide(interpolation=InterpolationMode.BILINEAR, fill=128)
+    pixels = images.round().byte() if images.is_floating_point() else images
+    results = []
+    with torch.random.fork_rng(devices=[]):
+        for image, seed in zip(pixels, seeds.tolist(), strict=True):
+            torch.default_generator.manual_seed(seed)
+            results.append(operation(image))
+    return torch.stack(results)
+
 # %% ../../nbs/api/data/05_augment.ipynb #1bd5295c
-CROPPING = ("crop", "inception", "imagenet")  # these start from a squeezed image, not a framed one
+CROPPING = ("crop", "inception", "imagenet", "trivial")  # these start from a squeezed image, not a framed one
 
 
 def augmented(
@@ -147,6 +161,8 @@ def augmented(
             return random_cutout(random_shift(images, seeds, most=max(1, min(sides(size)) // 8), flip=flip), seeds)
         case "imagenet":
             return random_lighting(random_crop(images, seeds, aspects, size, 0.08, flip), seeds, most=0.4)
+        case "trivial":
+            return trivially_augmented(random_crop(images, seeds, aspects, size, flip=flip), seeds)
         case "xray":
             return random_turn(random_lighting(images, seeds, most=0.15), seeds)
     return images

@@ -137,12 +137,13 @@ def _opened(path: str | os.PathLike[str], reading: "ImageReader") -> Iterator[Im
 # %% ../../nbs/api/data/01_images.ipynb #5a928503
 @dataclass(frozen=True)
 class ImageReader:
-    """The options of those names."""
+    """The options of those names. With `least_side`, a JPEG file may be read at a smaller size that has that."""
 
     bit_depth: int | None = None
     center_crop: int | None = None
     bands: tuple[int, ...] = ()
     legacy_pixels: bool = False
+    least_side: int | None = None
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Self:
@@ -152,6 +153,8 @@ class ImageReader:
 
     def read(self, path: str | os.PathLike[str]) -> Tensor:
         with _opened(path, self) as image:
+            if self.least_side and not self.center_crop:
+                image.draft(None, (self.least_side, self.least_side))
             return self.crop(to_pixels(image, self.bit_depth))
 
     def convert(self, image: Image.Image) -> Tensor:

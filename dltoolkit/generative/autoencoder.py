@@ -236,11 +236,13 @@ def _pick_discriminator(resolver: ImageResolver[Autoencoder], steps: int) -> Non
             raise InputError("The discriminator of layout='ldm' needs an image_size of 24 or more.")
         if resolver.recipe.preset == "histodiffusion-paper" and steps > 50_000:
             resolver.pick("the preset", discriminator_start=50_000)
+        if resolver.recipe.minutes and resolver.is_open("discriminator_start"):
+            raise InputError("With minutes, the step that is half way is not known yet. Give discriminator_start.")
         resolver.pick("half way", discriminator_start=steps // 2)
     start = resolver.recipe.discriminator_start
     if start is not None and not resolver.recipe.discriminator:
         raise InputError("discriminator_start needs discriminator=True.")
-    if (start or 0) >= steps:
+    if (start or 0) >= steps and not resolver.recipe.minutes:
         raise InputError(f"discriminator_start={start} should be before the run's end, at step {steps:,}.")
 
 # %% ../../nbs/api/generative/10_autoencoder.ipynb #5cf26f16

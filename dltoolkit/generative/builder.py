@@ -109,6 +109,10 @@ class ImageResolver(Resolver[AnyImageRecipe]):
 
     def pick_unet(self, size: int, attention_at: Collection[int] = ()) -> None:
         """Pick those and the rest of the U-Net. Attention is used where it is cheap."""
+        patch_size = getattr(self.recipe, "patch_size", None) or 1
+        if size % patch_size:
+            raise InputError(f"patch_size={patch_size} should divide the side of the states, which is {size}.")
+        size //= patch_size
         self.pick_levels(size)
         options = dict(self.recipe)
         sizes = level_sizes(size, len(options["multipliers"] or [1]))
@@ -136,7 +140,9 @@ class ImageResolver(Resolver[AnyImageRecipe]):
             self.pick("the usual rate for SGD", lr=0.05)
         width = getattr(recipe, "width", None) or 64
         self.pick("a wider network takes a lower rate", lr=adaptive_lr_factor * min(2e-3, 0.064 / width))
-        self.pick("a twentieth of the run, up to 1,000 steps", warmup=min(1000, steps // 20))
+        self.pick(
+            "a twentieth of the run, up to 1,000 steps", warmup=0.05 if recipe.minutes else min(1000, steps // 20)
+        )
         self.pick("the usual value", weight_decay=0.0, max_grad_norm=1.0)
 
         self.pick("about ten evaluations", eval_every=min(5000, max(50, steps // 10)))

@@ -15,11 +15,13 @@ import torch
 from torch import nn
 
 from dltoolkit.errors import InputError, headline, suggestion
-from dltoolkit.models.convnets import FIXUP_DEPTHS, ConvNet, FixupResNet
+from dltoolkit.models.convnets import FIXUP_DEPTHS, ConvNet, FastNet, FixupResNet
 from dltoolkit.models.huggingface import create_hf_model, full_name, is_hf, logits_of, preprocessing_of
 from dltoolkit.options.declarations import Size, sides
 
 CONVNET = "convnet"
+FASTNET = "fastnet"
+SMALL_NETS: dict[str, type[nn.Module]] = {CONVNET: ConvNet, FASTNET: FastNet}
 _FIXUPS = {f"fixup_resnet{depth}": depth for depth in FIXUP_DEPTHS}
 
 # %% ../../nbs/api/models/02_factory.ipynb #2b7ce28b
@@ -42,12 +44,12 @@ def model_names() -> list[str]:
     """Every architecture that `model_card` knows."""
     import timm
 
-    return [CONVNET, *_FIXUPS, *timm.list_models()]
+    return [*SMALL_NETS, *_FIXUPS, *timm.list_models()]
 
 
 def model_card(name: str) -> ModelCard:
-    """The card of "convnet", of "fixup_resnet50", or of a timm model such as "resnet18" or "resnet18.a1_in1k"."""
-    if name == CONVNET:
+    """The card of "fastnet", of "fixup_resnet50", or of a timm model such as "resnet18" or "resnet18.a1_in1k"."""
+    if name in SMALL_NETS:
         return ModelCard(name)
     if is_hf(name):
         return ModelCard(full_name(name), has_weights=True, **preprocessing_of(full_name(name)))
@@ -121,7 +123,7 @@ class ModelSpec:
 
     def for_timm(self) -> dict[str, Any] | None:
         """The arguments of `timm.create_model`; None if the model is not timm's."""
-        if self.name == CONVNET or self.name in _FIXUPS or is_hf(self.name):
+        if self.name in SMALL_NETS or self.name in _FIXUPS or is_hf(self.name):
             return None
         sized = {"img_size": self.size} if model_card(self.name).has_fixed_size else {}
         return dict(
@@ -130,8 +132,8 @@ class ModelSpec:
 
     def _create(self, pretrained: bool) -> nn.Module:
         shared: dict[str, Any] = {"num_classes": self.num_classes, "in_chans": self.channels}
-        if self.name == CONVNET:
-            return ConvNet(**shared, image_size=self.size, **self.arguments)
+        if self.name in SMALL_NETS:
+            return SMALL_NETS[self.name](**shared, image_size=self.size, **self.arguments)
         if is_hf(self.name):
             return create_hf_model(self.name, self.num_classes, pretrained, self.arguments)
         if self.name in _FIXUPS:
@@ -168,6 +170,12 @@ def classifier_parameters(model: nn.Module) -> list[nn.Parameter]:
         [module for module in layer.modules() if isinstance(module, nn.Linear | nn.Conv2d)][-1:] for layer in layers
     ]
     return [parameter for modules in last for module in modules for parameter in module.parameters()]
+
+
+def head_layers(model: nn.Module) -> list[str]:
+    """The names of the model's last layer, or layers."""
+    head = set(classifier_parameters(model))
+    return list(dict.fromkeys(name.rpartition(".")[0] for name, each in model.named_parameters() if each in head))
 
 
 def _argument_names(name: str) -> list[str]:

@@ -15,19 +15,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar, cast
 
-from pydantic import BeforeValidator, Field, create_model
+from pydantic import BeforeValidator, Field, create_model, model_validator
 
 from dltoolkit.errors import InputError, suggestion
 from dltoolkit.models.registry import models_named_in, register
 from dltoolkit.options.data import DataOptions
 from dltoolkit.options.declarations import Count, Location, Names, Options, document, listed, mark_for
 from dltoolkit.options.training import TrainingOptions
-from dltoolkit.runs.folder import MANIFEST, kept_inputs, read_config, stored_options
+from dltoolkit.runs.folder import LENGTHS, MANIFEST, kept_inputs, read_config, stored_options
 from dltoolkit.usercode.packing import PICKLE, is_placeholder, placeholder, unpack
 from dltoolkit.usercode.parts import is_plain
 from dltoolkit.utils.files import read_json
 
 if TYPE_CHECKING:
+    import torch
+
     from dltoolkit.data.batches import Batches
     from dltoolkit.training.task import Task
     from dltoolkit.training.warm_start import WarmStart
@@ -60,6 +62,7 @@ class Builder:
     other_data: Callable[[Any, "Plan", str, Any, str | None], "Plan"]
     start: Callable[[Any, Any], "WarmStart | None"] | None = None
     local_start: Callable[[str], str] | None = None  # from what else `init_from` may name, to a file
+    on_device: Callable[..., tuple["Batches", "Batches | None"]] | None = None
 
 
 def is_built_in(kind: type) -> bool:
@@ -85,8 +88,8 @@ class BaseRecipe(Options):
         kind: Any = cls if hasattr(cls, "name") else recipe_named(str(named))
         if named not in (None, kind.name):
             raise InputError(f"{path} is for the recipe {named!r}, not {kind.name!r}.")
-        if "epochs" in changes or "steps" in changes:  # a new length replaces the old, in either unit
-            options |= {"epochs": None, "steps": None}
+        if changes.keys() & set(LENGTHS):  # a new length replaces the old, in any unit
+            options = {name: value for name, value in options.items() if name not in LENGTHS}
         options |= changes
         if missing := [name for name, value in options.items() if is_placeholder(value)]:
             raise InputError(f"In {path}, {' and '.join(missing)} came from cells. Give each to from_file again.")
@@ -124,6 +127,9 @@ class Recipe(BaseRecipe, TrainingOptions):
     _half_precisions: ClassVar[tuple[str, ...]] = ()  # those that a GPU may be given unasked
     _usual: ClassVar[tuple[str, ...]] = ("model", "image_size", "epochs", "batch_size", "lr")  # first in the form
 
+    minutes: float | None = Field(
+        None, gt=0, le=1e6, description="Train for about this long, in place of epochs or steps."
+    )
     batch_size: Count | None = Field(None, description="Samples in each step, over all processes together.")
     workers: int | None = Field(
         None,
@@ -152,6 +158,12 @@ class Recipe(BaseRecipe, TrainingOptions):
     )
     track_own_images: bool = Field(False, description="Also mirror previews that show your own images.")
 
+    @model_validator(mode="after")
+    def _time_or_length(self) -> Self:
+        if self.minutes and (self.epochs or self.steps):
+            raise ValueError("Give minutes, or epochs or steps, not both")
+        return self
+
     def _objects(self) -> dict[str, Any]:
         """The options that JSON cannot hold, this class itself unless it is built in, and models added to timm."""
         objects = {name: value for name, value in self if not is_plain(value)}
@@ -170,7 +182,7 @@ class Recipe(BaseRecipe, TrainingOptions):
 
     def _varied(self, point: Mapping[str, Any]) -> Self:
         """A grid over one kind of length sets the recipe's own aside."""
-        lengths = dict.fromkeys(["epochs", "steps"]) if {"epochs", "steps"} & set(point) else {}
+        lengths = dict.fromkeys(LENGTHS) if point.keys() & set(LENGTHS) else {}
         return self.replace(**lengths | dict(point))
 
     def _unused(self) -> list[str]:
@@ -216,6 +228,21 @@ class Recipe(BaseRecipe, TrainingOptions):
         if builder := _builder_of(self):
             return builder.batches(self, plan, split, training) if split in plan.manifest else None
         raise NotImplementedError(f"{type(self).__name__} needs a build_batches(plan, split, training).")
+
+    def _on_device(
+        self,
+        plan: "Plan",
+        task: "Task",
+        batches: tuple["Batches", "Batches | None"],
+        device: "torch.device",
+        fresh: bool,
+        advanced: Callable[[], None],
+    ) -> tuple["Batches", "Batches | None"]:
+        """Do what needs the task, its data and its device before the first step. Returns the batches to go on with."""
+        builder = _builder_of(self)
+        if builder and builder.on_device:
+            return builder.on_device(self, plan, task, batches, device, fresh, advanced)
+        return batches
 
     def _with_other_data(self, plan: "Plan", split: str, data: Any, data_root: str | None) -> "Plan":
         """A copy of `plan` in which `split` comes from elsewhere."""

@@ -9,6 +9,7 @@ __all__ = []
 import dataclasses
 import math
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 from dltoolkit.errors import InputError
@@ -16,6 +17,7 @@ from dltoolkit.recipes.recipe import Plan, Recipe
 
 # %% ../../nbs/api/recipes/02_resolver.ipynb #4b4dc7aa
 AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
+FOR_GPUS = ContextVar("for_gpus", default=False)  # whether the job that is being planned will have GPUs
 
 
 class Resolver(Generic[AnyRecipe]):
@@ -28,6 +30,8 @@ class Resolver(Generic[AnyRecipe]):
 
     def is_open(self, name: str) -> bool:
         """Whether the option has been neither given nor picked."""
+        if name in ("epochs", "steps") and self.recipe.minutes:
+            return False
         is_set = name in self.recipe.model_fields_set and getattr(self.recipe, name) is not None
         return not is_set and name not in self.recipe._unused()
 

@@ -28,6 +28,7 @@ CLAIM = ".claim"
 SWEEP = "sweep.json"
 NOTES = "run_notes.json"
 OWN_LOOP = "own_loop"  # true in the config of a function's or a script's run
+LENGTHS = ("epochs", "steps", "minutes")  # a run is given one of these
 ADJUSTABLE = ("micro_batch_size", "workers", "worker_start_method")  # these only change how the work is cut up
 
 # %% ../../nbs/api/runs/04_folder.ipynb #4324fd74
@@ -70,10 +71,11 @@ def shown_options(config: dict[str, Any], key: str = "options") -> dict[str, Any
     return options
 
 
-def amend_option(folder: Path, name: str, value: Any, note: str) -> None:
-    """Change an option of the run in `folder`, and add the `note` that says why."""
+def amend_options(folder: Path, note: str, **values: Any) -> None:
+    """Change options of the run in `folder`, and add the `note` that says why."""
     config = read_config(folder)
-    config["options"][name] = config["launched_with"][name] = value
+    config["options"] |= values
+    config["launched_with"] |= values
     config["notes"] = list(dict.fromkeys([*config.get("notes", []), note]))
     write_json(folder / CONFIG, config)
 

@@ -29,7 +29,8 @@ def resumed_options(folder: Path, config: dict[str, Any], status: Status, change
     options = config["options"] | changes
     launched = config["launched_with"]
     for name, value in options.items():
-        if name not in (*_LENGTH, *ADJUSTABLE) and (name not in launched or value != launched[name]):
+        is_free = name in (*_LENGTH, *ADJUSTABLE) or (name == "minutes" and value is None)
+        if not is_free and (name not in launched or value != launched[name]):
             raise InputError(
                 f"A resume cannot change {name}; only the length, micro_batch_size, workers and where it runs. "
                 f"For other options, start a new run from these weights, with init_from={str(folder)!r}."
@@ -38,6 +39,8 @@ def resumed_options(folder: Path, config: dict[str, Any], status: Status, change
         raise InputError("Give epochs or steps, not both.")
     if changes.keys() & set(_LENGTH):
         options |= {name: changes.get(name) for name in _LENGTH}
+        if options.get("minutes"):  # it was stopped before it had chosen its steps
+            options["minutes"] = None
     for name, value in changes.items():
         if name == "worker_start_method" and value not in _START_METHODS:
             raise InputError(f"{name} cannot be {value!r}. {suggestion(str(value), _START_METHODS)}")

@@ -153,7 +153,7 @@ def _pick_training(resolver: Resolver[Segment], train: Samples, typical: list[in
     per_epoch = steps_per_epoch(recipe, len(patches_of(recipe, train)))
     if not recipe.epochs:
         resolver.pick("ten epochs, and at least 300 steps", steps=max(300, 10 * per_epoch))
-    total = resolver.recipe.steps or int(recipe.epochs or 0) * per_epoch
+    total = resolver.recipe.steps or (recipe.epochs or 1) * per_epoch
     resolver.pick(
         "up to ten evaluations, at the ends of epochs", eval_every=per_epoch * math.ceil(total / 10 / per_epoch)
     )

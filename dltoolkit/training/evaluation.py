@@ -107,6 +107,19 @@ def evaluating(module: nn.Module) -> Iterator[None]:
         for part, mode in modes:
             part.training = mode
 
+# %% ../../nbs/api/training/04_evaluation.ipynb #cd5ce335
+SPLIT_HINT = "A smaller micro_batch_size would need less memory."
+
+
+@contextmanager
+def splittable() -> Iterator[None]:
+    """Mark a lack of memory in the block as one that a smaller micro-batch could cure."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        error.add_note(SPLIT_HINT)
+        raise
+
 # %% ../../nbs/api/training/04_evaluation.ipynb #a72b92bf
 @dataclass
 class Evaluation:

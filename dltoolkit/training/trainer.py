@@ -23,7 +23,7 @@ from dltoolkit.errors import InputError
 from dltoolkit.options.training import TrainingOptions
 from dltoolkit.training.checkpoints import Checkpointer
 from dltoolkit.training.ema import ModelEma
-from dltoolkit.training.evaluation import Evaluation, evaluate, evaluating
+from dltoolkit.training.evaluation import SPLIT_HINT, Evaluation, evaluate, evaluating, splittable
 from dltoolkit.training.monitor import ScoreMonitor
 from dltoolkit.training.observers import BarObserver, Observer, ObserverList
 from dltoolkit.training.optim import Schedule, make_optimizer, peak_lr, rates_by_parameter
@@ -35,7 +35,7 @@ from dltoolkit.utils.distributed import broadcast_, deterministic, gather, rank,
 from dltoolkit.utils.rng import derive_seed, fork_rng, seed_globals
 
 # %% ../../nbs/api/training/10_trainer.ipynb #723e3afe
-def _check_arguments(task: Any, train: Any, val: Any) -> None:
+def check_arguments(task: Any, train: Any, val: Any) -> None:
     if not isinstance(task, Task):
         raise InputError(f"Trainer takes a dl.Task, which gives each sample's loss, not a {type(task).__name__}.")
     for name, batches in {"train": train, "val": val}.items():
@@ -137,18 +137,6 @@ class Pacer:
     def saved(self) -> None:
         self._saved_at = time.monotonic()
 
-# %% ../../nbs/api/training/10_trainer.ipynb #a90086dc
-SPLIT_HINT = "A smaller micro_batch_size would need less memory."
-
-
-@contextmanager
-def _splittable() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        error.add_note(SPLIT_HINT)
-        raise
-
 # %% ../../nbs/api/training/10_trainer.ipynb #8a72ca66
 _UNBROKEN_SECONDS = 2
 
@@ -177,7 +165,7 @@ def _evaluate(
         evaluation = Evaluation({})
         task.calibrate(batch for batch in train.epoch(device=device) if not batch.is_filler)
         if val:
-            with _splittable():
+            with splittable():
                 evaluation = evaluate(task, val, device, options, observers.advanced, may_stop=may_stop)
         evaluation.scores |= task.measure(observers.advanced)
         if rank() == 0:
@@ -230,7 +218,7 @@ class Trainer:
         observers: Sequence[Observer] | None = None,
         **options: Any,
     ) -> None:
-        _check_arguments(task, train, val)
+        check_arguments(task, train, val)
         self.task = task
         self.device = torch.device(device)
         self.options = TrainingOptions(**options)
@@ -257,18 +245,23 @@ class Trainer:
         self._began = time.monotonic() - self._seconds
         self._observers.tell("started", self.progress, self._monitor.monitor, self._monitor.best)
         try:
-            with (
-                fork_rng(0, self.device),
-                deterministic(self.options.deterministic),
-                keeping_memory(self.device),
-                torch.enable_grad(),
-            ):
-                self.task.train()
+            with self._training():
                 self._observers.tell("entered", "training")
                 self._loop()
                 return self._is_done() and _conclude(self.task, self._checkpointer, self._observers)
         finally:
             self._observers.tell("ended")
+
+    @contextmanager
+    def _training(self) -> Iterator[None]:
+        with (
+            fork_rng(0, self.device),
+            deterministic(self.options.deterministic),
+            keeping_memory(self.device),
+            torch.enable_grad(),
+        ):
+            self.task.train()
+            yield
 
     def _loop(self) -> None:
         cadence = Cadence(self.options, self.progress)
@@ -285,8 +278,7 @@ class Trainer:
 
                 step = self.progress.step + 1
                 logs = cadence.logs(step)
-                with _splittable():
-                    self._step(batch, logs)
+                self._step(batch, logs)
                 stop, overdue = pacer.meet(step)
                 saves = stop or overdue or cadence.saves(step)
                 if logs or saves:
@@ -310,7 +302,12 @@ class Trainer:
         for name, updater in self._updaters.items():
             if updater.objective.active is None or updater.objective.active(progress):
                 seed = derive_seed(self.options.seed, progress.step, rank(), name)
-                self._window.add(progress.step + 1, name, updater.step(batch, seed, wants_norm=logs))
+                try:
+                    done = updater.step(batch, seed, wants_norm=logs)
+                except torch.OutOfMemoryError as error:  # `splittable`, without its cost at each step
+                    error.add_note(SPLIT_HINT)
+                    raise
+                self._window.add(progress.step + 1, name, done)
             updater.schedule.stepped(progress.step + 1)
         progress.step += 1
         if self._ema:

@@ -91,7 +91,7 @@ def fork_rng(seed: int, device: torch.device = CPU) -> Iterator[None]:
 # %% ../../nbs/api/utils/05_rng.ipynb #354f1b35
 def rng_state(device: torch.device = CPU) -> list[Any]:
     """The state of the global generators."""
-    own = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+    own = torch.get_device_module(device).get_rng_state(device) if device.type in ("cuda", "mps") else None
     return [random.getstate(), np.random.get_state(), torch.get_rng_state(), own]
 
 

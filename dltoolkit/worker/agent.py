@@ -32,7 +32,7 @@ from dltoolkit.runs.devices import (
     placement,
     route_to,
 )
-from dltoolkit.runs.folder import CONFIG, amend_option, read_config
+from dltoolkit.runs.folder import CONFIG, amend_options, read_config
 from dltoolkit.runs.launcher import job_environment
 from dltoolkit.runs.slurm import requeue
 from dltoolkit.runs.status import (
@@ -263,7 +263,7 @@ def _settle_precision(folder: Path, where: Placement) -> None:
         config["picked"] = config.get("picked", {}) | {"precision": "the GPU"}
         write_json(folder / CONFIG, config)
         precision, note = pick_precision(candidates, where.major)
-        amend_option(folder, "precision", precision, note)
+        amend_options(folder, note, precision=precision)
         say(note)
     elif warning := emulation_warning(config["options"].get("precision", "fp32"), where.major):
         say(warning)

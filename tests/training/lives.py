@@ -78,6 +78,16 @@ def photos(on):
     on.fit_without_waits(recipe.replace(augment="crop", transform=identity), "streamed")
 
 
+def quick_ways(on):
+    data = torch.randint(256, (60, 3, 24, 24), dtype=torch.uint8), torch.arange(60) % 2
+    fast = dl.Classify(data=data, batch_size=8, **SHORT)
+    assert on.whole_life("fastnet", fast).run.config["options"]["model"] == "fastnet"
+    assert dl.fit(fast.replace(augment="trivial", steps=2), out="trivial").status == "finished"
+    frozen = {"init_from": "fastnet", "freeze": "^(?!head)", "freeze_bn_stats": True, "augment": "none"}
+    run = dl.fit(fast.replace(**frozen, head_first=True, steps=None, minutes=0.02), out="probe")
+    assert run.config["options"]["steps"] == run.history()["step"].iloc[-1]
+
+
 def identity(image):
     return image
 
@@ -169,6 +179,7 @@ def own_loop(on):
 LIVES = [
     classify,
     photos,
+    quick_ways,
     multi_label,
     partial_loss,
     exit_heads,

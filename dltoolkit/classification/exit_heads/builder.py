@@ -271,6 +271,8 @@ def _plan_inputs(resolver: Resolver[ExitHeads], backbone: Backbone) -> Plan[Clas
 def make_plan(given: ExitHeads) -> Plan[ClassifyFacts]:
     """Find the backbone, scan the data, and pick what was left out."""
     monitored(ExitHeadsTask, given)
+    if given.minutes:
+        raise InputError("Exit heads share out their steps before they start. Give epochs or steps, not minutes.")
     recipe, backbone = find_backbone(given)
     resolver = Resolver(recipe)
     if recipe.preset:
