@@ -9,12 +9,14 @@ import torch
 from torch.utils.data import DataLoader
 
 import dltoolkit as dl
+from dltoolkit.classification.task import Classification
 from dltoolkit.data.named import load_part
-from dltoolkit.models.convnets import ConvNet
+from dltoolkit.models.convnets import FastNet
+from dltoolkit.training.optim import make_optimizer
 
 from .epoch import SmallImages
 from .timing import OURS, Settings, Workload
-from .trainers import adamw, fit_lightning, lightning_module
+from .trainers import fit_lightning, lightning_module
 
 
 def _ours(recipe: dl.Classify, target: float, settings: Settings) -> float:
@@ -38,21 +40,21 @@ def _lightning(recipe: dl.Classify, target: float, settings: Settings, is_tuned:
     plan, part, loaders = recipe.plan(), load_part("fashion-mnist", "train", settings.data_root), []
     for split in ("train", "val"):
         rows = [int(sample.rpartition("/")[2]) for sample in plan.manifest[split]["ids"]]
-        dataset = SmallImages(part.images[rows], torch.tensor(part.labels)[rows], augments=split == "train")
+        dataset = SmallImages(
+            part.images[rows], torch.tensor(part.labels)[rows], augments=split == "train", shifts=False
+        )
         loaders.append(DataLoader(dataset, plan.recipe.batch_size, shuffle=split == "train"))
     torch.manual_seed(0)
-    model = ConvNet(10, 1, 28).to(
+    model = FastNet(10, 1, 28, **plan.recipe.model_args).to(
         settings.device, memory_format=torch.channels_last if is_tuned else torch.contiguous_format
     )
-    optimizer, total = adamw(model, is_tuned, plan.recipe.lr), plan.recipe.epochs * len(loaders[0])
+    groups = Classification(model, plan.facts["classes"]).parameter_groups()
+    optimizer = make_optimizer(groups, plan.recipe.replace(optimizer_args={"fused": is_tuned}))
+    total = plan.recipe.epochs * len(loaders[0])
 
     def share(step: int) -> float:
         rising = total // 10
-        return (
-            (step + 1) / (rising + 1)
-            if step < rising
-            else (1 + math.cos(math.pi * (step - rising) / (total - rising))) / 2
-        )
+        return (step + 1) / (rising + 1) if step < rising else (total - step) / (total - rising)
 
     schedule = {"scheduler": torch.optim.lr_scheduler.LambdaLR(optimizer, share), "interval": "step"}
     stop = EarlyStopping("accuracy", mode="max", patience=plan.recipe.epochs, stopping_threshold=target - 1e-6)
@@ -64,7 +66,7 @@ def _lightning(recipe: dl.Classify, target: float, settings: Settings, is_tuned:
 
 
 def workloads(settings: Settings) -> Iterator[Workload]:
-    recipe = dl.Classify(data="fashion-mnist", data_root=settings.data_root)
+    recipe = dl.Classify(data="fashion-mnist", data_root=settings.data_root, precision="fp32")
     given = recipe, 0.5 if settings.small else 0.925, settings
     entries = {
         OURS: functools.partial(_ours, *given),

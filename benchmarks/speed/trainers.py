@@ -37,6 +37,16 @@ def sgd(model: nn.Module, is_tuned: bool) -> torch.optim.Optimizer:
     )
 
 
+def forget_gradients(optimizer: torch.optim.Optimizer, is_tuned: bool) -> None:
+    """Tuned, it spares `zero_grad`'s checks, as dltoolkit does."""
+    if not is_tuned:
+        optimizer.zero_grad()
+        return
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
+
+
 def plain(model: nn.Module, batches: Pairs, device: torch.device, is_tuned: bool, optim: Optim = adamw) -> float:
     """On a GPU, the tuned loop leaves its losses there until the end."""
     optimizer, losses = optim(model.to(device), is_tuned), []
@@ -44,7 +54,7 @@ def plain(model: nn.Module, batches: Pairs, device: torch.device, is_tuned: bool
 
     def train() -> None:
         for inputs, classes in batches:
-            optimizer.zero_grad()
+            forget_gradients(optimizer, is_tuned)
             loss = functional.cross_entropy(model(inputs.to(device)), classes.to(device))
             loss.backward()
             optimizer.step()
@@ -63,7 +73,7 @@ def with_accelerate(
 
     def train() -> None:
         for inputs, classes in batches:
-            optimizer.zero_grad()
+            forget_gradients(optimizer, is_tuned)
             accelerator.backward(loss := functional.cross_entropy(model(inputs), classes))
             optimizer.step()
             losses.append(loss.item())

@@ -49,10 +49,12 @@ from dltoolkit.models.factory import (
 )
 from dltoolkit.models.huggingface import is_hf, name_classes, processed
 from dltoolkit.options.declarations import sides, size_of
+from dltoolkit.recipes.export import exported_options
 from dltoolkit.recipes.recipe import Builder, Plan, with_defaults
 from dltoolkit.recipes.resolver import Resolver, pick_for_stream
 from dltoolkit.training.monitor import monitored
-from dltoolkit.training.warm_start import WarmStart, Weights, starting_weights, warm_start
+from dltoolkit.training.warm_start import WarmStart, Weights, starting_file, starting_weights, warm_start
+from dltoolkit.usercode.packing import is_placeholder
 from dltoolkit.utils.rng import fork_rng
 
 # %% ../../nbs/api/classification/07_builder.ipynb #37b4acb7
@@ -289,6 +291,10 @@ def plan_inputs(resolver: Resolver[Classify]) -> Plan[ClassifyFacts]:
     resolver.override("the range of the images' values", bit_depth=splits.bit_depth)
     if earlier:
         _inherit(resolver, earlier, splits.classes)
+    elif recipe.init_from and recipe.model is None and not recipe.model_args:
+        exported = exported_options(starting_file(recipe.init_from), recipe.name)
+        if isinstance(exported.get("model"), str) and not is_placeholder(exported["model"]):
+            resolver.override("as in the export", model=exported["model"], model_args=exported["model_args"])
 
     if recipe.preset == "chexpert-paper":
         double_rarer_findings(resolver.recipe, splits)

@@ -70,7 +70,7 @@ def _usual_model(recipe: Classify, spec: InputSpec, is_small: bool) -> str:
     if recipe.pretrained or not is_small:
         is_stronger = FOR_GPUS.get() and recipe.pretrained is not False and not names_parts
         return "resnet50.a1_in1k" if is_stronger else "resnet18.a1_in1k"
-    is_tiny = min(sides(recipe.image_size or spec.side)) < 24
+    is_tiny = min(spec.side, *sides(recipe.image_size or spec.side)) < 24
     return CONVNET if is_tiny or names_parts or recipe._has_numbers else FASTNET
 
 
@@ -105,7 +105,7 @@ def _card_of_own(model: Any, is_small: bool) -> ModelCard:
 _RATES = {
     "fine-tuning": {"adaptive": 1e-4, "sgd": 2e-3},
     "fine-tuning a transformers model": {"adaptive": 1e-5, "sgd": 2e-4},
-    "fastnet": {"adaptive": 3e-3, "sgd": 0.2},
+    "fastnet": {"adaptive": 6e-3, "sgd": 0.2},
     "the convnet": {"adaptive": 3e-3, "sgd": 0.03},
     "training from scratch": {"adaptive": 1e-3, "sgd": 0.05},
 }
@@ -158,9 +158,12 @@ def pick_schedule(resolver: Resolver[Classify], count: int | None, size: int, fi
         resolver.pick("the usual length for fine-tuning", epochs=5)
         passes = recipe.epochs or 5
     else:
-        steps, least = (800, 2) if recipe.model == FASTNET else (400, 10)
-        epochs = min(50, max(least, round(steps / steps_per_pass)))
-        resolver.pick(f"about {steps} steps, in {least} to 50 epochs", epochs=epochs)
+        epochs = min(50, max(10, round(400 / steps_per_pass)))
+        why = "about 400 steps, in 10 to 50 epochs"
+        if recipe.model == FASTNET and epochs * steps_per_pass > 1200:
+            epochs = max(3, round(1200 / steps_per_pass))
+            why = "about 1,200 steps of fastnet, in 3 epochs or more"
+        resolver.pick(why, epochs=epochs)
         passes = recipe.epochs or epochs
     resolver.pick(f"{count:,} training images of {size} px", batch_size=batch_size)
     return passes
@@ -179,8 +182,11 @@ def pick_fastnet(resolver: Resolver[Classify], count: int | None, size: tuple[in
     recipe = resolver.recipe
     seen = (count or 0) * passes
     if "widths" not in recipe.model_args and not recipe.init_from:
-        widths = stage_widths(size, 24 if seen < 250_000 else 64)
+        widest = 64 if FOR_GPUS.get() else 32
+        widths = stage_widths(size, 24 if seen < 250_000 else widest)
         resolver.override(f"about {seen:,.0f} images in all", model_args=recipe.model_args | {"widths": widths})
+    if not (recipe.scheduler_args or recipe.scheduler_interval):
+        resolver.pick("the usual schedule for fastnet", scheduler="linear")
     has_bf16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
     if has_bf16 and seen >= 50_000 and not FOR_GPUS.get() and recipe.loss is None:
         resolver.pick("this processor has it", precision="bf16")

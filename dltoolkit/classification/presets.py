@@ -17,12 +17,10 @@ from dltoolkit.training.optim import family
 # %% ../../nbs/api/classification/14_presets.ipynb #64ed3e79
 def _pick_cifar10(resolver: Resolver[Classify]) -> None:
     recipe = resolver.recipe
-    resolver.pick("the preset", model="fastnet", batch_size=1024, augment="shift", flip=True, optimizer="sgd")
-    resolver.pick("the preset", scheduler="linear", warmup=0.2, epochs=None if recipe.steps else 20)
+    resolver.pick("the preset", model="fastnet", batch_size=1024, augment="shift", flip=True)
+    resolver.pick("the preset", epochs=None if recipe.steps else 20)
     if resolver.recipe.model == "fastnet":
         resolver.override("the preset", model_args={"widths": [64, 256, 256]} | recipe.model_args)
-    if family(resolver.recipe) == "sgd":
-        resolver.pick("the preset", lr=0.5, weight_decay=5e-4)
     if recipe.loss is None:
         resolver.pick("the preset", label_smoothing=0.2)
 

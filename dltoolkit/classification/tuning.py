@@ -133,7 +133,7 @@ class TunedTask(Task):
         scalars = self.model.scalars() if isinstance(self.model, FixupResNet) else []
         rules = dict.fromkeys(scalars, ("Fixup scalar", "lr_scale", 0.1))
         if isinstance(self.model, FastNet):
-            rules |= dict.fromkeys(self.model.shifts(), ("fastnet bias", "lr_scale", 32))
+            rules |= dict.fromkeys(self.model.shifts(), ("fastnet bias", "lr_scale", 8))
         if self.tuning.layer_decay:
             for parameter, scale in _layer_scales(self.model, self.tuning.layer_decay).items():
                 own = rules[parameter][2] if parameter in rules else 1

@@ -23,6 +23,7 @@ from torch import Tensor
 from dltoolkit.data.samplers import Shard, ShardedBatchSampler
 
 _READ_AHEAD = 3
+_GATHERED_BYTES = 2**21
 _RESIDENT_BYTES = 2**30
 
 # %% ../../nbs/api/data/03_batches.ipynb #dd2709d2
@@ -180,11 +181,15 @@ class Batches:
         columns = self._resident[device] if is_resident else self.columns
 
         def read(share: Shard) -> tuple[Shard, Any]:
-            indices = share.or_filler().indices
-            sent = to_device(indices, device) if is_resident else indices
-            return share, tuple(_taken(column, sent if isinstance(column, Tensor) else indices) for column in columns)
+            return share, tuple(_taken(column, share.or_filler().indices) for column in columns)
 
-        return map(read, shares) if in_memory else _read_ahead(read, shares)
+        if not in_memory:
+            return _read_ahead(read, shares)
+        row_bytes = sum(column.nbytes for column in columns) / len(columns[0])
+        count = int(_GATHERED_BYTES / max(1, row_bytes * self.sampler.batch_size))
+        if any(each.requires_grad for each in tensors):
+            count = 1  # each step must have a graph of its own
+        return _gathered(columns, shares, min(max(1, count), 32), device if is_resident else None)
 
     def _finish(self, share: Shard, data: Any, device: torch.device) -> Batch:
         held = share.or_filler()
@@ -206,6 +211,24 @@ def _taken(column: Any, indices: Tensor) -> Any:
         return column[indices.numpy()]
     is_plain = isinstance(column, Tensor) and column.is_contiguous() and column.device == indices.device
     return column.index_select(0, indices) if is_plain else column[indices]  # the first is several times quicker
+
+
+def _gathered(
+    columns: tuple[Any, ...], shares: Iterator[Shard], count: int, device: torch.device | None
+) -> Iterator[tuple[Shard, Any]]:
+    """Each share's rows, taken for `count` shares at once. Tensors are on `device`, if one is given."""
+    while some := list(itertools.islice(shares, count)):
+        pieces = [share.or_filler().indices for share in some]
+        sizes = [piece.shape[0] for piece in pieces]
+        indices = torch.cat(pieces)
+        sent = to_device(indices, device) if device else indices
+        parts: list[Any] = []
+        for column in columns:
+            if isinstance(column, Tensor):
+                parts.append(_taken(column, sent).split(sizes))
+            else:
+                parts.append([_taken(column, piece) for piece in pieces])
+        yield from zip(some, zip(*parts, strict=True), strict=True)
 
 
 @functools.cache

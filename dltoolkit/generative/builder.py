@@ -109,10 +109,6 @@ class ImageResolver(Resolver[AnyImageRecipe]):
 
     def pick_unet(self, size: int, attention_at: Collection[int] = ()) -> None:
         """Pick those and the rest of the U-Net. Attention is used where it is cheap."""
-        patch_size = getattr(self.recipe, "patch_size", None) or 1
-        if size % patch_size:
-            raise InputError(f"patch_size={patch_size} should divide the side of the states, which is {size}.")
-        size //= patch_size
         self.pick_levels(size)
         options = dict(self.recipe)
         sizes = level_sizes(size, len(options["multipliers"] or [1]))

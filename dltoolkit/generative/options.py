@@ -58,9 +58,6 @@ class LevelOptions(Options):
 class UNetOptions(LevelOptions):
     """The shape of the built-in U-Net."""
 
-    patch_size: Count | None = Field(
-        None, le=16, description="Side of the squares of pixels that the first level takes as one."
-    )
     attention: Numbers = Field(None, description="The levels that have attention, by their side in pixels; or none.")
     dropout: float | None = Field(None, ge=0, lt=1, description="Dropout in each block; by default 0.")
     scale_shift: bool | None = Field(

@@ -115,7 +115,7 @@ class FastNet(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         peaks = self.features(self.whitening(images)).amax((2, 3))
-        return self.head(self.dropout(peaks / 3))  # a peak is several deviations above the mean
+        return self.head(self.dropout(peaks / 3))  # a peak lies several deviations above the mean
 
     def get_classifier(self) -> nn.Module:
         return self.head

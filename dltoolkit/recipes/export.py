@@ -6,11 +6,14 @@
 __all__ = []
 
 # %% ../../nbs/api/recipes/04_export.ipynb #d25dc069
+import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
@@ -66,3 +69,11 @@ def export_model(model: nn.Module, config: dict[str, Any], step: int, out: str |
     except OSError as error:
         raise InputError(f"Cannot write {file}: {error.strerror}. Choose another `out`.") from None
     return file
+
+
+def exported_options(file: Path, recipe: str) -> dict[str, Any]:
+    """The options that `file` describes, if it is an export of a run of that `recipe`; otherwise nothing."""
+    with suppress(OSError, SafetensorError, ValueError, KeyError), safe_open(file, "pt") as opened:
+        description = json.loads((opened.metadata() or {})["dltoolkit"])
+        return description["options"] if description["recipe"] == recipe else {}
+    return {}

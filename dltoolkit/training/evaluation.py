@@ -64,6 +64,7 @@ class MeterCollection:
         self._fed = _checked_meters(task, training, losses)
         self.meters: dict[str, Meter] = {name: AverageMeter() for name in losses}
         self.meters |= {name: meter for name, (meter, *_) in self._fed.items()}
+        self.has_own_meters = bool(self._fed)
         self._has_one_loss = len(losses) == 1
 
     def update(self, result: Result, loss: str = "loss") -> None:

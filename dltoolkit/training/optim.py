@@ -9,8 +9,7 @@ __all__ = []
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -214,19 +213,19 @@ class Schedule:
             (tick - self._rising) / max(1, total - self._rising), step // per_epoch, **self._arguments
         )
 
-    @contextmanager
-    def applied(self) -> Iterator[float]:
-        """Give the optimiser this step's rates for the block. Yields the first group's, as a share of its peak."""
+    def apply(self) -> float:
+        """Give the optimiser this step's rates, until `undo`. Returns the first group's, as a share of its peak."""
         groups = self._optimizer.param_groups
         share = self._share(self._progress.step)
-        before = [group["lr"] for group in groups]
+        self._before = [group["lr"] for group in groups]
         for group in groups:
             group["lr"] = group["lr"] * share
-        try:
-            yield groups[0]["lr"] / (groups[0]["peak_lr"] or math.inf)
-        finally:
-            for group, lr in zip(groups, before, strict=True):
-                group["lr"] = lr
+        return groups[0]["lr"] / (groups[0]["peak_lr"] or math.inf)
+
+    def undo(self) -> None:
+        """Give it back the rates that it had, which a torch scheduler goes on from."""
+        for group, lr in zip(self._optimizer.param_groups, self._before, strict=True):
+            group["lr"] = lr
 
     def stepped(self, step: int) -> None:
         """`step` steps are now done."""

@@ -125,7 +125,7 @@ def as_result(returned: Result | Tensor, batch: Batch) -> Result:
     if not isinstance(result.losses, Tensor):
         raise TypeError(f"A task must return a tensor of losses or a Result, not {type(result.losses).__name__}.")
     losses = per_sample(result.losses, batch)
-    if len(losses) != batch.size:
+    if losses.shape[0] != batch.size:
         raise ValueError(f"The task returned losses of shape {list(losses.shape)} for {batch.size} samples.")
     if result.weights is None:
         return Result(losses, None, result.outputs)

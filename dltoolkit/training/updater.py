@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/training/03_updater.ipynb #46da445b
+import functools
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,6 +41,9 @@ class _ObjectiveModule(nn.Module):
         # The result leaves by a side door, so that DDP traces the graph from the loss alone.
         result = as_result(returned, batch)
         results.append(result)
+        return self.total(result, batch)
+
+    def total(self, result: Result, batch: Batch) -> Tensor:
         losses = result.losses.float() if self.dtype else result.losses
         weights = result.weights
         # Padded batches differ in length between processes, so the weighted scale must not involve the shape.
@@ -64,7 +68,7 @@ def _zero_momentum(optimizer: torch.optim.Optimizer) -> None:
 # %% ../../nbs/api/training/03_updater.ipynb #28027b61
 @dataclass
 class Step:
-    """What a step did: this process's part of the `loss`, its `results`, and its `rate` as a share of the peak."""
+    """What a step did: this process's `loss` or losses, its `results`, and its `rate` as a share of the peak."""
 
     loss: Tensor
     results: list[Result] = field(default_factory=list)
@@ -98,14 +102,20 @@ class Updater:
         if self._scaler.is_enabled():
             _zero_momentum(optimizer)
         module = _ObjectiveModule(objective, self._parameters, options.precision)
+        self._total = module.total
         self._module: Any = module.forward
+        has_own_way = isinstance(optimizer, torch.optim.LBFGS) or self._is_second_order
+        is_plain = options.precision == "fp32" and self._device.type == "cpu" and not options.micro_batch_size
+        self._is_whole = is_plain and self._processes == 1 and not has_own_way
         if self._processes > 1:
             self._module = DistributedDataParallel(module, find_unused_parameters=options.find_unused_parameters)
 
     def step(self, batch: Batch, seed: int, wants_norm: bool = False) -> Step:
         """Take one step on `batch`. Micro-batch k draws its dropout from `seed + k`."""
-        done = self._find_gradients(batch, seed, wants_norm)
-        with self.schedule.applied() as done.rate:
+        find = self._find_whole_gradients if self._is_whole else self._find_gradients
+        done = find(batch, seed, wants_norm)
+        done.rate = self.schedule.apply()
+        try:
             if isinstance(self.optimizer, torch.optim.LBFGS):
                 self.optimizer.step(lambda: _sum_over_processes(self._find_gradients(batch, seed).loss) / world_size())
             elif self._scaler.is_enabled():
@@ -113,7 +123,24 @@ class Updater:
                 self._scaler.update()
             else:
                 self.optimizer.step()
+        finally:
+            self.schedule.undo()
         self._forget_gradients()
+        return done
+
+    def _find_whole_gradients(self, batch: Batch, seed: int, wants_norm: bool) -> Step:
+        """`_find_gradients` for one CPU process that takes the batch at once, in fewer calls."""
+        self._forget_gradients()
+        seed_globals(seed)
+        result = as_result(self.objective.loss(batch), batch)
+        loss = result.losses
+        if result.weights is None and loss.ndim == 1:
+            loss.backward(_gradient_of_mean(loss.shape[0], loss.dtype), inputs=self._inputs)
+        else:
+            loss = self._total(result, batch)
+            loss.backward(inputs=self._inputs)
+        done = Step(loss.detach(), [result])
+        self._correct_and_clip(done, batch, result.weights is not None, wants_norm)
         return done
 
     def _find_gradients(self, batch: Batch, seed: int, wants_norm: bool = False) -> Step:
@@ -135,11 +162,15 @@ class Updater:
         self._scaler.unscale_(self.optimizer)
         counted = [result for result, part in zip(results, parts, strict=True) if not part.is_filler]
         done = Step(sum(losses[1:], losses[0]), counted)
-        if results[0].weights is None and not (wants_norm or self._options.max_grad_norm):
-            return done
+        self._correct_and_clip(done, batch, results[0].weights is not None, wants_norm)
+        return done
+
+    def _correct_and_clip(self, done: Step, batch: Batch, is_weighted: bool, wants_norm: bool) -> None:
+        if not (is_weighted or wants_norm or self._options.max_grad_norm):
+            return
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
-        if results[0].weights is not None:
-            weights = [result.weights.sum(dtype=torch.float32) for result in counted if result.weights is not None]
+        if is_weighted:
+            weights = [result.weights.sum(dtype=torch.float32) for result in done.results if result.weights is not None]
             total = _sum_over_processes(sum(weights, torch.zeros((), device=self._device)))
             correction = batch.global_size / torch.where(total == 0, 1, total)
             done.loss = done.loss * correction
@@ -149,7 +180,6 @@ class Updater:
             done.grad_norm = nn.utils.get_total_norm(gradients)
             if self._options.max_grad_norm:
                 nn.utils.clip_grads_with_norm_(self._parameters, self._options.max_grad_norm, done.grad_norm)
-        return done
 
     def _forget_gradients(self) -> None:
         for parameter in self._parameters:
@@ -165,6 +195,11 @@ class Updater:
             saved.update({name: group[name] for name in _SCHEDULED if name in group})
         self.optimizer.load_state_dict(state["optimizer"])
         self._scaler.load_state_dict(state["scaler"])
+
+
+@functools.lru_cache(maxsize=8)
+def _gradient_of_mean(count: int, dtype: torch.dtype) -> Tensor:
+    return torch.ones((), dtype=dtype, device="cpu").div(count).expand(count)
 
 
 def _sum_over_processes(value: Tensor) -> Tensor:

@@ -31,27 +31,39 @@ class LogWindow:
         self._task = task
         self._first_loss = losses[0]
         self._norms = dict[str, Tensor]()
+        self._uncounted: dict[str, list[Tensor]] = {name: [] for name in losses}
 
     def add(self, step: int, loss: str, done: Step) -> None:
         """Count what step number `step` did for the objective `loss`."""
         if not self.unchecked or self.unchecked[-1][0] != step:
             self.rate = done.rate  # of the step's first objective
         self.unchecked.append((step, done.loss))
-        for result in done.results:
-            self.board.update(result, loss)
+        if done.loss.ndim and not self.board.has_own_meters:
+            self._uncounted[loss].append(done.loss)
+        else:
+            for result in done.results:
+                self.board.update(result, loss)
         if done.grad_norm is not None:
             self._norms["grad_norm" if loss == self._first_loss else f"{loss}_grad_norm"] = done.grad_norm
 
+    def _count(self) -> None:
+        for name, losses in self._uncounted.items():
+            if losses:
+                self.board.meters[name].update(torch.cat(losses))
+                losses.clear()
+
     def check_losses(self) -> None:
         """Raise in every process if a step's loss was not finite in any."""
-        finite = torch.stack([loss for _, loss in self.unchecked]).isfinite().tolist() if self.unchecked else []
-        bad = [step for (step, _), good in zip(self.unchecked, finite, strict=True) if not good]
+        bad = []
+        if self.unchecked and not torch.hstack([loss for _, loss in self.unchecked]).isfinite().all():
+            bad = [step for step, loss in self.unchecked if not loss.isfinite().all()]
         self.unchecked = []
         if steps := [step for found in gather(bad[:1]) for step in found]:
             raise diverged(f"The loss was not finite at step {min(steps):,}")
 
     def close(self) -> dict[str, float]:
         """The window's `train/...` and `speed/...` values. A new window begins."""
+        self._count()
         weights = [parameter.detach() for parameter in self._task.parameters() if parameter.requires_grad]
         norms = self._norms | {"param_norm": torch.nn.utils.get_total_norm(weights)}
         scores = self.board.scores() | {name: float(norm.detach()) for name, norm in norms.items()}
@@ -63,6 +75,7 @@ class LogWindow:
         return values
 
     def state_dict(self) -> dict[str, Any]:
+        self._count()
         return {name: meter.across_ranks().state() for name, meter in self.board.meters.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

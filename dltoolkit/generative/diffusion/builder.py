@@ -119,7 +119,7 @@ def drawing_arguments(recipe: DrawingRecipe, plan: Plan[ImageFacts]) -> dict[str
 # %% ../../../nbs/api/generative/diffusion/02_builder.ipynb #cd76fd38
 def unet_of(options: dict[str, Any], offer: dict[str, int]) -> UNet:
     """A new U-Net with the resolved `options` of a run, whose `model_offer` this is."""
-    shape = {name: options[name] for name in UNetOptions.model_fields if options.get(name) is not None}
+    shape = {name: options[name] for name in UNetOptions.model_fields if options[name] is not None}
     return UNet(**offer, **shape, time_scale=1000 if options["conditioning"] == "level" else 1)
 
 
@@ -238,13 +238,6 @@ def _pick_autoencoder(resolver: ImageResolver[Diffusion]) -> tuple[Latents | Non
         resolver.splits.warnings.append("init_from was not trained on this autoencoder's latents.")
     return latents, {"autoencoder": source}
 
-# %% ../../../nbs/api/generative/diffusion/02_builder.ipynb #546dd3a5
-def _pick_patches(resolver: ImageResolver[Diffusion], side: int) -> None:
-    recipe = resolver.recipe
-    is_shaped = any(not resolver.is_open(name) for name in ("width", "multipliers", "attention", "heads"))
-    if 24 <= side <= 64 and side % 2 == 0 and not (is_shaped or recipe.preset or recipe.init_from):
-        resolver.pick("small images are learnt sooner in patches", patch_size=2)
-
 # %% ../../../nbs/api/generative/diffusion/02_builder.ipynb #89d0b85d
 _NETWORK = {"model", "model_args"}
 
@@ -267,8 +260,6 @@ def make_plan(recipe: Diffusion) -> Plan[ImageFacts]:
         raise InputError(f"image_size={size} should be a multiple of {multiple}, for diffusers' network to halve it.")
     shape = latents.shape(size) if latents else [int(resolver.recipe.channels or 0), size, size]
     channels, side, _ = shape
-    if not latents:
-        _pick_patches(resolver, side)
     resolver.pick_unet(side, _attention_of(recipe.preset, side))
     resolver.pick("the usual value", conditioning="step")
     pick_drawing(resolver, size, states_are_pixels=not latents)

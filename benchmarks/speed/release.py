@@ -1,0 +1,72 @@
+"""Time to an accuracy with default options, from the command to the score: this tree, and the first release."""
+
+import functools
+import math
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import dltoolkit as dl
+
+from .timing import OURS, Settings, Workload
+
+RELEASE = "fe94030"
+PROJECT = Path(__file__).resolve().parents[2]
+
+
+def _released_source(scratch: Path) -> Path:
+    archive = scratch / "release.tar"
+    subprocess.run(["git", "archive", f"--output={archive}", RELEASE, "dltoolkit"], cwd=PROJECT, check=True)
+    shutil.unpack_archive(archive, scratch / "release")
+    return scratch / "release"
+
+
+def _best_accuracy(out: Path) -> float:
+    if not (out / "events.jsonl").exists():
+        return 0
+    history = dl.Run(out).history()
+    return history["val/accuracy"].max() if "val/accuracy" in history else 0
+
+
+def _seconds_to(target: float, source: Path, options: list[str], settings: Settings) -> float:
+    folder = Path(tempfile.mkdtemp(dir=settings.scratch))
+    out = folder / "run"
+    environment = os.environ | {"PYTHONPATH": str(source), "DLTOOLKIT_CACHE": str(folder / "cache")}
+    command = [sys.executable, "-m", "dltoolkit", "train", "classify", *options]
+    began = time.perf_counter()
+    with subprocess.Popen(
+        [*command, "--devices", settings.device.type, "--out", out], cwd=folder, env=environment, stdout=sys.stderr
+    ) as job:
+        try:
+            while True:
+                is_over = job.poll() is not None
+                if _best_accuracy(out) >= target:
+                    return time.perf_counter() - began
+                if is_over:
+                    return math.inf
+                time.sleep(1)
+        finally:
+            if (out / "status.json").exists():
+                dl.Run(out).stop()
+
+
+def workloads(settings: Settings) -> Iterator[Workload]:
+    release = _released_source(settings.scratch)
+    root = ["--data-root", os.path.abspath(settings.data_root)] if settings.data_root else []
+    fashion = ["--data", "fashion-mnist", *root]
+    cases = {"Fashion-MNIST to 92.5%": (0.925, [*fashion, "--precision", "fp32"])}
+    if dl.Classify(data="fashion-mnist", data_root=settings.data_root).plan().recipe.precision == "bf16":
+        cases["Fashion-MNIST to 92.5%, with this processor's bf16"] = 0.925, fashion
+    if settings.ants_bees:
+        cases["Ants and bees to 93.5%"] = 143 / 153, ["--data", os.path.abspath(settings.ants_bees)]
+    for title, (target, options) in cases.items():
+        entries = {
+            name: functools.partial(_seconds_to, target - 1e-9, source, options, settings)
+            for name, source in [(OURS, PROJECT), (f"release {RELEASE}", release)]
+        }
+        yield Workload(f"{title} on validation, beside the release", "s", entries, rounds=1)
