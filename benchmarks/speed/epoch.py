@@ -24,10 +24,14 @@ from .trainers import plain, with_lightning
 class SmallImages(Dataset[tuple[Tensor, int]]):
     """Gives PIL images to a transform, one at a time, as torchvision's sets do."""
 
-    def __init__(self, images: Tensor, classes: Tensor, augments: bool) -> None:
+    def __init__(self, images: Tensor, classes: Tensor, augments: bool, shifts: bool = True) -> None:
         self.images, self.classes = images.permute(0, 2, 3, 1).squeeze(3).numpy(), classes.tolist()
         side = images.shape[3]
-        random = [transforms.RandomCrop(side, padding=side // 10), transforms.RandomHorizontalFlip()] * augments
+        random = []
+        if augments and shifts:
+            random.append(transforms.RandomCrop(side, padding=side // 10))
+        if augments:
+            random.append(transforms.RandomHorizontalFlip())
         self.transform = transforms.Compose([*random, transforms.ToTensor(), transforms.Normalize(0.5, 0.25)])
 
     def __len__(self) -> int:

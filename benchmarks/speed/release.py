@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import dltoolkit as dl
+from dltoolkit.classification.defaults import cpu_has_bf16
 
 from .timing import OURS, Settings, Workload
 
@@ -57,13 +58,13 @@ def _seconds_to(target: float, source: Path, options: list[str], settings: Setti
 
 def workloads(settings: Settings) -> Iterator[Workload]:
     release = _released_source(settings.scratch)
-    root = ["--data-root", os.path.abspath(settings.data_root)] if settings.data_root else []
+    root = ["--data-root", str(Path(settings.data_root).resolve())] if settings.data_root else []
     fashion = ["--data", "fashion-mnist", *root]
     cases = {"Fashion-MNIST to 92.5%": (0.925, [*fashion, "--precision", "fp32"])}
-    if dl.Classify(data="fashion-mnist", data_root=settings.data_root).plan().recipe.precision == "bf16":
+    if settings.device.type == "cpu" and cpu_has_bf16():
         cases["Fashion-MNIST to 92.5%, with this processor's bf16"] = 0.925, fashion
     if settings.ants_bees:
-        cases["Ants and bees to 93.5%"] = 143 / 153, ["--data", os.path.abspath(settings.ants_bees)]
+        cases["Ants and bees to 93.5%"] = 143 / 153, ["--data", str(Path(settings.ants_bees).resolve())]
     for title, (target, options) in cases.items():
         entries = {
             name: functools.partial(_seconds_to, target - 1e-9, source, options, settings)

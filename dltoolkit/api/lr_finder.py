@@ -22,8 +22,9 @@ from dltoolkit.api.process import build_trainer
 from dltoolkit.classification.recipe import Classify
 from dltoolkit.errors import InputError, JobError
 from dltoolkit.recipes.recipe import Recipe
+from dltoolkit.recipes.resolver import planning_for
 from dltoolkit.runs.curves import NotebookFigure, to_png
-from dltoolkit.runs.devices import one_device
+from dltoolkit.runs.devices import one_device, placement
 from dltoolkit.training.observers import Observer
 from dltoolkit.training.optim import peak_lr
 from dltoolkit.utils.allocator import release_gpu_memory
@@ -101,7 +102,9 @@ def find_lr(
     """Train `recipe` in this process for `steps` steps, as `lr` rises from `start` to `end` or until the loss soars."""
     if not (0 < start < end < math.inf and isinstance(steps, int) and steps >= 10):
         raise InputError(f"find_lr needs 0 < start < end and 10 steps or more, not {start}, {end} and {steps}.")
-    plan = planned(recipe.replace(lr=peak_lr(recipe)) if isinstance(recipe, Recipe) else recipe)
+    placed = one_device(device)
+    with planning_for(placement(1, placed, starts_cuda=True)):
+        plan = planned(recipe.replace(lr=peak_lr(recipe)) if isinstance(recipe, Recipe) else recipe)
     first = start / peak_lr(plan.recipe)
 
     def rising(optimizer: torch.optim.Optimizer) -> Any:
@@ -112,7 +115,6 @@ def find_lr(
     if isinstance(plan.recipe, Classify):
         unset["head_first"] = None  # a loss that is already low has no slope to read
     search = plan.recipe.replace(**unset, **schedule, steps=steps, eval_every=steps, log_every=1, compile=False)
-    placed = one_device(device)
     with transient_bar("Trying rates", total=steps, unit="step") as bar:
         follower = _Follower(bar)
         trainer = build_trainer(

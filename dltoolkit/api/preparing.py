@@ -22,7 +22,7 @@ from dltoolkit.loops.recipe import Loop, as_recipe, warn_of_servers
 from dltoolkit.models.registry import keeping_registry
 from dltoolkit.options.declarations import imported, is_picked
 from dltoolkit.recipes.recipe import Plan, Recipe, as_stored
-from dltoolkit.recipes.resolver import FOR_GPUS
+from dltoolkit.recipes.resolver import planning_for
 from dltoolkit.runs.contents import drafting
 from dltoolkit.runs.devices import OPEN_PRECISIONS, Placement, emulation_warning, pick_precision
 from dltoolkit.runs.folder import MANIFEST, keep_inputs, write_code, write_run
@@ -241,11 +241,8 @@ def prepare(given: Any, must_travel: bool, where: Placement | None = None, earli
         copies = _as_a_job_loads(packed.pickled, objects)
         # Planning reads samples, which may open a dataset's files or fill its cache. Let that happen to a copy.
         recipe = recipe.replace(**{name: copy for name, copy in copies.items() if name.endswith(("data", "transform"))})
-    token = FOR_GPUS.set(where is not None and where.uses_gpus)
-    try:
+    with planning_for(where):
         plan = plan_or_stored(recipe, earlier)
-    finally:
-        FOR_GPUS.reset(token)
     if recipe.init_from and (leaks := _leaks_from_start(plan, packed.fingerprints.code if packed else {})):
         plan = dataclasses.replace(plan, facts=plan.facts | {"warnings": [*plan.facts.get("warnings", []), *leaks]})
         for leak in leaks:

@@ -186,6 +186,8 @@ def _inherit(resolver: Resolver[Classify], earlier: dict[str, Any], classes: lis
     names = ["image_size", "resize", "center_crop"]
     if recipe.model is None and isinstance(options["model"], str):
         names += ["model", "model_args"]
+    elif recipe.model == options["model"] == FASTNET:
+        names.append("model_args")  # its widths were picked
     taken = {name: options[name] for name in names if options.get(name) and not getattr(recipe, name)}
     resolver.override("as in the run that it starts from", **taken)
     resolver.pick("as in the run that it starts from", **{name: options.get(name) or None for name in _FILTERS})

@@ -19,7 +19,8 @@ from dltoolkit.models.convnets import stage_widths
 from dltoolkit.models.factory import CONVNET, FASTNET, SMALL_NETS, ModelCard, model_card
 from dltoolkit.models.huggingface import is_hf
 from dltoolkit.options.declarations import sides
-from dltoolkit.recipes.resolver import FOR_GPUS, Resolver
+from dltoolkit.recipes.recipe import is_built_in
+from dltoolkit.recipes.resolver import PLACEMENT, Resolver
 from dltoolkit.training.optim import DEFAULT_WEIGHT_DECAY, family
 
 SMALL = 64  # pixels; images up to this size suit our own networks
@@ -37,7 +38,9 @@ class InputSpec:
         return min(self.shape[1:], default=0)
 
 # %% ../../nbs/api/classification/06_defaults.ipynb #2ed0ca2a
-_ABOUT_PARTS = ("init_from", "model_args", "freeze", "lr_rules", "model_lrs", "l2_to_0", "l2_to_w0")
+def _has_gpus() -> bool:
+    where = PLACEMENT.get()
+    return where is not None and where.uses_gpus
 
 
 def pick_model(resolver: Resolver[Classify], spec: InputSpec) -> ModelCard:
@@ -66,12 +69,12 @@ def pick_model(resolver: Resolver[Classify], spec: InputSpec) -> ModelCard:
 
 
 def _usual_model(recipe: Classify, spec: InputSpec, is_small: bool) -> str:
-    names_parts = any(getattr(recipe, name) for name in _ABOUT_PARTS)
     if recipe.pretrained or not is_small:
-        is_stronger = FOR_GPUS.get() and recipe.pretrained is not False and not names_parts
+        is_stronger = _has_gpus() and recipe.pretrained is not False and not recipe.init_from
         return "resnet50.a1_in1k" if is_stronger else "resnet18.a1_in1k"
     is_tiny = min(spec.side, *sides(recipe.image_size or spec.side)) < 24
-    return CONVNET if is_tiny or names_parts or recipe._has_numbers else FASTNET
+    means_convnet = recipe.init_from or "width" in recipe.model_args
+    return CONVNET if is_tiny or means_convnet or recipe._has_numbers else FASTNET
 
 
 def _pick_image_size(resolver: Resolver[Classify], spec: InputSpec, card: ModelCard, is_small: bool) -> None:
@@ -173,22 +176,29 @@ def pick_head_first(resolver: Resolver[Classify], count: int, passes: float) -> 
     """Pick whether fine-tuning begins by fitting the head."""
     recipe = resolver.recipe
     is_brief = passes < 1 or recipe.debug or recipe.max_steps_per_epoch or recipe.eval_only
-    if count <= 5000 and not is_brief and isinstance(recipe.model, str) and recipe.replace_head is not False:
+    is_ours = is_built_in(type(recipe)) and isinstance(recipe.model, str)
+    if count <= 5000 and is_ours and not is_brief and recipe.replace_head is not False:
         resolver.pick("few images to fine-tune on", head_first=True)
 
 # %% ../../nbs/api/classification/06_defaults.ipynb #1dfb120d
+def cpu_has_bf16() -> bool:
+    """Whether this processor has bfloat16 instructions."""
+    return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
 def pick_fastnet(resolver: Resolver[Classify], count: int | None, size: tuple[int, int], passes: float) -> None:
     """Pick fastnet's width, and how it is trained."""
     recipe = resolver.recipe
     seen = (count or 0) * passes
     if "widths" not in recipe.model_args and not recipe.init_from:
-        widest = 64 if FOR_GPUS.get() else 32
+        widest = 64 if _has_gpus() else 32
         widths = stage_widths(size, 24 if seen < 250_000 else widest)
         resolver.override(f"about {seen:,.0f} images in all", model_args=recipe.model_args | {"widths": widths})
     if not (recipe.scheduler_args or recipe.scheduler_interval):
         resolver.pick("the usual schedule for fastnet", scheduler="linear")
-    has_bf16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
-    if has_bf16 and seen >= 50_000 and not FOR_GPUS.get() and recipe.loss is None:
+    where = PLACEMENT.get()
+    is_here = where is not None and where.pool[0] == "cpu" and where.nnodes == 1 and where.slurm is None
+    if is_here and seen >= 50_000 and recipe.loss is None and family(recipe) in ("adamw", "sgd") and cpu_has_bf16():
         resolver.pick("this processor has it", precision="bf16")
 
 # %% ../../nbs/api/classification/06_defaults.ipynb #f7735b56

@@ -21,7 +21,7 @@ from dltoolkit.data.samplers import ShardedBatchSampler
 from dltoolkit.errors import InputError
 from dltoolkit.models.factory import head_layers
 from dltoolkit.models.huggingface import logits_of
-from dltoolkit.recipes.recipe import Plan
+from dltoolkit.recipes.recipe import Plan, is_built_in
 from dltoolkit.training.evaluation import evaluating, splittable
 from dltoolkit.training.task import as_result
 from dltoolkit.utils.allocator import keeping_memory
@@ -132,6 +132,8 @@ def with_features(
 ) -> tuple[Batches, Batches | None]:
     """Fit the head of a `fresh` task if that is asked for. Returns the `batches`, of features if those can serve."""
     train, val = batches
+    if not (recipe.head_first or is_built_in(type(recipe))):  # a subclass may have another task, or other batches
+        return batches
     head = _linear_head(task.model)
     fits = bool(recipe.head_first and fresh)
     is_long = (recipe.steps or len(train)) >= len(train) and not (recipe.max_steps_per_epoch or recipe.eval_only)
@@ -139,17 +141,19 @@ def with_features(
     if not (fits or keeps):
         return batches
 
-    plain = classifier_batches(recipe.replace(augment="none", flip=False, mixup=0, cutmix=0), plan, "train", True)
+    unmixed = recipe.replace(mixup=0, cutmix=0) if recipe.mixup or recipe.cutmix else recipe
+    plain = classifier_batches(unmixed.replace(augment="none", flip=False), plan, "train", training=True)
     count = len(plain.columns[0])
     plain = plain.drawn_by(ShardedBatchSampler(count, train.sampler.batch_size, shuffle=False))
     images = next(plain.epoch(device=device))[0][:2]
     with evaluating(task.to(device)):
         trial = None if head is None else _features(task.model, head, images)
     if head is None or trial is None or count * trial[0].nbytes > _MOST_BYTES:
+        needs = "head_first needs a model that ends in one trainable linear layer, and at most 1 GiB of features."
         if fits and "head_first" not in plan.facts.get("picked", {}):
-            raise InputError("head_first needs a model that ends in one linear layer, and at most 1 GiB of features.")
+            raise InputError(needs)
         if fits and rank() == 0:
-            say("The head is not fitted first, as this model does not end in one linear layer.")
+            say(f"{needs} So the head is only trained with the rest.")
         return batches
 
     broadcast_([*task.parameters(), *task.buffers()])

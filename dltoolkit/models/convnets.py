@@ -98,7 +98,7 @@ class FastNet(nn.Module):
         drop_rate: float = 0.0,
     ) -> None:
         super().__init__()
-        widths = widths or stage_widths(image_size, 32)
+        widths = widths or stage_widths(image_size, 24)
         if min(*widths, depth) < 1:
             raise ValueError("widths and depth must be at least 1")
         self.whitening = _whitening(in_chans)

@@ -8,16 +8,17 @@ __all__ = []
 # %% ../../nbs/api/recipes/02_resolver.ipynb #bc9ce7be
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 from dltoolkit.errors import InputError
 from dltoolkit.recipes.recipe import Plan, Recipe
+from dltoolkit.runs.devices import Placement
 
 # %% ../../nbs/api/recipes/02_resolver.ipynb #4b4dc7aa
 AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
-FOR_GPUS = ContextVar("for_gpus", default=False)  # whether the job that is being planned will have GPUs
 
 
 class Resolver(Generic[AnyRecipe]):
@@ -81,3 +82,16 @@ def pick_for_stream(resolver: Resolver[Any], source: Mapping[str, Any]) -> None:
             raise InputError(f"{name} needs data with an index, and this is a stream. Do that in the stream itself.")
     if source["items"] is None and not recipe.max_steps_per_epoch:
         resolver.pick("ten evaluations of a stream with no length", eval_every=math.ceil(recipe.steps / 10))
+
+# %% ../../nbs/api/recipes/02_resolver.ipynb #40100644
+PLACEMENT = ContextVar[Placement | None]("placement", default=None)
+
+
+@contextmanager
+def planning_for(where: Placement | None) -> Iterator[None]:
+    """Run the block with `PLACEMENT` set."""
+    token = PLACEMENT.set(where)
+    try:
+        yield
+    finally:
+        PLACEMENT.reset(token)
