@@ -12,7 +12,7 @@ import torch
 
 from dltoolkit.utils.files import write_json
 
-from . import accuracy, diffusion, epoch, launch, loader, loop, release, scores
+from . import accuracy, diffusion, epoch, frechet, launch, loader, loop, release, scores
 from .timing import Settings, as_text, measure
 
 GROUPS = {
@@ -24,6 +24,7 @@ GROUPS = {
     "loader": loader.workloads,
     "scores": scores.workloads,
     "diffusion": diffusion.workloads,
+    "frechet": frechet.workloads,
     "launch": launch.workloads,
 }
 USUAL = {"cpu": [name for name in GROUPS if name != "epoch-32"], "cuda": ["loop", "epoch-32", "diffusion"]}

@@ -20,7 +20,8 @@ RELEASE = "fe94030"
 PROJECT = Path(__file__).resolve().parents[2]
 
 
-def _released_source(scratch: Path) -> Path:
+def released_source(scratch: Path) -> Path:
+    """A folder with the first release's package, to put on the path."""
     archive = scratch / "release.tar"
     subprocess.run(["git", "archive", f"--output={archive}", RELEASE, "dltoolkit"], cwd=PROJECT, check=True)
     shutil.unpack_archive(archive, scratch / "release")
@@ -57,7 +58,7 @@ def _seconds_to(target: float, source: Path, options: list[str], settings: Setti
 
 
 def workloads(settings: Settings) -> Iterator[Workload]:
-    release = _released_source(settings.scratch)
+    release = released_source(settings.scratch)
     root = ["--data-root", str(Path(settings.data_root).resolve())] if settings.data_root else []
     fashion = ["--data", "fashion-mnist", *root]
     cases = {"Fashion-MNIST to 92.5%": (0.925, [*fashion, "--precision", "fp32"])}

@@ -20,12 +20,15 @@ from dltoolkit.data.unlabelled import first_of_item, open_pixels
 from dltoolkit.errors import InputError, name_some, suggestion
 from dltoolkit.generative.data import AnyImageRecipe, image_splits, pixel_batches, preprocessing_of, with_places
 from dltoolkit.generative.latents import latent_batches
+from dltoolkit.generative.options import UNetOptions
 from dltoolkit.generative.recipe import ImageFacts, ImageRecipe
 from dltoolkit.models.unet import level_sizes
+from dltoolkit.recipes.export import exported_options
 from dltoolkit.recipes.recipe import Plan
 from dltoolkit.recipes.resolver import Resolver, steps_per_epoch
 from dltoolkit.training.optim import family
 from dltoolkit.training.task import Task
+from dltoolkit.training.warm_start import starting_file
 from dltoolkit.utils.rng import fork_rng
 
 # %% ../../nbs/api/generative/08_builder.ipynb #cbbdcbeb
@@ -61,6 +64,9 @@ class ImageResolver(Resolver[AnyImageRecipe]):
         options = self.earlier.get("options", {})
         names = [*names, "image_size", "channels"]
         self.pick("as in the run that it starts from", **{name: options.get(name) for name in names})
+        if self.recipe.init_from and isinstance(self.recipe, UNetOptions):
+            exported = exported_options(starting_file(self.recipe.init_from), self.recipe.name)
+            self.pick("as in the export", **{name: exported.get(name) for name in UNetOptions.model_fields})
 
     def pick_preset(self, settings: dict[str, Any]) -> None:
         """Take a preset's `settings`. Those of its optimiser are left out if another was asked for."""
@@ -109,6 +115,10 @@ class ImageResolver(Resolver[AnyImageRecipe]):
 
     def pick_unet(self, size: int, attention_at: Collection[int] = ()) -> None:
         """Pick those and the rest of the U-Net. Attention is used where it is cheap."""
+        stride = dict(self.recipe)["stem_stride"] or 1
+        if size % stride:
+            raise InputError(f"stem_stride={stride} should divide the side of the states, which is {size}.")
+        size //= stride
         self.pick_levels(size)
         options = dict(self.recipe)
         sizes = level_sizes(size, len(options["multipliers"] or [1]))

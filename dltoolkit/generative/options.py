@@ -58,6 +58,9 @@ class LevelOptions(Options):
 class UNetOptions(LevelOptions):
     """The shape of the built-in U-Net."""
 
+    stem_stride: Count | None = Field(
+        None, le=16, description="The first level is this many times smaller than the image, which saves time."
+    )
     attention: Numbers = Field(None, description="The levels that have attention, by their side in pixels; or none.")
     dropout: float | None = Field(None, ge=0, lt=1, description="Dropout in each block; by default 0.")
     scale_shift: bool | None = Field(

@@ -115,10 +115,12 @@ class Diffusion(UNetOptions, DenoisingOptions, DrawingRecipe):
     _half_precisions: ClassVar[tuple[str, ...]] = ("bf16",)
     _usual: ClassVar[tuple[str, ...]] = ("conditional", "autoencoder", "image_size", "steps", "batch_size", "lr")
 
-    preset: Literal["scoreseg-paper", "histodiffusion-paper", "score-pretraining", "histodiffusion"] | None = Field(  # type: ignore[assignment]
-        None,
-        description="scoreseg-paper or histodiffusion-paper, as published. "
-        "score-pretraining and histodiffusion have a part of those settings.",
+    preset: Literal["quick", "scoreseg-paper", "histodiffusion-paper", "score-pretraining", "histodiffusion"] | None = (
+        Field(  # type: ignore[assignment]
+            None,
+            description="quick, for minutes on a CPU. scoreseg-paper or histodiffusion-paper, as published. "
+            "score-pretraining and histodiffusion have a part of those settings.",
+        )
     )
     autoencoder: Location | None = Field(
         None, description="Learn the latents of this autoencoder: a run, or a diffusers folder or hub name."

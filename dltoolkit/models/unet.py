@@ -136,16 +136,17 @@ class UNetEncoder(nn.Module):
         heads: int | None = None,
         resampling: str = "nearest",
         time_scale: float = 1.0,
+        stem_stride: int = 1,
     ) -> None:
         super().__init__()
         self._block = functools.partial(Block, told=4 * width, dropout=dropout, scale_shift=scale_shift, heads=heads)
         self._resampling = resampling
         self._depth = blocks
-        self._sizes = level_sizes(image_size, len(multipliers))
+        self._sizes = level_sizes(image_size // stem_stride, len(multipliers))
         self._kept = [width]
         self._levels = [(width * each, size in attention) for each, size in zip(multipliers, self._sizes, strict=True)]
         self.conditioning = Conditioning(width, num_classes, time_scale)
-        self.stem = nn.Conv2d(in_channels, width, 3, padding=1)
+        self.stem = nn.Conv2d(in_channels, width, stem_stride + 2, stride=stem_stride, padding=1)
         self.down = nn.ModuleList()
         kept = self._kept
         for number, (channels, attends) in enumerate(self._levels):
@@ -188,8 +189,11 @@ class UNet(UNetEncoder):
                 self.up.append(self._block(current + next(skips), channels, attends=attends))
                 current = channels
         self.rises = nn.ModuleList(self._rise(channels) for channels, _ in reversed(self._levels[1:]))
-        last = zeroed(nn.Conv2d(current, in_channels, 3, padding=1))
+        stride = self.stem.stride[0]
+        last = zeroed(nn.Conv2d(current, in_channels * stride**2, 3, padding=1))
         self.head = nn.Sequential(group_norm(current), nn.SiLU(), last)
+        if stride > 1:
+            self.head.append(nn.PixelShuffle(stride))
 
     def _rise(self, channels: int) -> nn.Module:
         if self._resampling == "block":

@@ -28,7 +28,7 @@ _OPTIONS = [
     *("model", "model_args", "task", "task_args"),
     *("transform", "val_transform", "center_crop", "bit_depth", "bands", "legacy_pixels", "resize", "channels"),
     *("latent_channels", "pooling", "width", "multipliers", "blocks", "attention", "dropout", "scale_shift"),
-    *("backbone", "noise_steps", "heads", "resampling", "layout"),
+    *("backbone", "noise_steps", "heads", "resampling", "stem_stride", "layout"),
     *("spike_steps", "spike_threshold", "spike_decay", "spike_reset", "surrogate", "surrogate_sharpness"),
     *("schedule", "timesteps", "beta_start", "beta_end", "objective", "conditioning"),
 ]

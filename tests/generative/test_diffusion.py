@@ -178,3 +178,22 @@ def test_a_mistake_is_named_before_anything_is_written(options, cause, tmp_path)
     with pytest.raises(InputError, match=cause):
         dl.launch(tiny(**options))
     assert not (tmp_path / "runs").exists()
+
+
+def test_the_quick_preset_works_at_half_the_side_and_so_does_what_starts_from_it():
+    run = dl.fit(dl.Diffusion(data="digits", preset="quick", steps=4, preview_samples=0), out="run", devices="cpu")
+    trained = dl.load(run)
+    for sampler in ("dpmpp-2m", "ddpm"):
+        assert trained.sample(2, sampler=sampler, sampling_steps=3).shape == (2, 1, 8, 8)
+    assert trained.features(trained.sample(2, sampling_steps=2), steps=[5])[5]["down"][0].shape == (2, 24, 4, 4)
+    trained.export("quick.safetensors")
+    for start in ("run", "quick.safetensors"):
+        options = dl.Diffusion(data="digits", init_from=start).plan().recipe
+        assert (options.stem_stride, options.width) == (2, 24)
+    guide = dl.Guide(diffusion=run, steps=2)
+    assert guide.plan().recipe.pretrained and dl.check(guide)["val/loss"] > 0
+
+
+def test_a_stem_stride_must_divide_the_side():
+    with pytest.raises(InputError, match="stem_stride=3 should divide the side of the states, which is 8"):
+        tiny(stem_stride=3).plan()

@@ -175,10 +175,10 @@ def test_an_albumentations_pipeline_moves_both(data):
     assert dl.fit(recipe.replace(eval_every=40)).history()["val/miou"].iloc[-1] > 0.9
 
 
-def test_a_diffusion_run_is_a_frozen_backbone_that_may_then_go(data):
-    diffusion = dl.fit(
-        dl.Diffusion(data=data / "train/images", image_size=16, steps=2, ema=0, **TINY_UNET), out="diffusion"
-    )
+@pytest.mark.parametrize("stem_stride", [None, 2])
+def test_a_diffusion_run_is_a_frozen_backbone_that_may_then_go(data, stem_stride):
+    options = {"image_size": 16, "steps": 2, "ema": 0, "stem_stride": stem_stride}
+    diffusion = dl.fit(dl.Diffusion(data=data / "train/images", **options, **TINY_UNET), out="diffusion")
     recipe = dl.Segment(data=data, backbone=diffusion, steps=2, batch_size=2, model_args={"width": 8})
     run, untrained = dl.fit(recipe), dl.fit(recipe.replace(pretrained=False))
     theirs = {f"denoiser.{key}": value for key, value in weights(diffusion).items()}

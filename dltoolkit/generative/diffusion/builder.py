@@ -119,7 +119,7 @@ def drawing_arguments(recipe: DrawingRecipe, plan: Plan[ImageFacts]) -> dict[str
 # %% ../../../nbs/api/generative/diffusion/02_builder.ipynb #cd76fd38
 def unet_of(options: dict[str, Any], offer: dict[str, int]) -> UNet:
     """A new U-Net with the resolved `options` of a run, whose `model_offer` this is."""
-    shape = {name: options[name] for name in UNetOptions.model_fields if options[name] is not None}
+    shape = {name: options[name] for name in UNetOptions.model_fields if options.get(name) is not None}
     return UNet(**offer, **shape, time_scale=1000 if options["conditioning"] == "level" else 1)
 
 
@@ -145,6 +145,16 @@ def build_task(recipe: Diffusion, plan: Plan[ImageFacts], fresh: bool) -> Diffus
 
 # %% ../../../nbs/api/generative/diffusion/02_builder.ipynb #f2c1f601
 _PRESETS: dict[str, dict[str, Any]] = {
+    "quick": {
+        "stem_stride": 2,
+        "width": 24,
+        "batch_size": 32,
+        "steps": 4000,
+        "lr": 4e-3,
+        "scheduler": "linear",
+        "optimizer_args": {"betas": [0.9, 0.99]},
+        "spacing": "karras",
+    },
     "score-pretraining": {
         "image_size": 256,
         "resize": "patch",
@@ -197,7 +207,7 @@ _PRESETS["histodiffusion-paper"] = _PRESETS["histodiffusion"] | {
 def _attention_of(preset: str | None, side: int) -> list[int]:
     if preset == "histodiffusion-paper":
         return level_sizes(side, 4)
-    return [16] if preset else []
+    return [] if preset in (None, "quick") else [16]
 
 # %% ../../../nbs/api/generative/diffusion/02_builder.ipynb #359da40f
 def _checked(recipe: Diffusion) -> Diffusion:
@@ -251,7 +261,7 @@ def make_plan(recipe: Diffusion) -> Plan[ImageFacts]:
     resolver.follow_start([*UNetOptions.model_fields, *NOISE_OPTIONS, "conditioning"])
     latents, inputs = _pick_autoencoder(resolver)
     if recipe.preset:
-        resolver.pick("the preset", **_PRESETS[recipe.preset])
+        resolver.pick_preset(_PRESETS[recipe.preset])
     if str(recipe.preset).startswith("histodiffusion") and resolver.recipe.sampler == "ddim":
         resolver.pick("the preset", eta=1.0)
     size = resolver.pick_images(latents.factor if latents else 1)
