@@ -19,8 +19,8 @@ def recipes() -> dict[str, dl.Recipe]:
     unet: dict[str, Any] = {"data": "digits", "preview_samples": 0}
     resnet: dict[str, Any] = {"model": "resnet18", "pretrained": False, "image_size": 64}
     return {
-        "convnet, shift and flip": dl.Classify(data=_images(28, 1), augment="shift", flip=True, **short),
-        "convnet, no augmentation": dl.Classify(data=_images(28, 1), augment="none", flip=False, **short),
+        "fastnet, shift and flip": dl.Classify(data=_images(28, 1), augment="shift", flip=True, **short),
+        "fastnet, no augmentation": dl.Classify(data=_images(28, 1), augment="none", flip=False, **short),
         "ResNet-18, imagenet": dl.Classify(data=_images(80, 3), augment="imagenet", **resnet, **short),
         "diffusion": dl.Diffusion(**unet, **short),
         "spiking diffusion": dl.SpikingDiffusion(**unet, **short),

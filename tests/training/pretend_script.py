@@ -32,6 +32,6 @@ if __name__ == "__main__":
         except Exception:
             found[case.__name__] = traceback.format_exc()
     recipes = operations.recipes()
-    for name in ("convnet, shift and flip", "ResNet-18, imagenet"):
+    for name in ("fastnet, shift and flip", "ResNet-18, imagenet"):
         found[name] = operations.count_step(recipes[name])["rest"]
     Path("found.json").write_text(json.dumps(found))

@@ -32,4 +32,4 @@ def test_a_recipe_trains_resumes_and_is_used_with_no_misplaced_tensor_or_wait(fo
 
 
 def test_few_operations_lie_outside_the_model_and_the_optimiser(found):
-    assert 0 < found["convnet, shift and flip"] <= 32 and 0 < found["ResNet-18, imagenet"] <= 40
+    assert 0 < found["fastnet, shift and flip"] <= 32 and 0 < found["ResNet-18, imagenet"] <= 40
