@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Autoencoder', 'Classify', 'Custom', 'Diffusion', 'ExitHeads', 'Function', 'Guide', 'InputError', 'JobError',
            'LaunchPanel', 'Objective', 'Observer', 'Plan', 'Recipe', 'Regress', 'Result', 'Run', 'RunBrowser', 'Script',
-           'Segment', 'SpikingDiffusion', 'Sweep', 'Task', 'Trained', 'Trainer', 'check', 'compare', 'current_job',
-           'fid', 'find_lr', 'fit', 'inspect_data', 'interpolate', 'launch', 'list_runs', 'load', 'parameter_table',
-           'prune_checkpoints', 'save_html', 'save_statistics', 'select', 'sweep', 'watch']
+           'Segment', 'SpikingDiffusion', 'Sweep', 'Task', 'Trained', 'Trainer', 'check', 'compare', 'cross_validate',
+           'current_job', 'fid', 'find_lr', 'fit', 'inspect_data', 'interpolate', 'launch', 'list_runs', 'load',
+           'parameter_table', 'prune_checkpoints', 'save_html', 'save_statistics', 'select', 'sweep', 'watch']
 
 # %% ../nbs/api/00_index.ipynb #38ea4e91
 import importlib
@@ -20,6 +20,7 @@ __version__ = "0.1.0"
 
 # %% ../nbs/api/00_index.ipynb #b1bcd8b8
 if TYPE_CHECKING:
+    from dltoolkit.api.cross_validating import cross_validate
     from dltoolkit.api.fitting import check, fit
     from dltoolkit.api.inspecting import inspect_data, parameter_table
     from dltoolkit.api.interpolating import interpolate
@@ -78,6 +79,7 @@ _all_ = [
     "Trainer",
     "check",
     "compare",
+    "cross_validate",
     "current_job",
     "fid",
     "find_lr",
@@ -125,6 +127,7 @@ _HOMES = {
     "Trainer": "training.trainer",
     "check": "api.fitting",
     "compare": "reports.comparison",
+    "cross_validate": "api.cross_validating",
     "current_job": "loops.job",
     "fid": "generative.fid",
     "find_lr": "api.lr_finder",

@@ -30,6 +30,7 @@ website:
       - tutorials/own_code.ipynb
       - tutorials/transfer.ipynb
       - tutorials/imbalance.ipynb
+      - tutorials/study.ipynb
       - tutorials/exit_heads.ipynb
       - tutorials/diffusion.ipynb
       - tutorials/synthetic.ipynb
@@ -61,6 +62,8 @@ website:
           - guide/resume.qmd
           - guide/machines.qmd
           - guide/scores.qmd
+          - guide/studies.qmd
+          - guide/predicting.qmd
           - guide/export.qmd
           - guide/cli.qmd
           - guide/figures.qmd
@@ -87,6 +90,7 @@ website:
           - { section: classification, contents: [api/classification/*.ipynb, api/classification/exit_heads/*.ipynb] }
           - { section: generative, contents: [api/generative/*.ipynb, api/generative/diffusion/*.ipynb] }
           - { section: segmentation, contents: api/segmentation/*.ipynb }
+          - { section: studies, contents: api/studies/*.ipynb }
           - { section: api, contents: api/api/*.ipynb }
           - { section: worker, contents: api/worker/*.ipynb }
           - { section: panels, contents: api/panels/*.ipynb }

@@ -217,6 +217,8 @@ def sweep(
         settings = {"options": fixed, "nproc": nproc, "devices": where.devices, "max_jobs": max_jobs}
         if where.slurm is not None:
             settings["slurm"] = where.slurm
+        if "checkpoint" in record:
+            settings["checkpoint"] = record["checkpoint"]
         write_json(folder / SWEEP, {"format": FORMAT, "runs": entries} | settings)
         jobs = []
         for name in [name for name in prepared if not has_begun(folder / name)]:

@@ -13,11 +13,23 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from dltoolkit.classification.outputs import Outputs, decide
+from dltoolkit.classification.outputs import Outputs, decide, thresholds_at
+from dltoolkit.errors import InputError
 from dltoolkit.metrics.labels import RATIOS
 from dltoolkit.utils.messages import transient_bar
 
 # %% ../../nbs/api/classification/09_intervals.ipynb #d61f7ded
+def bootstrap_settings(draws: int, confidence_level: float, seed: int) -> dict[str, Any]:
+    """What a report's scores say of their intervals: nothing, if there are no `draws`."""
+    if not (
+        isinstance(draws, int) and (draws == 0 or 20 <= draws <= 100_000) and 0 < confidence_level < 1 and seed >= 0
+    ):
+        raise InputError(
+            "bootstrap is a number of draws from 20 to 100,000, and confidence_level a share such as 0.95."
+        )
+    return {"bootstrap": {"draws": draws, "confidence_level": confidence_level, "seed": seed}} if draws else {}
+
+
 def bootstrap_intervals(
     outputs: Outputs,
     groups: list[str] | None,
@@ -33,7 +45,8 @@ def bootstrap_intervals(
     drawn = []
     for _ in transient_bar("Bootstrap", range(draws)):
         times = np.bincount(generator.integers(units, size=units), minlength=units)
-        scores = _flat(outputs.rows(np.arange(len(unit_of)).repeat(times[unit_of])).scores(thresholds))
+        rows = np.arange(len(unit_of)).repeat(times[unit_of])
+        scores = _flat(outputs.rows(rows).scores(thresholds_at(thresholds, rows)))
         drawn.append(np.array(list(scores.values())))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "All-NaN")

@@ -20,10 +20,9 @@ import torch
 from torch import Tensor
 
 from dltoolkit.errors import InputError, name_some
+from dltoolkit.metrics.calibration import brier_score
 from dltoolkit.metrics.labels import against_the_rest, class_scores, label_scores, log_odds, row_summaries
-from dltoolkit.metrics.ranking import best_thresholds
-
-RULES = ("youden", "f1")
+from dltoolkit.metrics.ranking import best_thresholds, is_rule, target_of
 
 # %% ../../nbs/api/classification/08_outputs.ipynb #ca81de01
 def decide(logits: Tensor, multi_label: bool, thresholds: Tensor | None) -> Tensor:
@@ -31,6 +30,25 @@ def decide(logits: Tensor, multi_label: bool, thresholds: Tensor | None) -> Tens
     if multi_label:
         return logits.double() > (0 if thresholds is None else thresholds)
     return (logits if thresholds is None else against_the_rest(logits)[0] - thresholds).argmax(1)
+
+
+def thresholds_at(thresholds: Tensor | None, rows: Any) -> Tensor | None:
+    """Those of some `rows`. Thresholds are [L], or in a cross-validation [N, L], as each fold has its own."""
+    return thresholds if thresholds is None or thresholds.ndim == 1 else thresholds[rows]
+
+
+def probabilities_of(logits: Tensor, multi_label: bool) -> Tensor:
+    return logits.sigmoid() if multi_label else logits.softmax(1)
+
+
+def decisions_table(logits: Tensor, classes: list[str], multi_label: bool, thresholds: Tensor | None) -> pd.DataFrame:
+    """The `label` of each row, and each class's `prob_`."""
+    decided = decide(logits, multi_label, thresholds).numpy()
+    names = np.array(classes, object)
+    probabilities = probabilities_of(logits.double(), multi_label).numpy()
+    table = pd.DataFrame(probabilities, columns=[f"prob_{name}" for name in classes])
+    table.insert(0, "label", ["|".join(names[row]) if multi_label else names[row] for row in decided])
+    return table
 
 
 @dataclass(frozen=True)
@@ -69,7 +87,12 @@ class Outputs:
 
     def scores(self, thresholds: Tensor | None) -> dict[str, Any]:
         decided = decide(self.logits, self.multi_label, thresholds)
-        return (label_scores if self.multi_label else class_scores)(self.logits, self.targets, self.classes, decided)
+        scoring = label_scores if self.multi_label else class_scores
+        brier = brier_score(self.logits, self.targets)
+        return {"brier": brier} | scoring(self.logits, self.targets, self.classes, decided)
+
+    def probabilities(self) -> Tensor:
+        return probabilities_of(self.logits.double(), self.multi_label)
 
     def rows(self, indices: np.ndarray) -> Self:
         return dataclasses.replace(self, logits=self.logits[indices], targets=self.targets[indices])
@@ -79,7 +102,11 @@ def checked_thresholds(given: Any, classes: list[str], multi_label: bool) -> str
     """`given` as a rule, a probability, or probabilities by name."""
     if given is not None and not multi_label and len(classes) > 2:
         raise InputError(f"thresholds are for several labels, or for two classes. This run has {len(classes)} classes.")
-    if given is None or (isinstance(given, str) and given in RULES):
+    if isinstance(given, dict) and len(given) == 1 and not set(given) & set(classes):
+        ((name, value),) = given.items()  # as the command line reads sensitivity=0.95
+        if name in ("sensitivity", "specificity"):
+            given = f"{name}={value}"
+    if given is None or is_rule(given):
         return given
     by_name = dict(given.dropna() if isinstance(given, pd.Series) else given) if hasattr(given, "keys") else None
     if by_name is None and np.shape(given) == (len(classes),):
@@ -91,7 +118,8 @@ def checked_thresholds(given: Any, classes: list[str], multi_label: bool) -> str
         for value in ([given] if by_name is None else by_name.values())
     ):
         raise InputError(
-            f"thresholds cannot be {given!r}. Give youden, f1, a probability, or one for each label by name."
+            f"thresholds cannot be {given!r}. Give youden, f1, a target such as sensitivity=0.95, "
+            "a probability, or one for each label by name."
         )
     return float(given) if by_name is None else {name: float(value) for name, value in by_name.items()}
 
@@ -101,7 +129,8 @@ def chosen_thresholds(validation: Outputs, rule: Any) -> Tensor:
     thresholds = best_thresholds(*validation.by_label(), rule).nan_to_num(0, math.inf, -math.inf)
     if not validation.multi_label:
         rarer = int(2 * validation.targets.sum() <= len(validation.targets))
-        thresholds[1 - rarer] = -thresholds[rarer]
+        positive = 1 if target_of(rule) else rarer
+        thresholds[1 - positive] = -thresholds[positive]
     return thresholds
 
 

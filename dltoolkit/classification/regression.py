@@ -22,9 +22,9 @@ from torch.nn import functional
 
 from dltoolkit.classification import builder
 from dltoolkit.classification.data import same_recipe_start
+from dltoolkit.classification.predictor import Predictor, paths_of
 from dltoolkit.classification.recipe import Regress
 from dltoolkit.classification.stored_report import kept_validation
-from dltoolkit.classification.trained import Predictor, paths_of
 from dltoolkit.classification.tuning import TunedTask
 from dltoolkit.data.batches import Batch
 from dltoolkit.data.samples import Samples
@@ -164,18 +164,27 @@ class RegressionReport(ScoreReport):
 class Regressor(Predictor):
     """A loaded `Regress` run. Its `model` gives scaled numbers, and `predict` the table's own."""
 
+    _ensemble_class = "dltoolkit.classification.ensemble:RegressorEnsemble"
+
     @property
     def targets(self) -> list[str]:
         """The names of the numbers, in the order of the model's outputs."""
         return list(self._facts["classes"])
 
-    def predict(self, images: Any) -> pd.DataFrame:
-        """A row for each image, with its `path` (if it has one) and a column for each target."""
-        items, scaled = self._logits(images)
-        values = (
-            scaled.reshape(len(items), -1).numpy() * np.array(self._facts["target_std"]) + self._facts["target_mean"]
-        )
-        table = pd.DataFrame(values, columns=self.targets)
+    def predict(
+        self, images: Any, *, tta: bool = False, out: str | os.PathLike[str] | None = None, nproc: int = 1
+    ) -> Any:
+        """A row for each image, with its `path` (if it has one) and a column for each target.
+
+        `tta`, `out` and `nproc` are as for a classifier.
+        """
+        return self._predict(images, self._table, tta, out, nproc)
+
+    def _finished(self, logits: Tensor) -> Tensor:
+        return logits * logits.new_tensor(self._facts["target_std"]) + logits.new_tensor(self._facts["target_mean"])
+
+    def _table(self, items: list[Any], values: Tensor) -> pd.DataFrame:
+        table = pd.DataFrame(values.numpy(), columns=self.targets)
         table.insert(0, "path", paths_of(items), allow_duplicates=True)
         return table
 

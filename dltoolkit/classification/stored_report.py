@@ -16,7 +16,8 @@ import torch
 
 from dltoolkit.classification.exit_heads.trained import ExitReport
 from dltoolkit.classification.outputs import Outputs, chosen_thresholds
-from dltoolkit.classification.report import Report, described
+from dltoolkit.classification.report import Lookups, Report, threshold_facts
+from dltoolkit.classification.subgroups import column_values
 from dltoolkit.data.cache import open_images
 from dltoolkit.data.images import ImageReader
 from dltoolkit.data.samples import Samples
@@ -62,16 +63,13 @@ def stored_report(run: Run) -> Report:
     step = scores["step"]
     rule, cuts = ("youden", chosen_thresholds(outputs, "youden")) if outputs.multi_label else (None, None)
     scores["chose_thresholds"] = bool(rule)
-    reading = ImageReader.of(stored_options(config))
+    options = stored_options(config)
+    reading = ImageReader.of(options)
+    lookups = Lookups(functools.partial(open_images, reading=reading), functools.partial(column_values, options))
     whole = read_json(run.path / BEST) if (run.path / BEST).exists() else {}
     has_exits = "exits" in whole and whole["step"] == step
-    return (ExitReport if has_exits else Report)(
-        (whole if has_exits else {}) | scores | described(outputs, samples, rule, cuts),
-        outputs,
-        cuts,
-        samples,
-        functools.partial(open_images, reading=reading),
-    )
+    about = (whole if has_exits else {}) | scores | threshold_facts(outputs, rule, cuts)
+    return (ExitReport if has_exits else Report)(about, outputs, cuts, samples, lookups)
 
 # %% ../../nbs/api/classification/12_stored_report.ipynb #8019237d
 def images_html(report: Report, listing: pd.DataFrame, about: str) -> Markup:

@@ -8,119 +8,38 @@ __all__ = ['Classifier']
 # %% ../../nbs/api/classification/11_trained.ipynb #56cb9a06
 import functools
 import os
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, cast
+import warnings
+from collections.abc import Mapping
+from typing import Any, Self, cast
 
-import numpy as np
 import pandas as pd
-import torch
 from torch import Tensor
 
 from dltoolkit.classification.batches import read_inputs
-from dltoolkit.classification.data import same_files
-from dltoolkit.classification.intervals import bootstrap_intervals
+from dltoolkit.classification.intervals import bootstrap_settings
 from dltoolkit.classification.outputs import (
-    RULES,
     Outputs,
     checked_thresholds,
     chosen_thresholds,
-    decide,
+    decisions_table,
     given_thresholds,
+    probabilities_of,
 )
-from dltoolkit.classification.report import Report, described
-from dltoolkit.data.datasets import HeldGenerators
-from dltoolkit.data.images import ImageReader, in_channels
-from dltoolkit.data.inputs import as_input, each_image, transformed
-from dltoolkit.data.preprocessing import Preprocessing
+from dltoolkit.classification.predictor import Predictor, paths_of
+from dltoolkit.classification.report import Lookups, Report, threshold_facts
+from dltoolkit.classification.subgroups import column_values
 from dltoolkit.data.samples import Samples
-from dltoolkit.errors import InputError
-from dltoolkit.models.factory import classifier_parameters
-from dltoolkit.models.huggingface import logits_of
-from dltoolkit.recipes.trained import Trained
-from dltoolkit.training.evaluation import evaluating
-from dltoolkit.utils.rng import fork_rng
-
-# %% ../../nbs/api/classification/11_trained.ipynb #ad29f3ff
-def paths_of(items: list[Any]) -> pd.Series:
-    """A column with the path of each of `items` that is a file."""
-    return pd.Series([item if isinstance(item, str) else None for item in items], dtype=object)
-
-
-class Predictor(Trained):
-    """A loaded run whose model has a row of outputs for each image."""
-
-    def features(self, images: Any) -> Tensor:
-        """What the model's last layer reads of each image, as [N, D]. `images` are as for `predict`."""
-        weights = classifier_parameters(self.model)
-        read = list[Tensor]()
-        layers = [layer for layer in self.model.modules() if weights and getattr(layer, "weight", None) is weights[0]]
-        if not layers:
-            raise InputError(f"{type(self.model).__name__} has no Linear or Conv2d last layer to take features from.")
-
-        def keep(_layer: Any, inputs: tuple[Tensor, ...]) -> None:
-            read.append((inputs[0].mean((2, 3)) if inputs[0].ndim == 4 else inputs[0].flatten(1)).cpu())
-
-        with layers[0].register_forward_pre_hook(keep):
-            self._logits(images)
-        return torch.cat(read)
-
-    def _reader(self, samples: Samples) -> Callable[[int], Tensor]:
-        return read_inputs(cast(Any, self._plan.recipe), samples)
-
-    def _is_validation(self, samples: dict[str, Any]) -> bool:
-        return bool(same_files(Samples.from_manifest(samples), Samples.from_manifest(self._plan.manifest["val"])))
-
-    def _logits(self, images: Any, scoring: Callable[[Tensor], Tensor] | None = None) -> tuple[list[Any], Tensor]:
-        settings = self._facts["preprocessing"]
-        options = self._facts["options"]
-        reading = ImageReader.of(options)
-        has_transform = bool(options["transform"] or options["val_transform"])
-        transform = has_transform and (self._plan.recipe.val_transform or self._plan.recipe.transform)  # type: ignore[attr-defined]
-        items = list(each_image(images, None if settings else tuple(self._facts["input_shape"])))
-        if not items:
-            raise InputError("There are no images to predict on.")
-        preprocessing = settings and Preprocessing(**settings)
-
-        def prepare(item: Any) -> Tensor:
-            value = reading.read(item) if isinstance(item, str) else as_input(item, reading)
-            if value.dtype == torch.uint8:
-                value = in_channels(value, self._facts["source_channels"])
-                if transform:
-                    value = transformed(transform, value)
-            if preprocessing:
-                return preprocessing.frame(in_channels(value, preprocessing.channels)[None])[0]
-            if value.dtype == torch.uint8:
-                raise InputError(
-                    "This run was trained on tensors that its Dataset prepared. Give tensors prepared in the same way. "
-                    "To predict on images, train with a Dataset of PIL images, and give its steps as `transform`."
-                )
-            return value
-
-        # A transform draws from the global generators, and a PIL image loads lazily. Neither is safe in threads.
-        in_threads = not transform and all(isinstance(item, str) for item in items)
-        scores = []
-        with (
-            fork_rng(0),
-            HeldGenerators(transform).seeded(0),
-            evaluating(self.model),
-            ThreadPoolExecutor(torch.get_num_threads() if in_threads else 1) as pool,
-        ):
-            size = 1 if options.get("collate_fn") else 64  # its inputs may differ in shape
-            for start in range(0, len(items), size):
-                batch = torch.stack(list(pool.map(prepare, items[start : start + size]))).to(self.device)
-                if preprocessing:
-                    batch = preprocessing.normalize(batch)
-                if not isinstance(options["model"], str):
-                    batch = batch.contiguous()
-                scores.append(logits_of((scoring or self.model)(batch)).cpu())
-        return items, torch.cat(scores)
+from dltoolkit.metrics.calibration import best_temperature
+from dltoolkit.metrics.ranking import is_rule
+from dltoolkit.recipes.recipe import Plan
 
 # %% ../../nbs/api/classification/11_trained.ipynb #2b43e7cc
 class Classifier(Predictor):
     """A loaded `Classify` run."""
 
     _report_class = Report
+    _ensemble_class = "dltoolkit.classification.ensemble:ClassifierEnsemble"
+    _output_name = "probabilities"
 
     @property
     def classes(self) -> list[str]:
@@ -132,22 +51,50 @@ class Classifier(Predictor):
         """Whether an image may have several labels."""
         return bool(self._facts["options"].get("multi_label"))
 
-    def predict(self, images: Any, *, thresholds: str | float | Mapping[str, float] | None = None) -> pd.DataFrame:
+    @property
+    def temperature(self) -> float:
+        """What the model's logits are divided by: 1, until `calibrate` is called."""
+        return self._facts.get("temperature", 1.0)
+
+    def calibrate(self, *, data_root: str | os.PathLike[str] | None = None, nproc: int = 1) -> Self:
+        """Fit `temperature` on validation, and return this model. `predict`, `report` and `export` then use it."""
+        kept = self._evaluate("val", None, data_root, nproc, keeps_all=True)[1].outputs
+        if (temperature := best_temperature(kept["score"], kept["target"])) is None:
+            warnings.warn(
+                "No temperature from 1/20 to 20 fits validation best, so none is used. That happens when every "
+                "sample is right, or the model has learnt nothing.",
+                stacklevel=2,
+            )
+        else:
+            self._facts = self._facts | {"temperature": temperature}
+        return self
+
+    def predict(
+        self,
+        images: Any,
+        *,
+        thresholds: str | float | Mapping[str, float] | None = None,
+        tta: bool = False,
+        out: str | os.PathLike[str] | None = None,
+        nproc: int = 1,
+    ) -> Any:
         """A row for each image, with its `path` (if it has one), `label` and `prob_<class>`.
 
         Several labels are joined by `|`: those above a half, or above `thresholds`, which are as for `report`.
+        `tta` averages over a few views of each image. With `out`, the rows are written to that CSV file as they come,
+        a bad file has its `error` in its row, and the file's path is returned.
         """
-        thresholds = checked_thresholds(thresholds, self.classes, self.multi_label)
-        return self._table(*self._logits(images), self._thresholds(thresholds))
+        cuts = self._thresholds(checked_thresholds(thresholds, self.classes, self.multi_label), nproc=nproc)
+        return self._predict(images, functools.partial(self._table, cuts=cuts), tta, out, nproc)
+
+    def _finished(self, logits: Tensor) -> Tensor:
+        return logits / self.temperature
+
+    def _answers(self, logits: Tensor) -> Tensor:
+        return probabilities_of(self._finished(logits), self.multi_label)
 
     def _table(self, items: list[Any], logits: Tensor, cuts: Tensor | None = None) -> pd.DataFrame:
-        decided = decide(logits, self.multi_label, cuts)
-        classes = np.array(self.classes, object)
-        probabilities = logits.double().sigmoid() if self.multi_label else logits.double().softmax(1)
-        table = pd.DataFrame(probabilities.numpy(), columns=[f"prob_{name}" for name in classes])
-        table.insert(
-            0, "label", ["|".join(classes[row]) if self.multi_label else classes[row] for row in decided.numpy()]
-        )
+        table = decisions_table(logits, self.classes, self.multi_label, cuts)
         table.insert(0, "path", paths_of(items))
         return table
 
@@ -165,40 +112,43 @@ class Classifier(Predictor):
     ) -> Report:
         """`evaluate`, as a table and plots, with intervals from `bootstrap` draws if that is given.
 
-        `thresholds` is "youden" or "f1", to choose them on validation, or a probability, or one for each label by name.
-        By default it is "youden" for several labels, and for classes the likeliest is taken.
+        `thresholds` is "youden", "f1", or a target such as "sensitivity=0.95", to choose them on validation; or a
+        probability, or one for each label by name. By default it is "youden" for several labels, and for classes the
+        likeliest is taken.
         """
         thresholds = checked_thresholds(thresholds, self.classes, self.multi_label)
-        if not (
-            isinstance(bootstrap, int)
-            and (bootstrap == 0 or 20 <= bootstrap <= 100_000)
-            and 0 < confidence_level < 1
-            and seed >= 0
-        ):
-            raise InputError(
-                "bootstrap is a number of draws from 20 to 100,000, and confidence_level a share such as 0.95."
-            )
+        settings = bootstrap_settings(bootstrap, confidence_level, seed)
         rule = "youden" if thresholds is None and self.multi_label else thresholds
         scores, evaluation, plan = self._evaluate(split, data, data_root, nproc, keeps_all=True)
-        outputs = Outputs(evaluation.outputs["score"], evaluation.outputs["target"], self.classes)
+        outputs = self._outputs(evaluation.outputs)
         samples = Samples.from_manifest(plan.manifest[split]).numbered(scores["n"])
         is_own_val = split == "val" and data is None
         cuts = self._thresholds(rule, outputs if is_own_val else None, data_root if data is None else None, nproc)
         is_validation = is_own_val if data is None else self._is_validation(plan.manifest[split])
-        scores |= described(outputs, samples, rule, cuts) | {"chose_thresholds": rule in RULES and is_validation}
-        if bootstrap:
-            scores["bootstrap"] = {"draws": bootstrap, "confidence_level": confidence_level, "seed": seed}
-            scores["intervals"] = bootstrap_intervals(outputs, samples.groups, cuts, bootstrap, confidence_level, seed)
-        return self._report_class(
-            scores, outputs, cuts, samples, functools.partial(read_inputs, cast(Any, plan.recipe))
+        scores |= (
+            threshold_facts(outputs, rule, cuts) | settings | {"chose_thresholds": is_rule(rule) and is_validation}
         )
+        if "temperature" in self._facts:
+            scores |= {"temperature": self.temperature, "chose_temperature": is_validation}
+        return self._report_class(scores, outputs, cuts, samples, self._lookups(plan, data))
+
+    def _lookups(self, plan: Plan, data: Any) -> Lookups:
+        def values(samples: Samples, column: str, table: Any) -> list[str]:
+            return column_values(self._facts["options"], samples, column, data if table is None else table)
+
+        def heat_maps(images: list[Tensor], labels: list[int]) -> tuple[list[Tensor], list[Tensor]]:
+            return self._heat_maps(images, labels)[:2]
+
+        return Lookups(functools.partial(read_inputs, cast(Any, plan.recipe)), values, heat_maps)
+
+    def _outputs(self, kept: Mapping[str, Tensor]) -> Outputs:
+        return Outputs(self._finished(kept["score"]), kept["target"], self.classes)
 
     def _thresholds(
         self, given: Any, validation: Outputs | None = None, data_root: Any = None, nproc: int = 1
     ) -> Tensor | None:
-        if given not in RULES:
+        if not is_rule(given):
             return None if given is None else given_thresholds(given, self.classes, self.multi_label)
         if validation is None:
-            kept = self._evaluate("val", None, data_root, nproc, keeps_all=True)[1].outputs
-            validation = Outputs(kept["score"], kept["target"], self.classes)
+            validation = self._outputs(self._evaluate("val", None, data_root, nproc, keeps_all=True)[1].outputs)
         return chosen_thresholds(validation, given)

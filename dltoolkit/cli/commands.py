@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from dltoolkit.errors import InputError
-from dltoolkit.reports.text import for_csv
+from dltoolkit.reports.text import for_csv, prediction_cells
 from dltoolkit.runs.devices import outside_rank
 from dltoolkit.runs.folder import CONFIG, SWEEP
 from dltoolkit.runs.housekeeping import checked_tags
@@ -67,9 +67,7 @@ def print_predictions(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> N
     """Print CSV whose rows are a path, and then names and numbers."""
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(map(for_csv, header))
-    for path, *values in rows:
-        cells = [for_csv(value) if isinstance(value, str) else f"{value:.8g}" for value in values]
-        writer.writerow([for_csv(path, "./"), *cells])
+    writer.writerows(prediction_cells(*row) for row in rows)
 
 # %% ../../nbs/api/cli/01_commands.ipynb #34a101a4
 def train(recipe: str, config: str | None, detach: bool, **flags: Any) -> None:
@@ -207,40 +205,61 @@ def data(json: bool, **options: Any) -> None:
     print(found.to_json() if json else found)
 
 # %% ../../nbs/api/cli/01_commands.ipynb #b5684f7e
-def evaluate(run: str, checkpoint: Any, device: str | None, json: bool, **what: Any) -> None:
+def evaluate(run: str, checkpoint: Any, ema: bool, device: str | None, json: bool, **what: Any) -> None:
     """Score a run's checkpoint on a split."""
-    trained = _load(run, checkpoint, device)
-    scores = trained.evaluate(**what)
+    scores = _load(run, checkpoint, ema, device).evaluate(**what)
     print(to_json(scores, indent=2) if json else scores_text(scores))
 
 
-def report(run: str, checkpoint: Any, device: str | None, json: bool, out: str | None, **what: Any) -> None:
+def report(
+    run: str,
+    checkpoint: Any,
+    ema: bool,
+    device: str | None,
+    json: bool,
+    out: str | None,
+    figures: str,
+    calibrate: bool,
+    **what: Any,
+) -> None:
     """Score a run class by class, with plots; for a classifier, with thresholds and intervals too."""
-    made = _method(_load(run, checkpoint, device), "report", flags=what)(**what)
+    trained = _load(run, checkpoint, ema, device)
+    reporting = _method(trained, "report", flags=what)
+    if calibrate:
+        _method(trained, "calibrate")(data_root=None if what["data"] else what["data_root"], nproc=what["nproc"])
+    made = reporting(**what)
     print(made.to_json() if json else made)
     if out:
-        say(f"The tables and plots are in {made.save(out)}.")
+        say(f"The tables and plots are in {made.save(out, figures=figures)}.")
 
 
-def predict(run: str, paths: list[str], checkpoint: Any, device: str | None, **how: Any) -> None:
+def predict(
+    run: str, paths: list[str], checkpoint: Any, ema: bool, device: str | None, calibrate: bool, **how: Any
+) -> None:
     """Label image files and folders, as CSV."""
-    labelling = _method(_load(run, checkpoint, device), "predict", flags=how)
-    if "out" in inspect.signature(labelling).parameters and "out" not in how:
+    trained = _load(run, checkpoint, ema, device)
+    labelling = _method(trained, "predict", flags=how)
+    if trained.run.config["recipe"] == "segment" and "out" not in how:
         raise InputError("This run's predictions are images. Name a folder for them with --out.")
+    if calibrate:
+        _method(trained, "calibrate")(nproc=how.get("nproc", 1))
     predictions = labelling(paths, **how)
-    print_predictions(list(predictions), predictions.itertuples(index=False, name=None))
+    if isinstance(predictions, Path):
+        print(predictions)
+    else:
+        print_predictions(list(predictions), predictions.itertuples(index=False, name=None))
 
 
-def sample(run: str, checkpoint: Any, device: str | None, out: str, detach: bool, **what: Any) -> None:
+def sample(run: str, checkpoint: Any, ema: bool, device: str | None, out: str, detach: bool, **what: Any) -> None:
     """Draw images from a diffusion run, as PNG files."""
     if detach:
-        launch = _method(_load(run, checkpoint, "cpu"), "launch_sampling", "`sample` is for diffusion runs")
+        launch = _method(_load(run, checkpoint, ema, "cpu"), "launch_sampling", "`sample` is for diffusion runs")
         devices = (device or "auto").removeprefix("cuda:")
         launch(out=out, devices=devices, **what)
         say(f"To follow it: dltoolkit watch {shlex.quote(out)}")
         print(out)
         return
-    trained = _load(run, checkpoint, device)
+    trained = _load(run, checkpoint, ema, device)
     try:
         files = _method(trained, "save_samples", "`sample` is for diffusion runs")(out=out, **what)
     except KeyboardInterrupt:
@@ -249,9 +268,12 @@ def sample(run: str, checkpoint: Any, device: str | None, out: str, detach: bool
     print(table([["images", len(files)], ["folder", out]]))
 
 
-def export(run: str, checkpoint: Any, out: str) -> None:
-    """Save a run's model as safetensors, with its classes and preprocessing."""
-    print(_load(run, checkpoint, "cpu").export(out))
+def export(run: str, checkpoint: Any, ema: bool, calibrate: bool, out: str) -> None:
+    """Save a run's model as safetensors or ONNX, with its classes and preprocessing."""
+    trained = _load(run, checkpoint, ema, "cpu")
+    if calibrate:
+        _method(trained, "calibrate")()
+    print(trained.export(out))
 
 
 def select(samples: str, **what: Any) -> None:
@@ -289,8 +311,8 @@ def _method(trained: Any, name: str, purpose: str = "", flags: Iterable[str] = (
     return method
 
 
-def _load(path: str, checkpoint: Any, device: str | None) -> Any:
-    run = Run(path)  # a wrong path is reported before the slow import
+def _load(path: str, checkpoint: Any, ema: bool, device: str | None) -> Any:
+    run = Sweep(path) if Path(path, SWEEP).exists() else Run(path)  # a wrong path is reported before the slow import
     from dltoolkit.recipes.trained import load
 
-    return load(run, checkpoint=int(checkpoint) if checkpoint.isdecimal() else checkpoint, device=device)
+    return load(run, checkpoint=int(checkpoint) if checkpoint.isdecimal() else checkpoint, device=device, ema=ema)

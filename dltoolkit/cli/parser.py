@@ -74,6 +74,7 @@ def _checkpoint_flags(parser: argparse.ArgumentParser, computes: bool = True) ->
     parser.add_argument(
         "--checkpoint", default="best", help="best (the default), last, or the step of one that was kept."
     )
+    parser.add_argument("--no-ema", dest="ema", action="store_false", help="Use the weights, not their moving average.")
     if computes:
         parser.add_argument("--device", help="cpu, cuda, cuda:1 or mps; by default a GPU if there is one.")
 
@@ -194,13 +195,17 @@ def make_parser() -> argparse.ArgumentParser:
 
     report = command(commands.report)
     _evaluation_flags(report)
-    choices = "youden or f1, to choose them on validation; a probability; or LABEL=0.3,LABEL=0.1."
+    choices = (
+        "youden, f1, sensitivity=0.95 or specificity=0.9, to choose them on validation; "
+        "a probability; or LABEL=0.3,LABEL=0.1."
+    )
     add = functools.partial(report.add_argument, default=argparse.SUPPRESS)
     add("--thresholds", type=_thresholds, help=f"{choices} Default for several labels: youden.")
     add("--bootstrap", type=int, metavar="DRAWS", help="Add intervals, from this many draws.")
     add("--confidence-level", type=float, help="Of the intervals. Default: 0.95.")
     add("--seed", type=int, help="Seeds the draws. Default: 0.")
-    report.add_argument("--out", metavar="DIR", help="Also write JSON, CSV and the plots there.")
+    report.add_argument("--out", metavar="DIR", help="Also write JSON, CSV, LaTeX, Markdown and the plots there.")
+    report.add_argument("--figures", choices=["png", "pdf", "svg"], default="png", help="Of those plots. Default: png.")
 
     predict = command(commands.predict)
     predict.add_argument("paths", metavar="PATH", nargs="+", help="Image files, or folders of them.")
@@ -208,15 +213,20 @@ def make_parser() -> argparse.ArgumentParser:
     add("--thresholds", type=_thresholds, help=f"{choices} Default: 0.5.")
     add("--exit", help="For exit-heads: answer after this many blocks, or from the ensemble.")
     add("--confidence", type=float, help="For exit-heads: stop at the first exit that is this sure.")
-    add("--out", metavar="DIR", help="Where predictions go that are images, such as masks.")
+    add("--tta", action="store_true", help="Average over a few views of each image.")
+    streamed = "A .csv file, for any number of images; a bad one is named in its row. For masks, a folder."
+    add("--out", metavar="PATH", help=streamed)
+    add("--nproc", type=int, help="Processes to share the work. Default: 1.")
     _checkpoint_flags(predict)
 
     _sampling_flags(command(commands.sample))
     export = command(commands.export)
     _checkpoint_flags(export, computes=False)
-    export.add_argument(
-        "--out", required=True, metavar="FILE.safetensors", help="The file; or for a diffusers network, a folder."
-    )
+    exported = "A .safetensors or .onnx file; or for a diffusers network, a folder."
+    export.add_argument("--out", required=True, metavar="FILE", help=exported)
+    for each in (report, predict, export):
+        each.add_argument("--calibrate", action="store_true", help="Fit a temperature on validation, and use it.")
+
     _selection_flags(command(commands.select, takes_run=False))
     _fid_flags(command(commands.fid, takes_run=False))
 

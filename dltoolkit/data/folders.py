@@ -23,13 +23,16 @@ from dltoolkit.utils.files import full_path
 _CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini"}
 
 # %% ../../nbs/api/data/07_folders.ipynb #12db08b4
-def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
+def _each_visible(folder: Path) -> Iterator[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as listing:
-            visible = [entry for entry in listing if entry.name[0] != "." and entry.name.casefold() not in _CLUTTER]
+            yield from (entry for entry in listing if entry.name[0] != "." and entry.name.casefold() not in _CLUTTER)
     except OSError as error:
         raise InputError(f"Cannot read the folder {folder}: {error.strerror}.") from None
-    return sorted(visible, key=lambda entry: entry.name)
+
+
+def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
+    return sorted(_each_visible(folder), key=lambda entry: entry.name)
 
 
 def leads_to_folder(entry: os.DirEntry[str]) -> bool:
@@ -47,11 +50,17 @@ def files_under(folder: Path, _above: tuple[Path, ...] = ()) -> Iterator[Path]:
         (folder / name).exists() for name in (CONFIG, MANIFEST)
     ):
         return
-    for entry in visible_entries(folder):
+    names, folders = [], set()  # names take far less memory than entries, and there may be a million
+    for entry in _each_visible(folder):
+        names.append(entry.name)
         if leads_to_folder(entry):
-            yield from files_under(Path(entry.path), (*_above, real))
+            folders.add(entry.name)
+    names.sort()
+    for name in names:
+        if name in folders:
+            yield from files_under(folder / name, (*_above, real))
         else:
-            yield Path(entry.path)
+            yield folder / name
 
 
 def is_image(path: Path) -> bool:

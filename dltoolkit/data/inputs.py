@@ -129,10 +129,18 @@ def each_image(given: Any, prepared_shape: tuple[int, ...] | None) -> Iterator[s
         raise InputError(f"Cannot predict on a {type(given).__name__}. Give paths, PIL images or uint8 arrays.")
 
 
-def _image_files(path: Path) -> list[str]:
+def _image_files(path: Path) -> Iterator[str]:
     if not path.is_dir():
-        return [str(path)]
-    files = list(files_under(path))
-    if ignored := [str(file) for file in files if not is_image(file)]:
-        say(f"Ignored, as not images ({len(ignored):,}): {name_some(ignored)}.")
-    return [str(file) for file in files if is_image(file)]
+        yield str(path)
+        return
+    ignored, named = 0, list[str]()
+    for file in files_under(path):
+        if is_image(file):
+            yield str(file)
+            continue
+        ignored += 1
+        if len(named) < 5:
+            named.append(str(file))
+    if ignored:
+        more = f" and {ignored - len(named):,} more" if ignored > len(named) else ""
+        say(f"Ignored, as not images ({ignored:,}): {name_some(named)}{more}.")

@@ -7,8 +7,9 @@ __all__ = ['auroc', 'average_precision', 'best_thresholds']
 
 # %% ../../nbs/api/metrics/03_ranking.ipynb #f96b08ef
 import math
+import re
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -77,20 +78,49 @@ def average_precision(scores: Tensor, targets: Tensor) -> Tensor:
     """The average precision of each label, or NaN for one with no positives. The arguments are those of `auroc`."""
     return _for_each_label(mean_precision, scores, targets)
 
-# %% ../../nbs/api/metrics/03_ranking.ipynb #06d187ed
-def best_thresholds(scores: Tensor, targets: Tensor, rule: Literal["youden", "f1"] = "youden") -> Tensor:
-    """For each label, the score above which to say yes. It is NaN for one with no positives, or no negatives."""
-    if rule not in ("youden", "f1"):
-        raise ValueError(f"rule should be 'youden' or 'f1', not {rule!r}.")
+# %% ../../nbs/api/metrics/03_ranking.ipynb #bc91dec0
+def target_of(rule: str) -> tuple[str, float] | None:
+    """The rate that `rule` fixes and its least value, if it is such a rule."""
+    match = re.fullmatch(r"(sensitivity|specificity) *= *(\d*\.?\d+)", rule)
+    if match and 0 < float(match[2]) <= 1:
+        return match[1], float(match[2])
+    return None
+
+
+def is_rule(rule: Any) -> bool:
+    """Whether `best_thresholds` takes `rule`."""
+    return isinstance(rule, str) and (rule in ("youden", "f1") or target_of(rule) is not None)
+
+
+def _lowest_found(positives: np.ndarray, negatives: np.ndarray, rule: str) -> float | None:
+    """The lowest of the positives to say yes to, if there is one."""
+    hits = counts_from(positives, positives)
+    false_alarms = counts_from(negatives, positives)
+    match target_of(rule):
+        case ("sensitivity", least):
+            return positives[hits / len(positives) >= least][-1]
+        case ("specificity", least):
+            allowed = positives[(len(negatives) - false_alarms) / len(negatives) >= least]
+            return allowed[0] if len(allowed) else None
+    youden = hits * len(negatives) - false_alarms * len(positives)
+    f1 = hits / (hits + false_alarms + len(positives))
+    return positives[(youden if rule == "youden" else f1).argmax()]
+
+# %% ../../nbs/api/metrics/03_ranking.ipynb #9dbca1d6
+def best_thresholds(scores: Tensor, targets: Tensor, rule: str = "youden") -> Tensor:
+    """For each label, the score above which to say yes. It is NaN for one with no positives, or no negatives.
+
+    `rule` is "youden", "f1", or a target such as "sensitivity=0.95" or "specificity=0.9".
+    """
+    if not is_rule(rule):
+        raise ValueError(f"rule should be 'youden' or 'f1', or a target such as 'sensitivity=0.95', not {rule!r}.")
 
     def best(positives: np.ndarray, negatives: np.ndarray) -> float:
         if not (len(positives) and len(negatives)):
             return math.nan
-        hits = counts_from(positives, positives)
-        false_alarms = counts_from(negatives, positives)
-        youden = hits * len(negatives) - false_alarms * len(positives)
-        f1 = hits / (hits + false_alarms + len(positives))
-        lowest = positives[(youden if rule == "youden" else f1).argmax()]
+        lowest = _lowest_found(positives, negatives, rule)
+        if lowest is None:
+            return math.inf
         below = [float(side[side < lowest][-1]) for side in (positives, negatives) if side[0] < lowest]
         return (float(lowest) + max(below)) / 2 if below else -math.inf
 

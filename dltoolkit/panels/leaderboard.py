@@ -33,15 +33,16 @@ def _mean(setting: Any) -> tuple[float | None, str]:
     return setting["mean"], f"{setting['mean']:.4f}{spread}"
 
 
-def _title(monitor: str | None) -> str:
-    return monitor if monitor and "/" in monitor else f"best val {monitor or 'score'}"  # a loop's may be of any split
+def _title(board: pd.DataFrame) -> str:
+    monitor = board.attrs["monitor"] or "score"
+    return monitor if "/" in monitor else f"{board.attrs['checkpoint']} val {monitor}"  # a loop's may be of any split
 
 
 def _table(board: pd.DataFrame, descends: bool) -> tuple[list[Column], list[Row]]:
     options = [*board.attrs["options"], *(["score_group"] if "score_group" in board else [])]
     columns = [Column("place", "Place", "name"), *(Column(f"option/{name}", name, group="Options") for name in options)]
     columns += [
-        Column("mean", _title(board.attrs["monitor"]), "number", "Scores", descends=descends),
+        Column("mean", _title(board), "number", "Scores", descends=descends),
         Column("range", "range", "number", "Scores", bool((board["scored"] > 1).any()), descends),
         Column("runs", "runs", group="Scores"),
     ]
@@ -115,7 +116,10 @@ class SweepPanel(Panel):
         set_shown(self._stop, is_live)
         set_shown(self._resume, not is_live and any(status.state != "finished" for status in statuses.values()))
         set_shown(self._table.widget, statuses)
-        if self._shown_for != (state := [(name, each.label, each.best) for name, each in statuses.items()]):
+        state = [
+            (name, each.label, each.best, each.latest.get(f"val/{each.monitor}")) for name, each in statuses.items()
+        ]
+        if self._shown_for != state:
             self._show_board(statuses)
             self._shown_for = state
         return is_live

@@ -34,7 +34,8 @@ _OPTIONS = [
 ]
 
 
-def _description(config: dict[str, Any], step: int) -> dict[str, Any]:
+def description_of(config: dict[str, Any], step: int) -> dict[str, Any]:
+    """What an export says of the model that the run with this `config` had at `step`."""
     options = config["options"]
     timm = None
     if config["recipe"] in ("classify", "regress") and isinstance(options["model"], str):
@@ -45,7 +46,9 @@ def _description(config: dict[str, Any], step: int) -> dict[str, Any]:
         "recipe": config["recipe"],
         "step": step,
         **{name: config.get(name) for name in ("classes", "preprocessing", "input_shape", "latent_shape")},
-        **{name: config[name] for name in ("target_mean", "target_std", "mask_coding") if name in config},
+        **{
+            name: config[name] for name in ("target_mean", "target_std", "mask_coding", "temperature") if name in config
+        },
         "multi_label": bool(options.get("multi_label")),
         "timm": timm,
         "options": {name: options[name] for name in _OPTIONS if name in options},
@@ -61,7 +64,11 @@ def export_model(model: nn.Module, config: dict[str, Any], step: int, out: str |
         if not isinstance(value, Tensor):
             raise InputError(f"safetensors holds only tensors, and {name} is none. Use torch.save on the state_dict().")
         weights[name] = value.to("cpu", copy=True, memory_format=torch.contiguous_format)
-    content = save(weights, {"format": "pt", "dltoolkit": to_json(_description(config, step))})
+    content = save(weights, {"format": "pt", "dltoolkit": to_json(description_of(config, step))})
+    return write_export(file, content)
+
+
+def write_export(file: Path, content: bytes) -> Path:
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(file) as stream:

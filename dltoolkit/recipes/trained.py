@@ -10,7 +10,7 @@ import functools
 import math
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -23,14 +23,16 @@ from dltoolkit.models.factory import instantiate
 from dltoolkit.models.registry import keeping_registry
 from dltoolkit.options.declarations import imported, path_as_text
 from dltoolkit.recipes.export import export_model
+from dltoolkit.recipes.methods import methods_paragraph
 from dltoolkit.recipes.recipe import BUILT_IN, BaseRecipe, Plan, Recipe, recipe_named, with_defaults
 from dltoolkit.recipes.side_jobs import REQUEST, RESULT, WEIGHTS, side_job
 from dltoolkit.runs.devices import one_device
 from dltoolkit.runs.events import append_event
-from dltoolkit.runs.folder import OWN_LOOP, chosen_checkpoint
+from dltoolkit.runs.folder import OWN_LOOP, SWEEP, chosen_checkpoint
 from dltoolkit.runs.predictions import evaluation_name
 from dltoolkit.runs.run import Run, short_path
 from dltoolkit.runs.status import read_status, repair_status
+from dltoolkit.runs.sweep import Sweep
 from dltoolkit.training.checkpoints import kept_steps, load_task_weights, read_checkpoint, save_checkpoint
 from dltoolkit.training.evaluation import MOST_KEPT, Evaluation, evaluate
 from dltoolkit.training.observers import keep_outputs
@@ -87,6 +89,8 @@ class Trained:
     To add methods such as `predict`, subclass it, and name the subclass as your recipe's `trained_class`.
     """
 
+    _ensemble_class: str | None = None  # the import path of the class that uses several of these as one
+
     def __init__(
         self,
         run: Run,
@@ -103,8 +107,8 @@ class Trained:
         self._checkpoint = checkpoint
         self._ema = ema
         self._is_averaged = ema or "ema" not in checkpoint
-        is_best = "updaters" not in checkpoint and self.step == (read_status(run.path).best or {}).get("step")
-        self._was_chosen = is_best or self._facts["options"].get("patience") is not None
+        self._is_best = "updaters" not in checkpoint and self.step == (read_status(run.path).best or {}).get("step")
+        self._was_chosen = self._is_best or self._facts["options"].get("patience") is not None
         self._given = None if model is None else _given_model(model, self._facts, checkpoint, ema).to(device).eval()
         if plan:
             self._plan = plan
@@ -154,6 +158,12 @@ class Trained:
         """Save `model`'s weights as a `.safetensors` file, with the class names and the preprocessing."""
 
         return export_model(self.model, self._facts, self.step, out)
+
+    def methods(self) -> str:
+        """A paragraph for a paper, on how these weights were trained. Every clause is from what the run stored."""
+        if self._facts.get(OWN_LOOP):
+            raise InputError("This run's loop is your own, so its options do not say what was done.")
+        return methods_paragraph(self.run, self._facts, self.step, self._is_best, self._is_averaged)
 
     def _evaluate(
         self, split: str, data: Any, data_root: Any, nproc: int, keeps_all: bool = False
@@ -237,7 +247,7 @@ def serve_request(folder: Path, device: torch.device) -> None:
 
 # %% ../../nbs/api/recipes/05_trained.ipynb #775d3466
 def load(
-    run: Run | str | os.PathLike[str],
+    run: Run | Sweep | str | os.PathLike[str] | Sequence[Any],
     *,
     checkpoint: Literal["best", "last"] | int = "best",
     device: torch.device | str | None = None,
@@ -250,7 +260,13 @@ def load(
     It waits for the run to end, unless `wait` is False. `device` is by default a GPU, if there is one.
     `checkpoint` may be the step of one that was kept. If the run has a moving average, that is loaded, unless `ema` is
     False. A run with code from cells unpickles it; give its `model` (a class, function or module) to avoid that.
+    A list of runs or of loaded models gives their ensemble, and a sweep gives that of its `best` runs.
     """
+    if isinstance(run, str | os.PathLike) and (Path(run).expanduser() / SWEEP).is_file():
+        run = (Sweep(run).wait() if wait else Sweep(run)).best
+    if not isinstance(run, str | os.PathLike):
+        load_one = functools.partial(load, checkpoint=checkpoint, device=device, model=model, ema=ema, wait=wait)
+        return _ensemble_of(run, load_one, model)
     run = Run(run)
     repair_status(run.path)
     if checkpoint not in ("best", "last") and not isinstance(checkpoint, int):
@@ -300,3 +316,21 @@ def _wait_for(run: Run, can_do_without: Callable[[], bool]) -> None:
             f"{short_path(run)} failed, so this checkpoint is from before its end. {read_status(run.path).reason}",
             stacklevel=3,
         )
+
+# %% ../../nbs/api/recipes/05_trained.ipynb #3fb4ab12
+def _ensemble_of(runs: Any, load_one: Callable[[Any], Trained], model: Any) -> Trained:
+    if not (isinstance(runs, Sequence) and runs):
+        raise InputError(f"Expected a run, its folder, a sweep or a list of runs, not {runs!r:.60}.")
+    if isinstance(model, nn.Module) and len(runs) > 1:
+        raise InputError("One module cannot hold the weights of several runs. Give its class as the model.")
+    members: list[Any] = []
+    for run in runs:
+        loaded = run if isinstance(run, Trained) else load_one(run)
+        members += getattr(loaded, "members", [loaded])
+    if len(members) == 1:
+        return members[0]
+    kinds = {member._ensemble_class for member in members}
+    if len(kinds) > 1 or None in kinds:
+        recipes = " and ".join(dict.fromkeys(member._facts["recipe"] for member in members))
+        raise InputError(f"An ensemble is of classifiers, or of regressors, and these are {recipes} runs.")
+    return imported(kinds.pop())(members)

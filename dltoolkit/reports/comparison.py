@@ -8,6 +8,7 @@ __all__ = ['Comparison', 'compare']
 # %% ../../nbs/api/reports/04_comparison.ipynb #7ca4b9fa
 import difflib
 import os
+import pkgutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,13 +29,14 @@ from dltoolkit.usercode.packing import is_placeholder
 MOST_COMPARED = 20
 
 # %% ../../nbs/api/reports/04_comparison.ipynb #274d1b0c
-def _warnings(runs: dict[str, Run]) -> list[str]:
+def _warnings(runs: dict[str, Run], are_sweeps: bool) -> list[str]:
     found = []
     sets = dict[ValidationSet, list[str]]()
     for name, run in runs.items():
         own = validation_set(run.path, run.config["id"])
         sets.setdefault(next(filter(own.is_same, sets), own), []).append(name)
-    if len(sets) > 1:
+    folds = {run.config["options"].get("fold") for run in runs.values()}
+    if len(sets) > (len(folds) if are_sweeps else 1):  # a sweep's folds are meant to differ
         told = "; ".join(f"{each.size:,} samples for {name_some(names, 3)}" for each, names in sets.items())
         found.append(f"These runs were validated on different sets, so their scores do not compare: {told}.")
     configs = [run.config for run in runs.values()]
@@ -83,7 +85,8 @@ def _cell(value: Any) -> Any:
 class Comparison:
     """What `dl.compare` returns. It has the `options` and `code` that differ, the `scores`, and any `warnings`."""
 
-    def __init__(self, runs: list[Run]) -> None:
+    def __init__(self, runs: list[Run], sides: Sequence[Any] = ()) -> None:
+        self._sides = list(sides if len(sides) == 2 else runs)
         above = os.path.commonpath([run.path.parent for run in runs])
         self._runs = {str(run.path.relative_to(above)): run for run in runs}
         options = {
@@ -103,7 +106,7 @@ class Comparison:
         rows = {name: row for name, row in rows.items() if any(value != row[0] for value in row)}
         self.options = pd.DataFrame(list(rows.values()), list(rows), list(self._runs), dtype=object)
         self.code = _code_differences(self._runs)
-        self.warnings = _warnings(self._runs)
+        self.warnings = _warnings(self._runs, all(map(_is_sweep, self._sides)))
 
     @property
     def scores(self) -> pd.DataFrame:
@@ -133,6 +136,22 @@ class Comparison:
         runs = [(name, run._columns(), read_status(run.path)) for name, run in self._runs.items()]
         return draw_overlay(runs, metric, smoothing, log_scale, x)
 
+    def test(
+        self, metric: str, *, split: str = "val", bootstrap: int = 1000, confidence_level: float = 0.95, seed: int = 0
+    ) -> pd.DataFrame:
+        """Whether two models differ in `metric` on the same samples. Each is a run, a list of seeds, or a sweep.
+
+        A row for each label, and one overall, has the scores `a` and `b`, their `difference` (a less b), its interval
+        from `low` to `high`, `p`, and the `method`. The labels' `p` is corrected for their number, by Holm's rule.
+        """
+        if len(self._sides) != 2:
+            raise InputError(f"test is for two models, and these are {len(self._sides)} runs. Use dl.compare(a, b).")
+        sides = [Sweep(side).wait().best if _is_sweep(side) else list(each_run(side)) for side in self._sides]
+        if not all(sides):
+            raise InputError("test is for two models, and one of these is an empty list.")
+        testing = pkgutil.resolve_name("dltoolkit.studies.pairing:compare_sides")
+        return testing(sides, metric, split, bootstrap, confidence_level, seed)
+
     def _summary(self) -> pd.DataFrame:
         monitors = [f"val/{read_status(run.path).monitor}" for run in self._runs.values()]
         scores = self.scores.filter(items=list(dict.fromkeys(["state", "best_step", "val/loss", *monitors])))
@@ -160,15 +179,22 @@ class Comparison:
 
 def compare(*runs: Any) -> Comparison:
     """Compare `runs`: Runs, their folders, lists of those, or sweeps."""
+    if len(runs) == 1 and isinstance(runs[0], list | tuple):
+        runs = tuple(runs[0])
     found = list(dict.fromkeys(each_run(runs)))
-    if not 2 <= len(found) <= MOST_COMPARED:
+    are_sweeps = len(runs) == 2 and all(map(_is_sweep, runs))  # two cross-validations may be large
+    if len(found) < 2 or (len(found) > MOST_COMPARED and not are_sweeps):
         raise InputError(f"compare takes 2 to {MOST_COMPARED} different runs, not {len(found)}.")
-    return Comparison(found)
+    return Comparison(found, runs)
 
 # %% ../../nbs/api/reports/04_comparison.ipynb #b9165f1e
+def _is_sweep(given: Any) -> bool:
+    return isinstance(given, str | os.PathLike) and (Path(given).expanduser() / SWEEP).exists()
+
+
 def each_run(given: Any) -> Iterable[Run]:
     if isinstance(given, str | os.PathLike):
-        return Sweep(given).runs if (Path(given).expanduser() / SWEEP).exists() else [Run(given)]
+        return Sweep(given).runs if _is_sweep(given) else [Run(given)]
     if not isinstance(given, Iterable):
         raise InputError(f"Expected runs or their folders, not {given!r:.60}.")
     return [run for item in given for run in each_run(item)]

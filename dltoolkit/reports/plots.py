@@ -160,3 +160,35 @@ def label_curves(
     axes.grid(alpha=0.25)
     figure.legend(lines, names, title=title, loc="outside right upper", frameon=False, fontsize=9, alignment="left")
     return figure
+
+# %% ../../nbs/api/reports/02_plots.ipynb #d40b74c4
+def reliability_diagram(curves: Sequence[tuple[str, np.ndarray, np.ndarray, np.ndarray]]) -> Figure:
+    """A curve for each name, with its bins' mean probabilities, shares that came true, and sizes."""
+    figure = _figure(7.4, 5.4)
+    shares, counts = figure.subplots(2, 1, sharex=True, height_ratios=[4, 1])
+    shares.plot([0, 1], [0, 1], ":", color="grey", linewidth=1)
+    colours = colormaps["tab10" if len(curves) <= 10 else "tab20"]
+    lines = []
+    for number, (_, said, seen, sizes) in enumerate(curves):
+        lines += shares.plot(said, seen, "o-", color=colours(number), linewidth=1.2, markersize=4)
+        counts.plot(said, sizes, "o", color=colours(number), markersize=3)
+    shares.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02), ylabel="share that came true")
+    counts.set(xlabel="predicted probability", ylabel="samples", yscale="log", ylim=(0.6, None))
+    counts.minorticks_off()
+    for axes in (shares, counts):
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+    names = [f" {for_plot(name)}" for name, *_ in curves]
+    figure.legend(lines, names, loc="outside right upper", frameon=False, fontsize=9)
+    return figure
+
+
+def heat_grid(images: Sequence[Tensor], maps: Sequence[Tensor], captions: Sequence[Sequence[str]]) -> Figure:
+    """Each image, and beside it the same under its map [H, W], which runs from 0 to 1."""
+    pictures, lines = [], list[Sequence[str]]()
+    for image, heat, caption in zip(images, maps, captions, strict=True):
+        colours = torch.from_numpy(colormaps["inferno"](heat.numpy())[..., :3]).permute(2, 0, 1).float()
+        grey = image.float().mean(0, keepdim=True) / 255
+        pictures += [image, (255 * (0.4 * grey + 0.6 * colours)).round().byte()]
+        lines += [caption[:-1], caption[-1:]]
+    return image_grid(pictures, lines)

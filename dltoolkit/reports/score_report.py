@@ -6,20 +6,63 @@
 __all__ = []
 
 # %% ../../nbs/api/reports/05_score_report.ipynb #e29ce068
+import io
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from matplotlib import rc_context
+from matplotlib.figure import Figure
 
-from dltoolkit.errors import InputError
+from dltoolkit.errors import InputError, suggestion
 from dltoolkit.reports.text import as_html, for_csv
+from dltoolkit.reports.typesetting import latex_table, markdown_table
 from dltoolkit.runs.curves import to_png
 from dltoolkit.utils.files import atomic_write, to_json
 
 MEAN = "(mean)"
 
 # %% ../../nbs/api/reports/05_score_report.ipynb #360a1719
+def origin(scores: dict[str, Any]) -> str:
+    """Which weights gave `scores`."""
+    if "folds" in scores:
+        seeds = f" and {scores['seeds']} seeds" if scores["seeds"] > 1 else ""
+        return f"over {scores['folds']} folds{seeds}, each by the last checkpoint of a model that did not train on it"
+    return f"by an ensemble of {scores['members']}" if "members" in scores else f"at step {scores['step']:,}"
+
+
+def cautions(scores: dict[str, Any]) -> list[str]:
+    """A sentence on what these very samples have chosen, if anything."""
+    chosen = [name for name in ("checkpoint", "setting", "thresholds", "temperature") if scores.get(f"chose_{name}")]
+    return [f"This split chose the {' and the '.join(chosen)}, which flatters its scores."] if chosen else []
+
+
+def with_intervals(cells: pd.DataFrame, table: pd.DataFrame) -> pd.DataFrame:
+    """`cells`, which are `table` as text, with each interval beside its score."""
+    for name in [name for name in table.columns if f"{name}_low" in table]:
+        bounds = " (" + cells.pop(f"{name}_low") + "–" + cells.pop(f"{name}_high") + ")"
+        cells[name] += bounds.where(table[name].notna(), "")
+    return cells
+
+
+def csv_bytes(table: pd.DataFrame) -> bytes:
+    """`table` for a spreadsheet."""
+    names = [name and for_csv(str(name)) for name in table.index.names]
+    safe = table.rename(index=lambda name: for_csv(str(name))).rename_axis(names)
+    return safe.to_csv().encode("utf-8-sig", "backslashreplace")
+
+
+def _figure_bytes(figure: Figure, kind: str) -> bytes:
+    if kind == "png":
+        return to_png(figure)
+    buffer = io.BytesIO()
+    with rc_context({"pdf.fonttype": 42}):  # journals refuse matplotlib's usual Type 3 fonts
+        figure.savefig(buffer, format=kind, dpi=300)
+    return buffer.getvalue()
+
+
 class ScoreReport:
     """The `scores` of one evaluation, and a `table` of them."""
 
@@ -33,9 +76,34 @@ class ScoreReport:
         """`scores` as JSON, with null for what is undefined."""
         return to_json(self.scores, indent=2)
 
-    def save(self, out: str | os.PathLike[str]) -> Path:
-        """Write `report.json`, `report.csv` and the plots into `out`, and return it."""
+    def to_latex(self, columns: Sequence[str] | None = None) -> str:
+        """`table`, or some of its `columns`, as a LaTeX `tabular`. Each interval stands beside its score."""
+        return latex_table(self._cells(columns))
+
+    def to_markdown(self, columns: Sequence[str] | None = None) -> str:
+        """The same as a Markdown table."""
+        return markdown_table(self._cells(columns))
+
+    def _cells(self, columns: Sequence[str] | None) -> pd.DataFrame:
+        cells = self._readable()
+        if columns is None:
+            return cells
+        names = [columns] if isinstance(columns, str) else list(columns)
+        for name in names:
+            if name not in cells:
+                raise InputError(f"The table has no column {name!r}. {suggestion(str(name), cells.columns)}")
+        return cells[names]
+
+    def save(self, out: str | os.PathLike[str], *, figures: str = "png") -> Path:
+        """Write `report.json`, `.csv`, `.tex`, `.md` and the plots into `out`, and return it.
+
+        `figures` is "png", or for vector graphics "pdf" or "svg".
+        """
+        if figures not in ("png", "pdf", "svg"):
+            raise InputError(f"figures cannot be {figures!r}. Give png, pdf or svg.")
         files = self._files()
+        for name in self._plots:
+            files[f"{name}.{figures}"] = _figure_bytes(getattr(self, f"plot_{name}")(), figures)
         try:
             path = Path(out).expanduser()
             path.mkdir(parents=True, exist_ok=True)
@@ -47,19 +115,18 @@ class ScoreReport:
         return path
 
     def _files(self) -> dict[str, bytes]:
-        files = {
+        return {
             "report.json": self.to_json().encode() + b"\n",
-            "report.csv": self.table.rename(index=for_csv).to_csv().encode("utf-8-sig", "backslashreplace"),
+            "report.csv": csv_bytes(self.table),
+            "report.tex": self.to_latex().encode(),
+            "report.md": self.to_markdown().encode(),
         }
-        return files | {f"{name}.png": to_png(getattr(self, f"plot_{name}")()) for name in self._plots}
 
     def _sentences(self) -> list[str]:
         scores = self.scores
         skipped = f" ({scores['skipped']:,} bad files were skipped)" if scores.get("skipped") else ""
-        found = [f"{scores['split']}: {scores['n']:,} images{skipped}, at step {scores['step']:,}."]
-        if scores["chose_checkpoint"]:
-            found.append("This split chose the checkpoint, which flatters its scores.")
-        return found
+        found = [f"{scores['split']}: {scores['n']:,} images{skipped}, {origin(scores)}."]
+        return found + cautions(scores)
 
     def _readable(self) -> pd.DataFrame:
         def cell(value: Any) -> str:
@@ -67,10 +134,14 @@ class ScoreReport:
                 return "–"
             return f"{value:.4g}" if isinstance(value, float) else f"{value:,}"
 
-        return self.table.astype(object).map(cell)
+        return with_intervals(self.table.astype(object).map(cell), self.table)
+
+    def _shown(self) -> pd.DataFrame:
+        cells = self._readable()
+        return cells.rename_axis([None] * cells.index.nlevels)
 
     def __repr__(self) -> str:
-        return "\n".join([*self._sentences(), "", self._readable().rename_axis(None).to_string()])
+        return "\n".join([*self._sentences(), "", self._shown().to_string()])
 
     def _repr_html_(self) -> str:
-        return as_html([" ".join(self._sentences()), self._readable().rename_axis(None)])
+        return as_html([" ".join(self._sentences()), self._shown()])

@@ -10,7 +10,7 @@ import base64
 import html
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -19,6 +19,12 @@ if TYPE_CHECKING:
 def for_csv(text: str, prefix: str = "'") -> str:
     is_formula = text.startswith(("=", "+", "-", "@", "\t", "\r")) and not re.fullmatch(r"[+-]\d+(\.\d+)?", text)
     return prefix + text if is_formula else text
+
+# %% ../../nbs/api/reports/01_text.ipynb #5570079f
+def prediction_cells(path: str, *values: Any) -> list[str]:
+    """A row of predictions for a CSV file: a path, and then names and numbers."""
+    cells = [for_csv(value) if isinstance(value, str) else f"{value:.8g}" for value in values]
+    return [for_csv(path, "./"), *cells]
 
 # %% ../../nbs/api/reports/01_text.ipynb #8edfff44
 def for_plot(text: str, most: int = 28) -> str:

@@ -94,7 +94,8 @@ def follow_in_terminal(folder: Path) -> None:
     """Show the progress of the job in `folder` until it ends."""
     from dltoolkit.runs.history import History  # NumPy is slow to import
 
-    if read_config(folder).get(OWN_LOOP):
+    config = read_config(folder)
+    if config.get(OWN_LOOP):
         _echo_log(folder)
         return
     status = read_status(folder)
@@ -110,6 +111,8 @@ def follow_in_terminal(folder: Path) -> None:
                 reason = status.reason
                 say(reason)
             if bar is None and status.total_steps and status.phase in ("training", "evaluating", "scoring", "ended"):
+                for note in read_config(folder).get("notes", [])[len(config.get("notes", [])) :]:
+                    say(note)  # what the job settled itself, such as the steps that fit into its minutes
                 shown = min(shown, (status.step, True))  # a resume may have gone back
                 bar = ProgressBar(shown[0], status.total_steps, status.monitor)
             if bar is not None:

@@ -9,6 +9,7 @@ __all__ = ['Sweep']
 import dataclasses
 import json
 import os
+import pkgutil
 import time
 import warnings
 from contextlib import ExitStack, suppress
@@ -86,8 +87,10 @@ def setting_key(values: dict[str, Any]) -> str:
     return json.dumps(values, sort_keys=True)
 
 
-def leaderboard(folder: Path, entries: list[dict[str, Any]], statuses: dict[str, Status]) -> "pd.DataFrame":
-    """The sweep's table, with `monitor`, `warnings`, `options` and each row's `members` in `.attrs`."""
+def leaderboard(
+    folder: Path, entries: list[dict[str, Any]], statuses: dict[str, Status], checkpoint: str = "best"
+) -> "pd.DataFrame":
+    """The sweep's table, with `monitor`, `checkpoint`, `warnings`, `options` and each row's `members` in `.attrs`."""
     import pandas as pd
 
     names = [name for name in entries[0]["values"] if name not in _REPEATS]
@@ -106,10 +109,10 @@ def leaderboard(folder: Path, entries: list[dict[str, Any]], statuses: dict[str,
     members: dict[str, list[str]] = {}
     for run, values in runs.items():
         members.setdefault(repr([group_of[run], *(values[name] for name in names)]), []).append(run)
-    rows = [
-        [*(runs[same[0]][name] for name in names), group_of[same[0]], *_spread([statuses[run] for run in same])]
-        for same in members.values()
-    ]
+    rows = []
+    for same in members.values():
+        spread = _spread([statuses[run] for run in same], checkpoint)
+        rows.append([*(runs[same[0]][name] for name in names), group_of[same[0]], *spread])
     rises = (scored.best or {}).get("higher_is_better", scored.monitor != "loss")
     table = pd.DataFrame(rows, columns=[*names, "score_group", "mean", "std", "min", "max", "scored", "runs"])
     for place, name in enumerate(names):
@@ -121,14 +124,19 @@ def leaderboard(folder: Path, entries: list[dict[str, Any]], statuses: dict[str,
     if not reasons:
         table = table.drop(columns="score_group")
     table.attrs = {"monitor": scored.monitor, "warnings": _warnings(reasons, names, scored.monitor)}
-    table.attrs |= {"options": names, "members": runs_by_row}
+    table.attrs |= {"checkpoint": checkpoint, "options": names, "members": runs_by_row}
     return table
 
 
-def _spread(statuses: list[Status]) -> list[Any]:
+def _spread(statuses: list[Status], checkpoint: str) -> list[Any]:
     import pandas as pd
 
-    scores = pd.Series([each.best["value"] for each in statuses if each.best and each.state != "failed"], dtype=float)
+    found = [
+        each.best["value"] if checkpoint == "best" else each.latest.get(f"val/{each.monitor}")
+        for each in statuses
+        if each.best and each.state != "failed"
+    ]
+    scores = pd.Series(found, dtype=float).dropna()
     return [scores.mean(), scores.std(), scores.min(), scores.max(), len(scores), tally(statuses)]
 
 
@@ -200,13 +208,41 @@ class Sweep:
         """A row for each setting, best first, with the `mean` and spread of its runs' best validation scores.
 
         Runs that differ only in `seed`, `fold` or `split_seed` share a row. Failed runs have no score. If some scores
-        do not compare, a warning says why, and `score_group` keeps them apart.
+        do not compare, a warning says why, and `score_group` keeps them apart. `cross_validate` counts each run's last
+        score, not its best.
         """
         table = self._leaderboard()
         for warning in table.attrs["warnings"]:
             warnings.warn(warning, stacklevel=2)
         del table.attrs["options"], table.attrs["members"]
         return table
+
+    @property
+    def best(self) -> list[Run]:
+        """The runs of the leaderboard's first row, such as the folds and seeds of one setting."""
+        rows = self._leaderboard().attrs["members"]
+        if not rows:
+            raise InputError(f"{short_path(self)} has no runs left.")
+        if len(rows) > 1 and self.status in ("running", "queued"):
+            warnings.warn("The sweep has not ended, so another row may yet lead. Call wait() first.", stacklevel=2)
+        return [Run(self.path / name) for name in rows[0]]
+
+    def predictions(self) -> "pd.DataFrame":
+        """Each sample once for each seed, by the last checkpoint of the `best` run that did not train on it.
+
+        It waits for the sweep, which must be over `fold`.
+        """
+        return pkgutil.resolve_name("dltoolkit.studies.cross_validation:predictions")(self)
+
+    def report(
+        self, *, thresholds: Any = None, bootstrap: int = 1000, confidence_level: float = 0.95, seed: int = 0
+    ) -> Any:
+        """The report of those predictions, pooled. Its `folds` has each fold's scores, with their mean and spread.
+
+        The arguments are those of a classifier's `report`. A rule picks each fold's thresholds on the other folds.
+        """
+        reporting = pkgutil.resolve_name("dltoolkit.studies.cross_validation:report")
+        return reporting(self, thresholds, bootstrap, confidence_level, seed)
 
     def plot(self) -> "Figure":
         """The leaderboard's scores against each option of the grid."""
@@ -215,7 +251,8 @@ class Sweep:
         return draw_scores(self._leaderboard())
 
     def _leaderboard(self) -> "pd.DataFrame":
-        return leaderboard(self.path, self._record()["runs"], self._statuses())
+        record = self._record()
+        return leaderboard(self.path, record["runs"], self._statuses(), record.get("checkpoint", "best"))
 
     def wait(self, timeout: float | None = None) -> Self:
         """Block until every run has ended. Failed runs give a warning; if all failed, it is a `JobError`."""

@@ -61,7 +61,7 @@ def draw_scores(board: pd.DataFrame) -> Figure:
         axes.set_xlim(-0.5, len(axis.labels) - 0.5)
         axes.set_xlabel(option, parse_math=False)
         if place % across == 0:
-            axes.set_ylabel(f"best val {board.attrs['monitor'] or 'score'}", parse_math=False)
+            axes.set_ylabel(f"{board.attrs['checkpoint']} val {board.attrs['monitor'] or 'score'}", parse_math=False)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25, axis="y")
     return figure

@@ -14,7 +14,7 @@ import pandas as pd
 from torch import Tensor
 
 from dltoolkit.classification.data import same_files
-from dltoolkit.classification.trained import paths_of
+from dltoolkit.classification.predictor import paths_of
 from dltoolkit.data.images import ImageReader, in_channels
 from dltoolkit.data.inputs import as_input, each_image
 from dltoolkit.data.samples import Samples

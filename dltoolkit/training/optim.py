@@ -136,7 +136,7 @@ _SHAPES: dict[str, Callable[..., float]] = {
     "step": _stairs,
     "constant": lambda done, epoch: 1.0,
 }
-_WARMUPS = {"cosine": 0.1, "linear": 0.1, "one-cycle": 0.3}
+WARMUPS = {"cosine": 0.1, "linear": 0.1, "one-cycle": 0.3}
 
 # %% ../../nbs/api/training/02_optim.ipynb #bec2a075
 def _torch_scheduler(given: Any) -> Any:
@@ -177,7 +177,7 @@ class Schedule:
             raise InputError(
                 "scheduler_interval='metric' goes with the scheduler ReduceLROnPlateau, and only with that."
             )
-        warmup = _WARMUPS.get(self._name, 0) if options.warmup is None else options.warmup
+        warmup = WARMUPS.get(self._name, 0) if options.warmup is None else options.warmup
         self._rising = int(warmup if warmup >= 1 else warmup * progress.total_steps)
         try:
             self._scheduler: Any = kind and kind(optimizer, **self._implied(kind, higher_is_better) | self._arguments)

@@ -13,6 +13,8 @@ SMALLER = [
     (r"\bsteps=\d+", "steps=3"),
     (r"(find_lr.*steps=)\d+", r"\g<1>10"),  # a curve needs some points
     (r"(samples|\.sample)([=(])\d+", r"\1\g<2>10"),
+    (r"\bfolds=\d+", "folds=2"),
+    (r"\[:750\]", "[:60]"),
     (r"\bscenes=\d+", "scenes=12"),
     (r"\(0, 1, 2\)", "(0,)"),
     (r"\(3, 10\)", "(3,)"),
@@ -34,7 +36,7 @@ def small_fashion_root(fashion_root, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "name", ["imbalance", "transfer", "exit_heads", "diffusion", "synthetic", "spiking", "segmentation"]
+    "name", ["imbalance", "study", "transfer", "exit_heads", "diffusion", "synthetic", "spiking", "segmentation"]
 )
 def test_a_tutorial_runs_and_draws_its_pictures(name, small_fashion_root, tmp_path):
     try:

@@ -81,3 +81,9 @@ def test_two_processes_agree_on_the_steps_and_train_as_if_given_them():
     assert cli("train", "classify", *options, "--minutes", 0.1, "--out", "timed").returncode == 0
     again = dl.launch(dl.Classify.from_file("timed/config.json"), nproc=2, devices="cpu").wait()
     assert same_weights(everything(again), everything(dl.Run("timed")))
+
+
+@pytest.mark.slow
+def test_the_command_says_how_many_steps_its_minutes_became():
+    done = cli("train", "classify", "--data", "digits", "--minutes", "0.05", "--out", "run", "--devices", "cpu")
+    assert f"became steps={dl.Run('run').config['options']['steps']}" in done.stderr.replace(",", "")

@@ -8,6 +8,7 @@ __all__ = ['ExitReport', 'ExitClassifier']
 # %% ../../../nbs/api/classification/exit_heads/03_trained.ipynb #31a83541
 import functools
 import numbers
+import os
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -30,6 +31,8 @@ _OWN = "The backbone’s own output, class by class:"
 # %% ../../../nbs/api/classification/exit_heads/03_trained.ipynb #993b0f79
 class ExitReport(Report):
     """A `Report` with the scores of every exit."""
+
+    _plots = (*Report._plots, "exits")
 
     @property
     def exits(self) -> pd.DataFrame:
@@ -63,7 +66,7 @@ class ExitReport(Report):
         return figure
 
     def _files(self) -> dict[str, bytes]:
-        return super()._files() | {"exits.csv": self.exits.to_csv().encode(), "exits.png": to_png(self.plot_exits())}
+        return super()._files() | {"exits.csv": self.exits.to_csv().encode()}
 
     def __repr__(self) -> str:
         table = self.exits.reset_index().to_string(index=False, float_format="{:.3f}".format)
@@ -86,7 +89,10 @@ class ExitClassifier(Classifier):
         thresholds: str | float | Mapping[str, float] | None = None,
         exit: int | str | None = None,
         confidence: float | None = None,
-    ) -> pd.DataFrame:
+        tta: bool = False,
+        out: str | os.PathLike[str] | None = None,
+        nproc: int = 1,
+    ) -> Any:
         """As for a classifier, from one `exit` or from the "ensemble"; by default from the backbone's own output.
 
         With a `confidence`, each image stops at the first exit whose likeliest class has that probability, and the
@@ -95,20 +101,23 @@ class ExitClassifier(Classifier):
         model = cast(ViTWithExits, self.model)
         if sum(each is not None for each in (thresholds, exit, confidence)) > 1:
             raise InputError("Give only one of exit, confidence, and thresholds, which are for the backbone's output.")
+        if exit is None and confidence is None:
+            return super().predict(images, thresholds=thresholds, tta=tta, out=out, nproc=nproc)
+        if tta or out is not None or nproc != 1 or "temperature" in self._facts:
+            raise InputError("tta, out, nproc and calibrate are for the backbone's output, not for exit or confidence.")
+        items = self._items(images)
         if confidence is not None:
-            return self._confident(model, images, confidence)
-        if exit is None:
-            return super().predict(images, thresholds=thresholds)
+            return self._confident(model, items, confidence)
         if str(exit) not in ("ensemble", *map(str, range(1, model.depth + 1))):
             raise InputError(f"exit cannot be {exit!r}: give a number from 1 to {model.depth}, or ensemble.")
 
         def together(batch: Tensor) -> Tensor:
             return ensemble(torch.stack([model.refined(*stage) for stage in model.blocks_run(batch)], dim=1))
 
-        scoring = together if exit == "ensemble" else functools.partial(model, exit=int(exit))
-        return self._table(*self._logits(images, scoring))
+        scoring = together if exit == "ensemble" else functools.partial(model, exit=int(str(exit)))
+        return self._table(items, self._scorer().logits(items, scoring))
 
-    def _confident(self, model: ViTWithExits, images: Any, confidence: float) -> pd.DataFrame:
+    def _confident(self, model: ViTWithExits, items: list[Any], confidence: float) -> pd.DataFrame:
         if not (isinstance(confidence, numbers.Real) and 0 <= confidence <= 1):
             raise InputError(f"confidence cannot be {confidence!r}: it is a probability, such as 0.9.")
         exits: list[int] = []
@@ -118,4 +127,4 @@ class ExitClassifier(Classifier):
             exits.extend(taken.tolist())
             return scores
 
-        return self._table(*self._logits(images, scoring)).assign(exit=exits)
+        return self._table(items, self._scorer().logits(items, scoring)).assign(exit=exits)

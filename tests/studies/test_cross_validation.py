@@ -1,0 +1,176 @@
+"""Out-of-fold predictions, their report, and tests between runs and cross-validations."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from clinic import CLASSES, clinic_recipe, fitted_folds, make_clinic
+from helpers import cli
+from scipy import stats
+from sklearn import metrics
+
+import dltoolkit as dl
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    return make_clinic(tmp_path_factory.mktemp("clinic") / "images")
+
+
+@pytest.fixture(scope="module")
+def study(table):
+    return fitted_folds(clinic_recipe(table, "class", eval_every=2), table.parents[1] / "study", seeds=(0, 1))
+
+
+def manifest(run):
+    return json.loads((run.path / "manifest.json").read_text())
+
+
+def test_each_sample_is_predicted_once_a_seed_by_the_last_weights_of_a_model_that_never_saw_its_patient(study, table):
+    rows = study.predictions()
+    training = pd.read_csv(table).query("split == 'train'")
+    assert sorted(zip(rows["id"], rows["seed"], strict=True)) == sorted(
+        (p, s) for p in training["path"] for s in (0, 1)
+    )
+    assert len(study.best) == 6 and rows.attrs["checkpoint"] == "last"
+    for run in study.best:
+        options = run.config["options"]
+        own = rows[(rows["fold"] == options["fold"]) & (rows["seed"] == options["seed"])]
+        assert not set(own["group"]) & set(manifest(run)["train"]["groups"])
+        again = dl.load(run, checkpoint="last").predict([table.parent / name for name in own["id"]])
+        assert np.allclose(again.filter(like="prob_"), own.filter(like="prob_"), atol=1e-5)
+
+
+def test_pooled_and_per_fold_scores_are_scikit_learn_s_and_the_leaderboard_s(study):
+    rows, report = study.predictions(), study.report(bootstrap=50)
+    chances = rows.filter(like="prob_")
+    assert report.scores["n"] == 72 and report.scores["groups"] == 36 and report.table["n"].sum() == 72
+    assert report.scores["auroc"] == pytest.approx(metrics.roc_auc_score(rows["target"], chances, multi_class="ovr"))
+    assert report.scores["f1_macro"] == pytest.approx(metrics.f1_score(rows["target"], rows["label"], average="macro"))
+    assert report.scores["brier"] == pytest.approx(metrics.brier_score_loss(rows["target"], chances, labels=CLASSES))
+    by_fold = (rows["target"] == rows["label"]).groupby([rows["seed"], rows["fold"]]).mean()
+    assert report.folds["accuracy"].tolist() == pytest.approx([*by_fold, by_fold.mean(), by_fold.std()])
+    assert study.leaderboard()["mean"].item() == pytest.approx(by_fold.mean())
+    low, high = report.scores["intervals"]["accuracy"]
+    assert low < report.scores["accuracy"] < high and not report.scores["chose_checkpoint"]
+    assert "last checkpoint" in repr(report) and "(std)" in report._repr_html_()
+    assert report.per_group().scores["n"] == 36 and report.by("site").scores["north"]["n"] == 48
+    assert {"folds.csv", "worst.svg"} <= {file.name for file in report.save("out", figures="svg").iterdir()}
+
+
+def test_a_capped_validation_is_made_whole_and_a_missing_fold_is_named(table, tmp_path):
+    study = fitted_folds(clinic_recipe(table, "class", steps=2, max_val_steps=1), tmp_path / "capped", folds=2)
+    assert len(study.predictions()) == 72
+    for run in study.runs:
+        config = run.config
+        config["options"]["folds"] = 3
+        (run.path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(dl.InputError, match=r"folds \[0, 1, 2\] must have one finished run"):
+        study.report()
+
+
+def test_wrong_labels_come_first_among_the_label_issues(tmp_path):
+    table = make_clinic(tmp_path / "clear", noise=5)
+    rows = pd.read_csv(table)
+    rows.loc[[0, 13, 40], "class"] = ["R&D", "a_b", "50%"]
+    rows.to_csv(table, index=False)
+    report = fitted_folds(clinic_recipe(table, "class", steps=12), tmp_path / "study").report(bootstrap=0)
+    assert set(report.label_issues(3)["id"]) == set(rows["path"][[0, 13, 40]])
+    assert sum(bool(axes.images) for axes in report.plot_label_issues(3).axes) == 3
+
+
+def test_each_fold_is_judged_at_thresholds_from_the_other_folds(table, tmp_path):
+    study = fitted_folds(clinic_recipe(table, "red", "green"), tmp_path / "labels")
+    rows, report = study.predictions(), study.report(thresholds="specificity=0.8", bootstrap=20)
+    said = pd.Series(False, rows.index)
+    for fold, own in rows.groupby("fold"):
+        others = rows[rows["fold"] != fold]
+        cut = dl.metrics.best_thresholds(others["score_green"], others["target_green"], "specificity=0.8")
+        said[own.index] = own["score_green"] > float(cut)
+    assert report.table.loc["green", "specificity"] == pytest.approx(1 - said[rows["target_green"] == 0].mean())
+    assert "other folds" in repr(report) and set(report.label_issues()["label"]) <= {"red", "green"}
+    ensemble = dl.load(study)
+    with pytest.raises(dl.InputError, match="different val samples"):
+        ensemble.report("test")
+    assert ensemble.report("test", thresholds=report.thresholds).scores["members"] == 3
+
+
+def test_a_regressor_s_folds_are_pooled_and_compared(table, tmp_path):
+    studies = [
+        fitted_folds(clinic_recipe(table, "age", kind=dl.Regress, steps=steps), tmp_path / str(steps), folds=2)
+        for steps in (12, 1)
+    ]
+    rows, report = studies[0].predictions(), studies[0].report(bootstrap=50)
+    assert report.scores["r2"] == pytest.approx(metrics.r2_score(rows["target_age"], rows["prediction_age"]))
+    assert report.table["mae_low"].item() < report.scores["mae"] < report.table["mae_high"].item()
+    assert "MAE" in report.to_latex() and "(std)" in repr(report)
+    tested = dl.compare(*studies).test("mae").loc["age"]
+    assert tested["a"] == pytest.approx(report.scores["mae"]) and tested["high"] < 0 and tested["p"] < 0.05
+
+
+def test_cross_validations_pair_their_samples_over_groups_and_correct_for_the_labels(study, table, tmp_path):
+    other = fitted_folds(clinic_recipe(table, "class", steps=1), tmp_path / "other", folds=2)
+    comparison = dl.compare(study, other)
+    tested = comparison.test("auroc")
+    assert list(tested.index) == [*CLASSES, "(mean)"] and set(tested["method"]) == {"bootstrap of groups"}
+    for side, each in {"a": study, "b": other}.items():
+        assert tested[side].tolist() == pytest.approx(each.report(bootstrap=0).table["auroc"].tolist())
+    assert tested["p"][:3].min() == pytest.approx(min(1, 3 * tested["p_uncorrected"][:3].min()))
+    assert comparison.test("auroc").equals(tested)
+    assert comparison.test("accuracy", split="test").attrs["n"] == 24
+
+
+def test_two_runs_get_delong_and_mcnemar_and_other_samples_are_refused(table):
+    recipe = clinic_recipe(table, "sick", group_column="none")
+    a, b = dl.fit(recipe, out="a"), dl.fit(recipe.replace(steps=1), out="b")
+    auroc, accuracy = (dl.compare(a, b).test(metric, split="test").iloc[0] for metric in ("auroc", "accuracy"))
+    rows = [run.predictions("test") for run in (a, b)]
+    odds, truth = [each["score_yes"] - each["score_no"] for each in rows], rows[0]["target"] == "yes"
+    areas = [metrics.roc_auc_score(truth, each) for each in odds]
+    assert auroc["method"] == "DeLong" and auroc["difference"] == pytest.approx(areas[0] - areas[1])
+    right = [(each > 0) == truth for each in odds]
+    wins, losses = int((right[0] & ~right[1]).sum()), int((right[1] & ~right[0]).sum())
+    assert accuracy["method"] == "McNemar" and accuracy["difference"] == pytest.approx((wins - losses) / 24)
+    assert accuracy["p"] <= stats.binomtest(wins, wins + losses).pvalue
+
+    recut = dl.fit(recipe.replace(steps=1, split_seed=1), out="recut")
+    relabelled = dl.fit(clinic_recipe(table, "class", steps=1, group_column="none"), out="relabelled")
+    for comparison, metric, cause in [
+        (dl.compare(a, recut), "auroc", "same samples on both sides, but they have"),
+        (dl.compare(a, relabelled), "auroc", "one has the labels"),
+        (dl.compare(a, b, recut), "auroc", "for two models"),
+        (dl.compare([a, b], recut), "auroc", "differ in 'steps'"),
+        (dl.compare(a, b), "auc", "Did you mean 'auroc'"),
+    ]:
+        with pytest.raises(dl.InputError, match=cause):
+            comparison.test(metric)
+
+
+@pytest.mark.parametrize(
+    ("options", "arguments", "cause"),
+    [
+        ({"patience": 2}, {}, "steer"),
+        ({"scheduler": "ReduceLROnPlateau"}, {}, "steer"),
+        ({}, {"folds": 1}, "folds"),
+        ({}, {"seeds": 0}, "seeds cannot be 0"),
+        ({}, {"folds": 150, "seeds": 2}, "up to 200 runs"),
+        ({"val_data": "digits"}, {}, "folds or val_data"),
+    ],
+)
+def test_what_would_not_be_a_fair_cross_validation_is_refused(options, arguments, cause, tmp_path):
+    with pytest.raises(dl.InputError, match=cause):
+        dl.cross_validate(dl.Classify(data="digits", **options), **arguments)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_cross_validate_launches_its_folds_and_a_second_call_only_adds_what_is_new(table):
+    recipe = clinic_recipe(table, "class")
+    study = dl.cross_validate(recipe, folds=2, out="cv", devices="cpu", max_jobs=2)
+    assert study.predictions()["id"].is_unique and study.status == "finished"
+    first = {run.config["id"] for run in study.runs}
+    again = dl.cross_validate(recipe, folds=2, seeds=2, out="cv", devices="cpu", max_jobs=2)
+    assert len(again.predictions()) == 144 and first < {run.config["id"] for run in again.runs}
+    assert again.leaderboard()["mean"].item() == pytest.approx(again.report().folds.loc["(mean)", "accuracy"])
+    assert json.loads(cli("evaluate", "cv", "--split", "test", "--json").stdout)["members"] == 4
