@@ -25,7 +25,7 @@ SAMPLES = 200
 
 
 def equal_models(generator: np.random.Generator, metric: str, labels: int, groups: int | None) -> list[HeldOut]:
-    """Two models that share half of their noise. In groups, the truth and half of each model's noise are the group's."""
+    """Two models that share half of their noise. In groups, the truth and half of all noise are the group's."""
     units = np.arange(groups).repeat(generator.integers(1, 10, groups)) if groups else np.arange(SAMPLES)
     shape = int(units.max()) + 1, max(1, labels)
 

@@ -103,7 +103,8 @@ def chunks_from_job(
             if not file.exists():
                 job.wait()  # raises, with the cause, if it failed
                 raise JobError("The job was stopped before it had predicted on every file.")
-            yield Scored(**read_checkpoint(file))
+            saved = read_checkpoint(file)
+            yield Scored(saved["paths"], saved["logits"], saved["errors"])
             file.unlink()
 
 # %% ../../nbs/api/classification/19_bulk.ipynb #0f02c653

@@ -87,7 +87,8 @@ def resampled(statistic: Statistic, units: np.ndarray, draws: int, seed: int) ->
     at_once = max(1, 2**21 // len(units))
     found = []
     for start in transient_bar("Bootstrap", range(0, draws, at_once)):
-        times = generator.multinomial(count, np.full(count, 1 / count), min(at_once, draws - start))
+        picks = generator.integers(count, size=(min(at_once, draws - start), count))
+        times = np.stack([np.bincount(each, minlength=count) for each in picks])
         found.append(statistic(times[:, units].astype(float)))
     return np.concatenate(found)
 

@@ -136,7 +136,9 @@ def test_predictions_replace_no_other_file_and_an_interrupt_keeps_what_was_done(
             trained.predict(images, out=out)
     assert (folder / "labels.csv").read_bytes() == before
 
-    def interrupt(*_, calls=iter([True, True])):
+    calls = iter([True, True])
+
+    def interrupt(*_):
         if not next(calls, False):
             raise KeyboardInterrupt
 
@@ -189,9 +191,19 @@ def test_grad_cam_finds_the_last_layer_that_has_places(name, arguments, layer):
     assert all(each.grad is None for each in model.parameters())
 
 
+def test_grad_cam_of_a_vit_weighs_its_patches_where_the_class_token_last_reads_them():
+    torch.manual_seed(0)
+    model = timm.create_model("vit_tiny_patch16_224", depth=2, img_size=(48, 64), num_classes=2).eval()
+    image, read = torch.randn(1, 3, 48, 64), []
+    with model.blocks[1].attn.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0])):
+        (slopes,) = torch.autograd.grad(model(image)[0, 1], read)
+    coarse = (read[0][0, 1:] @ slopes[0, 1:].mean(0)).relu().view(1, 1, 3, 4)
+    expected = functional.interpolate(coarse, (48, 64), mode="bilinear")[0, 0]
+    assert torch.allclose(grad_cam(model, image, 1)[0], expected / expected.max(), atol=1e-4)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{"model": "convnet"}, VIT | {"pretrained": False, "lr": 3e-3}], ids=["cnn", "vit"])
-def test_the_maps_of_a_trained_model_point_at_the_evidence(options):
+def test_the_maps_of_a_trained_convnet_point_at_the_evidence():
     generator = torch.Generator().manual_seed(0)
     images, labels = torch.randint(100, (400, 3, 32, 32), generator=generator, dtype=torch.uint8), torch.arange(400) % 2
     corners = torch.randint(4, (400, 2), generator=generator) * 8
@@ -199,7 +211,7 @@ def test_the_maps_of_a_trained_model_point_at_the_evidence(options):
     for image, spot, label, (top, left) in zip(images, spots, labels, corners, strict=True):
         spot[top : top + 8, left : left + 8] = True
         image[label][spot] = 255
-    recipe = dl.Classify(data=(images, labels), image_size=32, augment="none", steps=60, batch_size=32, **options)
+    recipe = dl.Classify(data=(images, labels), model="convnet", augment="none", steps=60, batch_size=32)
     explanation = dl.load(dl.fit(recipe), checkpoint="last").explain(images[:40])
     assert explanation.labels == list(map(str, labels[:40].tolist()))
     hottest = explanation.maps.flatten(1).argmax(1)

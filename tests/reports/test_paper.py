@@ -47,7 +47,7 @@ def test_the_brier_score_and_the_calibration_error_are_those_of_scikit_learn_and
     logits, classes = 2 * torch.randn(300, 3, generator=generator), torch.randint(3, (300,), generator=generator)
     chances = logits.double().softmax(1)
     assert brier_score(logits, classes) == pytest.approx(metrics.brier_score_loss(classes, chances))
-    assert calibration_error(logits, classes) == pytest.approx(multiclass_calibration_error(chances, classes, 3), 1e-5)
+    assert np.isclose(calibration_error(logits, classes), multiclass_calibration_error(chances, classes, 3))
     second = logits[:, :2].double().softmax(1)[:, 1]
     assert brier_score(logits[:, :2], classes % 2) == pytest.approx(metrics.brier_score_loss(classes % 2, second))
     labels = torch.randint(-1, 2, (300, 3), generator=generator)

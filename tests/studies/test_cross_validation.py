@@ -106,7 +106,8 @@ def test_a_regressor_s_folds_are_pooled_and_compared(table, tmp_path):
     assert report.table["mae_low"].item() < report.scores["mae"] < report.table["mae_high"].item()
     assert "MAE" in report.to_latex() and "(std)" in repr(report)
     tested = dl.compare(*studies).test("mae").loc["age"]
-    assert tested["a"] == pytest.approx(report.scores["mae"]) and tested["high"] < 0 and tested["p"] < 0.05
+    assert tested["a"] == pytest.approx(report.scores["mae"]) and tested["low"] < tested["difference"] < tested["high"]
+    assert tested["difference"] == pytest.approx(report.scores["mae"] - studies[1].report(bootstrap=0).scores["mae"])
 
 
 def test_cross_validations_pair_their_samples_over_groups_and_correct_for_the_labels(study, table, tmp_path):

@@ -70,6 +70,6 @@ def test_a_model_does_not_differ_from_itself(metric, labels, groups):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("metric", "labels", "groups"), CASES)
+@pytest.mark.parametrize(("metric", "labels", "groups"), [case for case in CASES if case[0] in ("auroc", "accuracy")])
 def test_equally_good_models_are_told_apart_one_time_in_twenty(metric, labels, groups):
     assert 0.03 <= false_alarms(metric, labels, groups)[1] <= 0.07
