@@ -25,25 +25,50 @@ website:
     collapse-level: 1
     contents:
       - index.qmd
+      - guide/installing.qmd
       - tutorials/quickstart.ipynb
-      - tutorials/own_loop.ipynb
-      - tutorials/own_code.ipynb
-      - tutorials/transfer.ipynb
-      - tutorials/imbalance.ipynb
-      - tutorials/study.ipynb
-      - tutorials/exit_heads.ipynb
-      - tutorials/diffusion.ipynb
-      - tutorials/synthetic.ipynb
-      - tutorials/spiking.ipynb
-      - tutorials/segmentation.ipynb
-      - section: Guide
+      - section: Tutorials
         contents:
-          - guide/installing.qmd
+          - tutorials/own_code.ipynb
+          - tutorials/own_loop.ipynb
+          - tutorials/transfer.ipynb
+          - tutorials/imbalance.ipynb
+          - tutorials/study.ipynb
+          - tutorials/segmentation.ipynb
+          - tutorials/exit_heads.ipynb
+          - tutorials/diffusion.ipynb
+          - tutorials/synthetic.ipynb
+          - tutorials/spiking.ipynb
+      - section: Data
+        contents:
           - guide/data.qmd
           - guide/downloads.qmd
           - guide/tables.qmd
-          - guide/imbalance.qmd
+      - section: Training
+        contents:
+          - guide/options.ipynb
+          - guide/training.qmd
           - guide/fine_tuning.qmd
+          - guide/imbalance.qmd
+          - guide/own_code.qmd
+          - guide/tasks.qmd
+          - guide/own_loop.qmd
+      - section: Running jobs
+        contents:
+          - guide/runs.qmd
+          - guide/panels.qmd
+          - guide/sweeps.qmd
+          - guide/resume.qmd
+          - guide/machines.qmd
+          - guide/cli.qmd
+      - section: Results
+        contents:
+          - guide/scores.qmd
+          - guide/studies.qmd
+          - guide/predicting.qmd
+          - guide/export.qmd
+      - section: Other recipes
+        contents:
           - guide/regression.qmd
           - guide/segmentation.qmd
           - guide/exit_heads.qmd
@@ -51,21 +76,8 @@ website:
           - guide/latent.qmd
           - guide/spiking.qmd
           - guide/fid.qmd
-          - guide/options.ipynb
-          - guide/training.qmd
-          - guide/own_code.qmd
-          - guide/tasks.qmd
-          - guide/own_loop.qmd
-          - guide/runs.qmd
-          - guide/panels.qmd
-          - guide/sweeps.qmd
-          - guide/resume.qmd
-          - guide/machines.qmd
-          - guide/scores.qmd
-          - guide/studies.qmd
-          - guide/predicting.qmd
-          - guide/export.qmd
-          - guide/cli.qmd
+      - section: The project
+        contents:
           - guide/figures.qmd
           - guide/papers.qmd
           - guide/architecture.qmd

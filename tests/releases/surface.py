@@ -9,6 +9,7 @@ import re
 import typing
 from pathlib import Path
 
+from clinic import fitted_folds
 from helpers import TINY_UNET, make_images
 from safetensors import safe_open
 from scenes import make_scenes, tiny_segmenter
@@ -159,6 +160,15 @@ def results(folder):
         yield f"{name} worst columns", report.worst()
         yield f"{name} predict columns", model.predict(digits)
         yield f"{name} predictions columns", model.run.predictions()
+    study = fitted_folds(dl.Classify(data=photos, steps=2), folder / "study", folds=2)
+    yield from members("study report", report := study.report(bootstrap=20))
+    yield "study report keys", keys(json.loads(report.to_json()))
+    yield "study folds columns", report.folds
+    yield "study predictions columns", study.predictions()
+    yield "test columns", dl.compare(classifier.run, exits.run).test("auroc")
+    yield from members("subgroups", labeller.report().by("x"))
+    yield from members("ensemble", dl.load(study))
+    yield from members("explanation", classifier.explain(digits))
     yield from members("interpolation", dl.interpolate(classifier.run, classifier.run, points=2))
     yield from members("data report", inspected := dl.inspect_data(photos))
     yield from members("comparison", comparison := dl.compare(classifier.run, labeller.run))

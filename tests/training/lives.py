@@ -68,6 +68,7 @@ def classify(on):
     trained = on.whole_life("classify", dl.Classify(data="digits", class_weights="balanced", **options, **SHORT))
     assert len(trained.predict(PIXELS)) == len(trained.features(PIXELS)) == 3
     assert trained.report().scores["n"] and trained.export("model.safetensors").exists()
+    assert len(dl.load([trained, trained.run]).predict(PIXELS, tta=True)) == len(trained.explain(PIXELS).maps) == 3
 
 
 def photos(on):
