@@ -135,9 +135,10 @@ class Ensemble(Predictor):
         listings = [[plan.manifest.get(split, {}).get(name) for name in ("ids", "labels", "targets")] for plan in plans]
         if any(listing != listings[0] for listing in listings):
             raise InputError(
-                f"The members have different {split} samples, as the folds of a cross-validation do, so some have "
-                "trained on the others'. Score the ensemble on a test split or on other data. If it needs "
-                "thresholds, give those of the cross-validation's report; to calibrate it, calibrate each of .members."
+                f"The members have different {split} samples, as the folds of a cross-validation do. The study's own "
+                "report() scores those, and the ensemble can be scored on a test split. Nor can it pick thresholds, "
+                "as it does by default for several labels, or a temperature: give it "
+                "thresholds=study.report().thresholds, and calibrate each of .members."
             )
 
     def _is_validation(self, samples: dict[str, Any]) -> bool:

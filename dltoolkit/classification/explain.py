@@ -67,6 +67,7 @@ def grad_cam(model: nn.Module, image: Tensor, label: int, layer: str | None = No
         raise InputError(f"The model has no layer {layer!r}. {suggestion(str(layer), filter(None, layers))}")
     if image.ndim != 4:
         raise InputError(f"explain is for images [C, H, W], and these inputs have shape {list(image.shape[1:])}.")
+    flat = None  # the last layer that has places, and no gradient at them
     with evaluating(model), torch.enable_grad(), _recording(layers) as outputs:
         score = logits_of(model(image.clone().requires_grad_())).flatten()[label]
         grid = next((each.values.shape[2:] for each in reversed(outputs) if isinstance(each.module, nn.Conv2d)), None)
@@ -79,6 +80,9 @@ def grad_cam(model: nn.Module, image: Tensor, label: int, layer: str | None = No
             slopes = _as_map(gradient, image.shape[2:], grid)
             if slopes is not None and slopes.any():
                 return _heat(values, slopes, image.shape[2:]), output.layer
+            flat = flat or output.layer
+    if flat and layer is None:  # as with a head that is still all zeros
+        return torch.zeros(image.shape[2:]), flat
     which = "No layer of this model gives" if layer is None else f"The layer {layer!r} does not give"
     raise InputError(f"{which} a map of the image on which this output depends, so there is nothing to draw.")
 

@@ -37,6 +37,14 @@ def thresholds_at(thresholds: Tensor | None, rows: Any) -> Tensor | None:
     return thresholds if thresholds is None or thresholds.ndim == 1 else thresholds[rows]
 
 
+def mean_scores(parts: list[Any]) -> Any:
+    """The mean of each score in `parts`, which are laid out alike. Counts and names are the first's."""
+    first = parts[0]
+    if isinstance(first, dict):
+        return {name: mean_scores([part[name] for part in parts]) for name in first}
+    return sum(parts) / len(parts) if isinstance(first, float) else first
+
+
 def probabilities_of(logits: Tensor, multi_label: bool) -> Tensor:
     return logits.sigmoid() if multi_label else logits.softmax(1)
 
@@ -53,11 +61,16 @@ def decisions_table(logits: Tensor, classes: list[str], multi_label: bool, thres
 
 @dataclass(frozen=True)
 class Outputs:
-    """`logits` [N, L], with `targets` that are classes [N] or labels [N, L]."""
+    """`logits` [N, L], with `targets` that are classes [N] or labels [N, L].
+
+    With `repeats`, the rows are that many blocks of the same samples, each by another seed. Two models' logits are on
+    different scales, and must not be ranked together. So each block is scored alone, and the scores are averaged.
+    """
 
     logits: Tensor
     targets: Tensor
     classes: list[str]
+    repeats: int = 1
 
     @property
     def multi_label(self) -> bool:
@@ -86,6 +99,10 @@ class Outputs:
         return row_summaries(self.logits)
 
     def scores(self, thresholds: Tensor | None) -> dict[str, Any]:
+        if self.repeats > 1:
+            blocks = np.split(np.arange(len(self.logits)), self.repeats)
+            once = dataclasses.replace(self, repeats=1)
+            return mean_scores([once.rows(rows).scores(thresholds_at(thresholds, rows)) for rows in blocks])
         decided = decide(self.logits, self.multi_label, thresholds)
         scoring = label_scores if self.multi_label else class_scores
         brier = brier_score(self.logits, self.targets)

@@ -33,7 +33,7 @@ from dltoolkit.reports.text import telling_parts
 _MOST_CLASSES = 1000  # in a confusion matrix, which then has more cells than pixels
 # What holds for any part of a report.
 _ABOUT = [
-    *("split", "step", "members", "folds", "seeds", "per_group", "bootstrap"),
+    *("split", "step", "members", "folds", "seeds", "per_group", "bootstrap", "warnings"),
     *("threshold_rule", "thresholds", "positive_class", "temperature"),
 ]
 _RULE_NAMES = {"youden": "Youden’s J", "f1": "F1"}
@@ -63,14 +63,15 @@ def _sentences(scores: dict[str, Any]) -> list[str]:
         found.append(
             f"AUROC is undefined, for want of positives or negatives, for {name_some(scores['undefined'], 10)}."
         )
-    if settings := scores.get("bootstrap"):
-        unit = "groups" if scores["groups"] else "images"
-        level = settings["confidence_level"]
-        draws = settings["draws"]
-        found.append(
-            f"Intervals are {level * 100:g}%, from {draws:,} bootstrap draws of {unit}; at 0 and 1, binomial bounds."
-        )
-    return found
+    return found + _on_intervals(scores)
+
+
+def _on_intervals(scores: dict[str, Any]) -> list[str]:
+    if not (settings := scores.get("bootstrap")):
+        return []
+    unit = "groups" if scores["groups"] else "images"
+    level, draws = settings["confidence_level"], settings["draws"]
+    return [f"Intervals are {level * 100:g}%, from {draws:,} bootstrap draws of {unit}; at 0 and 1, binomial bounds."]
 
 
 def threshold_facts(outputs: Outputs, rule: Any, thresholds: Tensor | None) -> dict[str, Any]:
@@ -84,18 +85,12 @@ def threshold_facts(outputs: Outputs, rule: Any, thresholds: Tensor | None) -> d
 
 
 def described(about: dict[str, Any], outputs: Outputs, samples: Samples, thresholds: Tensor | None) -> dict[str, Any]:
-    """`about`, with the scores of `outputs` at `thresholds`, and with intervals if it has a `bootstrap`.
-
-    If it has several `seeds`, each sample has a row for each, and still counts once.
-    """
+    """`about`, with the scores of `outputs` at `thresholds`, and with intervals if it has a `bootstrap`."""
     scores = about | outputs.scores(thresholds)
     scores["calibration_error"] = calibration_error(outputs.logits, outputs.targets)
     scores["groups"] = len(set(samples.groups)) if samples.groups else None
-    seeds = about.get("seeds", 1)
-    for part in [scores, *scores["per_class"].values()]:
-        part |= {name: part[name] // seeds for name in ("n", "negatives") if name in part}
     if "bootstrap" in about:
-        units = samples.groups or (samples.ids if seeds > 1 else None)
+        units = samples.groups or (samples.ids if outputs.repeats > 1 else None)
         scores["intervals"] = bootstrap_intervals(outputs, units, thresholds, **about["bootstrap"])
     return scores
 
@@ -153,7 +148,9 @@ class SubgroupReport(ScoreReport):
 
     def _sentences(self) -> list[str]:
         sizes = ", ".join(f"{value} ({scores['n']:,})" for value, scores in self.scores.items())
-        return [f"By {self.table.index.names[0]}, at the thresholds of the whole report: {sizes}."]
+        first = next(iter(self.scores.values()))
+        found = [f"{first['split']}, by {self.table.index.names[0]}, at the whole report’s thresholds: {sizes}."]
+        return found + cautions(first) + _on_intervals(first)
 
     def _readable(self) -> pd.DataFrame:
         return readable(self.table)
@@ -185,6 +182,8 @@ class Report(ScoreReport):
 
         `table` is another that has the images' paths and that column. It is needed if the run's was a DataFrame.
         """
+        if not isinstance(column, str):
+            raise InputError(f"by takes the name of a column, not {column!r:.60}.")
         reports = {}
         for value, rows in rows_by_value(self._lookups.column_values(self._samples, column, table), column).items():
             reports[value] = self._part(self._outputs.rows(rows), self._samples.subset(rows.tolist()), rows)
@@ -192,8 +191,18 @@ class Report(ScoreReport):
 
     def per_group(self) -> "Report":
         """The report with each group, such as a patient, as one sample: the mean probabilities of its images."""
-        outputs, firsts = group_means(self._outputs, self._samples.groups, self.scores.get("seeds", 1))
-        return self._part(outputs, self._samples.subset(firsts.tolist()), firsts, per_group=True)
+        outputs, firsts = group_means(self._outputs, self._samples.groups)
+        report = self._part(outputs, self._samples.subset(firsts.tolist()), firsts, per_group=True)
+        report._lookups = dataclasses.replace(self._lookups, column_values=self._group_values)
+        return report
+
+    def _group_values(self, firsts: Samples, column: str, table: Any) -> list[str]:
+        by_group: dict[str, str] = {}
+        values = self._lookups.column_values(self._samples, column, table)
+        for group, value in zip(self._samples.groups or [], values, strict=True):
+            if by_group.setdefault(group, value) != value:
+                raise InputError(f"The images of {group!r} differ in {column!r}, so the group has no one value of it.")
+        return [by_group[group] for group in firsts.groups or []]
 
     def _part(self, outputs: Outputs, samples: Samples, rows: np.ndarray, **more: Any) -> "Report":
         about = {name: value for name, value in self.scores.items() if name in _ABOUT or name.startswith("chose_")}

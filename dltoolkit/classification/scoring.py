@@ -18,7 +18,7 @@ from dltoolkit.data.datasets import HeldGenerators
 from dltoolkit.data.images import ImageError, ImageReader, in_channels
 from dltoolkit.data.inputs import as_input, transformed
 from dltoolkit.data.preprocessing import Preprocessing
-from dltoolkit.errors import InputError
+from dltoolkit.errors import InputError, headline
 from dltoolkit.metrics.calibration import mean_logits
 from dltoolkit.models.huggingface import logits_of
 from dltoolkit.training.evaluation import evaluating
@@ -97,10 +97,11 @@ class Scorer:
         def prepare(place: int) -> Tensor | None:
             try:
                 return self.framed(items[place])
-            except ImageError as error:
-                if errors is None:
+            except Exception as error:  # a transform may raise anything, as for an image that is too small
+                is_ours = isinstance(error, InputError)
+                if errors is None or (is_ours and not isinstance(error, ImageError)):
                     raise
-                errors[place] = str(error)
+                errors[place] = str(error) if is_ours else f"Cannot prepare {items[place]}: {headline(error)}."
                 return None
 
         # A transform draws from the global generators, and a PIL image loads lazily. Neither is safe in threads.

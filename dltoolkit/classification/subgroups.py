@@ -79,11 +79,11 @@ def rows_by_value(values: list[str], column: str) -> dict[str, np.ndarray]:
     return {value: rows[value] for value in numbers.sort_values(kind="stable").index}
 
 # %% ../../nbs/api/classification/17_subgroups.ipynb #2f3efbcc
-def group_means(outputs: Outputs, groups: list[str] | None, seeds: int = 1) -> tuple[Outputs, np.ndarray]:
-    """A row for each group, and the first of its rows in `outputs`. Each of `seeds` has a block of rows there."""
+def group_means(outputs: Outputs, groups: list[str] | None) -> tuple[Outputs, np.ndarray]:
+    """A row for each group, and the first of its rows in `outputs`."""
     if not groups:
         raise InputError("These samples have no groups. Train with a group_column or a group_pattern.")
-    table = pd.DataFrame({"seed": np.arange(seeds).repeat(len(groups) // seeds), "group": groups})
+    table = pd.DataFrame({"seed": np.arange(outputs.repeats).repeat(len(groups) // outputs.repeats), "group": groups})
     members = [np.asarray(rows) for rows in table.groupby(["seed", "group"]).indices.values()]
     logits, targets, mixed = [], [], []
     for rows in members:
@@ -98,4 +98,5 @@ def group_means(outputs: Outputs, groups: list[str] | None, seeds: int = 1) -> t
             f"The images of {name_some(dict.fromkeys(mixed))} differ in their labels, so those groups have no one "
             "truth to score. The report's own intervals allow for groups already."
         )
-    return Outputs(torch.stack(logits), torch.stack(targets), outputs.classes), np.array([rows[0] for rows in members])
+    means = Outputs(torch.stack(logits), torch.stack(targets), outputs.classes, outputs.repeats)
+    return means, np.array([rows[0] for rows in members])

@@ -129,7 +129,9 @@ class Classifier(Predictor):
             threshold_facts(outputs, rule, cuts) | settings | {"chose_thresholds": is_rule(rule) and is_validation}
         )
         if "temperature" in self._facts:
-            scores |= {"temperature": self.temperature, "chose_temperature": is_validation}
+            scores["temperature"] = self.temperature
+        if any("temperature" in model._facts for model in [self, *getattr(self, "members", [])]):
+            scores["chose_temperature"] = is_validation
         return self._report_class(scores, outputs, cuts, samples, self._lookups(plan, data))
 
     def _lookups(self, plan: Plan, data: Any) -> Lookups:

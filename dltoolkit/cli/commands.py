@@ -223,6 +223,8 @@ def report(
     **what: Any,
 ) -> None:
     """Score a run class by class, with plots; for a classifier, with thresholds and intervals too."""
+    if figures != "png" and not out:
+        raise InputError("--figures is for the plots that --out saves. Name a folder with it.")
     trained = _load(run, checkpoint, ema, device)
     reporting = _method(trained, "report", flags=what)
     if calibrate:

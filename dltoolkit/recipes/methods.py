@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/recipes/07_methods.ipynb #7e49ca08
+from pathlib import Path
 from typing import Any
 
 from dltoolkit.data.samples import count_in_words
@@ -23,14 +24,21 @@ _UNSAID = [
     *("label_separator", "split_column", "group_column", "group_pattern", "skip_bad_files", "multi_label"),
     *("workers", "worker_start_method", "log_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
     *("trackers", "tracker_project", "tracker_name", "track_own_images", "observers", "stall_minutes"),
-    *("epochs", "steps", "minutes", "monitor", "monitor_mode", "eval_first", "replace_head"),
+    *("epochs", "steps", "minutes", "monitor", "monitor_mode", "eval_first", "replace_head", "metrics"),
 ]
 _SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test", "extra": "extra training"}
 _OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "sgd": "SGD"}
 
 
 def _named(value: Any) -> str:
-    return f"our own {value['$code']}" if is_placeholder(value) else str(value)
+    if is_placeholder(value):
+        return f"our own {value['$code']}"
+    place = Path(str(value).removeprefix("hf:"))
+    return place.name if place.is_absolute() else str(value)  # a paper needs no path of this machine
+
+
+def _counted(count: float, noun: str) -> str:
+    return f"{round(count, 2):,.10g} {noun}{'' if count == 1 else 's'}"
 
 
 def _listed(parts: list[str]) -> str:
@@ -43,11 +51,14 @@ def _data(left: dict[str, Any], manifest: dict[str, Any]) -> list[str]:
         return []
     counts = [f"{count_in_words(listing)} {_SPLIT_NAMES[name]}" for name, listing in splits.items()]
     found = [f"The data had {_listed(counts)} samples."]
-    groups = [set(listing.get("groups") or ()) for listing in splits.values()]
+    groups = [set(listing.get("groups") or ()) for name, listing in splits.items() if name != "extra"]
     if all(groups):
         total = len(set().union(*groups))
         apart = "no group was in two splits" if total == sum(map(len, groups)) else "some groups were in two splits"
-        found.append(f"They came from {total:,} groups, and {apart}.")
+        who = "All but the extra ones" if "extra" in splits else "They"
+        found.append(f"{who} came from {total:,} groups, and {apart}.")
+    if any("?" in str(label) for listing in splits.values() for label in listing["labels"]):
+        found.append("Labels that were unknown were left out of the loss and the scores.")
     if left.get("folds"):
         fold, folds, seed = (left.pop(name) for name in ("fold", "folds", "split_seed"))
         found.append(f"Validation was fold {fold + 1} of {folds}, cut with seed {seed}.")
@@ -61,31 +72,40 @@ def _network(left: dict[str, Any], facts: dict[str, Any]) -> list[str]:
     if facts["recipe"] == "regress":
         purpose = f"to predict {_listed(facts['classes'])}" if count <= 8 else f"to predict {count:,} numbers"
     else:
-        purpose = f"to give any of {count:,} labels" if left["multi_label"] else f"to tell {count:,} classes apart"
-    is_pretrained = left.pop("pretrained")
+        purpose = f"to detect {_counted(count, 'label')}" if left["multi_label"] else f"to tell {count:,} classes apart"
+    is_pretrained, model = left.pop("pretrained"), left.pop("model")
+    name = _named(model)
     if left.pop("init_from"):
         start = ", starting from earlier weights,"
-    elif not isinstance(left["model"], str):
+    elif not isinstance(model, str):
         start = ""  # its weights are its own affair
+    elif is_pretrained:
+        start = ", starting from its pretrained weights,"
     else:
-        start = ", starting from its published weights," if is_pretrained else " from scratch"
-    found = [f"We trained {_named(left.pop('model'))}{start} {purpose}."]
+        start = " from scratch"
+        name = name if model.startswith("hf:") else name.partition(".")[0]  # timm's tag names weights
+    found = [f"We {'used' if left['eval_only'] else 'trained'} {name}{start} {purpose}."]
+    if left.pop("head_first"):
+        found.append("Its last layer was first fitted to fixed features of the training images.")
     if facts["preprocessing"]:
         _, height, width = facts["input_shape"]
         augment = left.pop("augment")
         changes = [] if augment in (None, "none") else [f"dltoolkit’s {augment!r} augmentation"]
         if left.pop("flip"):
             changes.append("random left-right mirroring")
-        used = f"; training used {_listed(changes)}" if changes else ""
+        used = f"; training used {_listed(changes)}" if changes and not left["eval_only"] else ""
         found.append(f"Images were brought to {height} × {width} pixels{used}.")
         del left["image_size"]
     return found
 
 
-def _training(left: dict[str, Any], status: Status) -> list[str]:
+def _training(left: dict[str, Any], status: Status, launched: dict[str, Any]) -> list[str]:
     if left.pop("eval_only"):
-        return ["The starting weights were evaluated, with no training."]
-    passes = f" ({status.step / status.steps_per_epoch:.4g} epochs)" if status.steps_per_epoch else ""
+        left.update(lr=None, head_lr=None, weight_decay=None, batch_size=None)
+        return ["No optimiser step was taken."]
+    passes = ""
+    if status.steps_per_epoch and not left["max_steps_per_epoch"]:
+        passes = f" ({_counted(status.step / status.steps_per_epoch, 'epoch')})"
     planned = f", of {status.total_steps:,} planned," if status.total_steps not in (None, status.step) else ""
     settings = [f"a batch size of {left.pop('batch_size')}"] if left.get("batch_size") else []
     if left["lr"]:
@@ -96,16 +116,21 @@ def _training(left: dict[str, Any], status: Status) -> list[str]:
     warmup = WARMUPS.get(scheduler) if left["warmup"] is None else None
     settings.append(f"the {scheduler} schedule" + (f" with a {warmup:.0%} warm-up" if warmup else ""))
     optimizer = _named(left.pop("optimizer"))
-    return [
-        f"Training ran for {status.step:,} steps{passes}{planned} with {_OPTIMIZERS.get(optimizer, optimizer)}, "
-        f"{_listed(settings)}, in {left.pop('precision')} precision and with seed {left.pop('seed')}."
-    ]
+    precision = left.pop("precision")
+    if precision == "tf32" and "cpu" in status.devices_in_use:
+        precision = "fp32"  # only a GPU has it
+    how = f"{_OPTIMIZERS.get(optimizer, optimizer)}, {_listed(settings)}, in {precision} precision"
+    length = _counted(status.step, "step") + passes + planned
+    found = [f"Training ran for {length} with {how} and with seed {left.pop('seed')}."]
+    if any(launched.get(name) not in (None, left[name]) for name in ("epochs", "steps")):
+        found.append("Its length was changed on a resume, where the rate jumped to the new schedule’s.")
+    return found
 
 
 def _weights(left: dict[str, Any], status: Status, step: int, is_best: bool, is_averaged: bool) -> list[str]:
     decay = left.pop("ema")
-    weights = f"the moving average of the weights (decay {decay:g})" if decay and is_averaged else "the weights"
-    if is_best:
+    weights = f"the moving average of the weights (decay up to {decay:g})" if decay and is_averaged else "the weights"
+    if is_best and status.step:
         return [f"We kept {weights} at step {step:,}, which had the best validation {status.monitor}."]
     return [f"We kept {weights} at {'the last step' if step == status.step else f'step {step:,}'}."]
 
@@ -117,9 +142,9 @@ def methods_paragraph(run: Run, facts: dict[str, Any], step: int, is_best: bool,
     if facts["recipe"] in ("classify", "regress"):
         sentences = _network(left, facts)
     else:
-        sentences = [f"We trained a model with the {facts['recipe']} recipe."]
+        sentences = [f"We used the {facts['recipe']} recipe."]
     sentences += _data(left, read_json(run.path / MANIFEST))
-    sentences += _training(left, status)
+    sentences += _training(left, status, facts.get("launched_with", {}))
     sentences += _weights(left, status, step, is_best, is_averaged)
     if "temperature" in facts:
         sentences.append(f"Logits were divided by a temperature of {facts['temperature']:.3g}, fitted on validation.")

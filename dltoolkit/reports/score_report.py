@@ -28,15 +28,18 @@ MEAN = "(mean)"
 def origin(scores: dict[str, Any]) -> str:
     """Which weights gave `scores`."""
     if "folds" in scores:
-        seeds = f" and {scores['seeds']} seeds" if scores["seeds"] > 1 else ""
-        return f"over {scores['folds']} folds{seeds}, each by the last checkpoint of a model that did not train on it"
+        seeds = f", and averaged over {scores['seeds']} seeds" if scores["seeds"] > 1 else ""
+        return f"each by the last checkpoint of the run that held it out, pooled over {scores['folds']} folds{seeds}"
     return f"by an ensemble of {scores['members']}" if "members" in scores else f"at step {scores['step']:,}"
 
 
 def cautions(scores: dict[str, Any]) -> list[str]:
-    """A sentence on what these very samples have chosen, if anything."""
+    """What these very samples have chosen, if anything, and any other `warnings`."""
+    found = [f"Warning: {text}" for text in scores.get("warnings", [])]
     chosen = [name for name in ("checkpoint", "setting", "thresholds", "temperature") if scores.get(f"chose_{name}")]
-    return [f"This split chose the {' and the '.join(chosen)}, which flatters its scores."] if chosen else []
+    if chosen:
+        found.append(f"This split chose the {' and the '.join(chosen)}, which flatters its scores.")
+    return found
 
 
 def with_intervals(cells: pd.DataFrame, table: pd.DataFrame) -> pd.DataFrame:

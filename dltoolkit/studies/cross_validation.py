@@ -6,7 +6,6 @@
 __all__ = ['FoldedReport', 'CrossValidationReport', 'RegressionCrossValidationReport']
 
 # %% ../../nbs/api/studies/02_cross_validation.ipynb #c3c880d9
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, cast
@@ -25,6 +24,7 @@ from dltoolkit.classification.outputs import (
     chosen_thresholds,
     decisions_table,
     given_thresholds,
+    mean_scores,
     thresholds_at,
 )
 from dltoolkit.classification.regression import RegressionReport, regression_scores
@@ -44,7 +44,7 @@ from dltoolkit.runs.run import Run, short_path
 from dltoolkit.runs.sweep import Sweep
 from dltoolkit.studies.held_out import HeldOut, held_out, is_folded
 from dltoolkit.studies.significance import resampled, units_of
-from dltoolkit.studies.weighted import ERRORS, number_scores
+from dltoolkit.studies.weighted import ERRORS, pooling_warning, weighted_score
 
 # %% ../../nbs/api/studies/02_cross_validation.ipynb #cea06823
 def _folds_of(sweep: Sweep) -> list[Run]:
@@ -77,11 +77,10 @@ _BY_FOLD = ("accuracy", "balanced_accuracy", "auroc", "average_precision", "f1_m
 
 
 def _by_fold(held: HeldOut, scores_of: Callable[[np.ndarray], dict[str, Any]]) -> pd.DataFrame:
-    size = len(held.fold) // held.repeats
     rows = []
-    for repeat in range(held.repeats):
+    for block in held.blocks:
         for fold in np.unique(held.fold):
-            members = repeat * size + np.flatnonzero(held.fold[repeat * size : (repeat + 1) * size] == fold)
+            members = block[held.fold[block] == fold]
             scores = scores_of(members)
             about = {"fold": int(fold), "seed": int(held.seed[members[0]]), "n": len(members)}
             rows.append(about | {name: scores[name] for name in _BY_FOLD if name in scores})
@@ -127,9 +126,8 @@ class CrossValidationReport(FoldedReport, Report):
         """Each sample once, with its mean probabilities over the seeds."""
         count = self.scores["n"]
         logits = self._outputs.logits.double().view(-1, count, len(self._outputs.classes))
-        mean = dataclasses.replace(
-            self._outputs, logits=mean_logits(logits, self._outputs.multi_label), targets=self._outputs.targets[:count]
-        )
+        outputs = self._outputs
+        mean = Outputs(mean_logits(logits, outputs.multi_label), outputs.targets[:count], outputs.classes)
         return Report({"thresholds": None}, mean, None, self._samples.subset(range(count)), self._lookups)
 
     def worst(self, n: int = 12) -> pd.DataFrame:
@@ -174,7 +172,7 @@ def _lookups(run: Run, options: dict[str, Any]) -> Lookups:
 
 
 def _of_classes(held: HeldOut, run: Run, about: dict[str, Any], thresholds: Any) -> CrossValidationReport:
-    outputs = Outputs(held.outputs, held.targets, held.classes)
+    outputs = held.labelled()
     rule: Any = checked_thresholds(thresholds, held.classes, outputs.multi_label)
     if rule is None and outputs.multi_label:
         rule = "youden"
@@ -185,7 +183,7 @@ def _of_classes(held: HeldOut, run: Run, about: dict[str, Any], thresholds: Any)
         pooled = cuts = None if rule is None else given_thresholds(rule, held.classes, outputs.multi_label)
     about = about | threshold_facts(outputs, rule, pooled) | {"chose_thresholds": False}
     made = CrossValidationReport(about, outputs, cuts, held.samples, _lookups(run, held.config["options"]))
-    made._set_folds(_by_fold(held, lambda rows: outputs.rows(rows).scores(thresholds_at(cuts, rows))))
+    made._set_folds(_by_fold(held, lambda rows: held.labelled(rows).scores(thresholds_at(cuts, rows))))
     return made
 
 
@@ -193,16 +191,19 @@ def _of_numbers(held: HeldOut, about: dict[str, Any]) -> RegressionCrossValidati
     def scores_of(rows: Any) -> dict[str, Any]:
         return regression_scores(held.outputs[rows], held.targets[rows], held.classes)
 
-    scores = about | {"n": len(held.once)} | scores_of(slice(None))
+    seeds = [scores_of(rows) for rows in held.blocks]
+    scores = about | {"n": len(held.once)} | mean_scores(seeds)
+    scores["per_target"] = [
+        mean_scores(list(rows)) for rows in zip(*(each["per_target"] for each in seeds), strict=True)
+    ]
     made = RegressionCrossValidationReport(scores, held.outputs, held.targets, held.samples.ids)
     made._set_folds(_by_fold(held, scores_of))
     if settings := about.get("bootstrap"):
         tail = (1 - settings["confidence_level"]) / 2
-        units = np.tile(units_of(held.once.groups, len(held.once)), held.repeats)
+        units = units_of(held.once.groups, len(held.once))
         made.scores["intervals"] = {}
         for name in ERRORS:
-            statistic = functools.partial(number_scores, name, held.outputs.numpy(), held.targets.numpy())
-            drawn = resampled(statistic, units, settings["draws"], settings["seed"])
+            drawn = resampled(weighted_score(held, name), units, settings["draws"], settings["seed"])
             low, high = np.nanquantile(drawn, [tail, 1 - tail], axis=0)  # each target's, and then the mean's
             made.scores["intervals"][name] = [float(low[-1]), float(high[-1])]
             made.table[f"{name}_low"], made.table[f"{name}_high"] = low[: len(made.table)], high[: len(made.table)]
@@ -218,6 +219,8 @@ def report(sweep: Sweep, thresholds: Any, bootstrap: int, confidence_level: floa
     about = {"split": "out-of-fold", "checkpoint": "last", "folds": options["folds"], "seeds": held.repeats} | settings
     about["chose_checkpoint"] = options["patience"] is not None
     about["chose_setting"] = len(sweep._leaderboard()) > 1
+    # The launch knows of leaks that the folds cannot show, such as starting weights that trained on this data.
+    about["warnings"] = list(filter(None, [*held.config.get("warnings", []), pooling_warning(held)]))
     if not held.has_numbers:
         return _of_classes(held, runs[0], about, thresholds)
     if thresholds is not None:

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dltoolkit.classification.outputs import Outputs
 from dltoolkit.data.samples import Samples
 from dltoolkit.errors import InputError, name_some
 from dltoolkit.recipes.recipe import with_defaults
@@ -53,6 +54,17 @@ class HeldOut:
     def once(self) -> Samples:
         """The samples of one repeat."""
         return self.samples.subset(range(len(self.samples) // self.repeats))
+
+    @property
+    def blocks(self) -> list[np.ndarray]:
+        """The rows of each repeat."""
+        return np.split(np.arange(len(self.samples)), self.repeats)
+
+    def labelled(self, rows: np.ndarray | None = None) -> Outputs:
+        """A classifier's outputs: all of them, or some `rows` of one repeat."""
+        if rows is None:
+            return Outputs(self.outputs, self.targets, self.classes, self.repeats)
+        return Outputs(self.outputs[rows], self.targets[rows], self.classes)
 
     def rows(self, rows: list[int]) -> Self:
         chosen = {name: getattr(self, name)[rows] for name in ("outputs", "targets", "seed", "fold")}

@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/studies/05_pairing.ipynb #91bc65a5
-import functools
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -19,19 +19,18 @@ from dltoolkit.reports.score_report import MEAN
 from dltoolkit.runs.run import Run
 from dltoolkit.studies.held_out import HeldOut, held_out, unlike
 from dltoolkit.studies.significance import Statistic, Verdict, delong, holm, mcnemar, paired_bootstrap, units_of
-from dltoolkit.studies.weighted import ERRORS, LABEL_SCORES, decisions, label_scores, number_scores
+from dltoolkit.studies.weighted import (
+    ERRORS,
+    LABEL_SCORES,
+    decisions,
+    pooling_warning,
+    weighted_score,
+)
 
 # %% ../../nbs/api/studies/05_pairing.ipynb #f74be31a
-def _outputs(held: HeldOut) -> Outputs:
-    return Outputs(held.outputs, held.targets, held.classes)
-
-
 def _statistic(held: HeldOut, name: str, rows: list[int]) -> Statistic:
-    if held.has_numbers:
-        scoring = functools.partial(number_scores, name, held.outputs.numpy(), held.targets.numpy())
-    else:
-        scoring = functools.partial(label_scores, name, _outputs(held))
-    return lambda weights: scoring(np.tile(weights, held.repeats))[:, rows]
+    scoring = weighted_score(held, name)
+    return lambda weights: scoring(weights)[:, rows]
 
 
 def _rows(held: HeldOut, metric: str) -> list[int]:
@@ -87,7 +86,7 @@ def paired_table(first: HeldOut, second: HeldOut, metric: str, draws: int, level
 
     tests: list[tuple[Verdict, str] | None] = [None] * len(rows)
     if not (is_grouped or first.has_numbers) and first.repeats == second.repeats == 1:
-        pair = _outputs(first), _outputs(second)
+        pair = first.labelled(), second.labelled()
         tests = [_closed_form(*pair, name, row, level) for row in rows]
     if None in tests:
         drawn = paired_bootstrap(lambda weights: of_first(weights) - of_second(weights), units, draws, seed, level)
@@ -111,4 +110,8 @@ def compare_sides(sides: list[list[Run]], metric: str, split: str, draws: int, l
     if not bootstrap_settings(draws, level, seed):
         raise InputError("bootstrap is a number of draws from 20 to 100,000.")
     first, second = (held_out(runs, split) for runs in sides)
+    if metric in ("auroc", "average_precision"):
+        for side, held in [("a", first), ("b", second)]:
+            if warning := pooling_warning(held):
+                warnings.warn(f"For {side}: {warning}", stacklevel=3)
     return paired_table(first, second, metric, draws, level, seed)

@@ -6,10 +6,14 @@
 __all__ = []
 
 # %% ../../nbs/api/studies/04_weighted.ipynb #18c585e1
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
 from dltoolkit.classification.outputs import Outputs, decide
 from dltoolkit.metrics.labels import RATIOS
+from dltoolkit.studies.held_out import HeldOut
 
 # %% ../../nbs/api/studies/04_weighted.ipynb #f23142fc
 ERRORS = ("mae", "rmse", "r2")
@@ -86,3 +90,28 @@ def label_scores(name: str, outputs: Outputs, weights: np.ndarray) -> np.ndarray
     if not outputs.multi_label:
         scores[:, -1] = of_classes
     return scores
+
+# %% ../../nbs/api/studies/04_weighted.ipynb #c4eb54d6
+def weighted_score(held: HeldOut, name: str) -> Callable[[np.ndarray], np.ndarray]:
+    """The score `name` of `held`, as a function of weights [draws, samples]."""
+    if held.has_numbers:
+        pairs = [(held.outputs[rows].numpy(), held.targets[rows].numpy()) for rows in held.blocks]
+        seeds = [partial(number_scores, name, *pair) for pair in pairs]
+    else:
+        seeds = [partial(label_scores, name, held.labelled(rows)) for rows in held.blocks]
+    return lambda weights: np.mean([scoring(weights) for scoring in seeds], axis=0)
+
+# %% ../../nbs/api/studies/04_weighted.ipynb #f2f1dd6e
+def pooling_warning(held: HeldOut) -> str | None:
+    """A sentence, if pooling the folds costs more than 0.02 of AUROC."""
+    folds = held.fold[held.blocks[0]]
+    if held.has_numbers or len(set(folds)) == 1:
+        return None
+    weights = np.vstack([np.ones(len(folds)), np.unique(folds)[:, None] == folds])
+    pooled, *apart = weighted_score(held, "auroc")(weights)[:, -1]
+    if not np.mean(apart) - pooled > 0.02:
+        return None
+    return (
+        f"The pooled AUROC is {pooled:.3f}, and the folds’ own have a mean of {np.mean(apart):.3f}. Their models put "
+        "scores on different scales, which lowers a pooled ranking. Longer training tends to bring them together."
+    )

@@ -125,6 +125,20 @@ def test_a_bad_file_is_named_in_its_row_and_the_rest_go_on(runs, folder, monkeyp
     assert done.returncode == 0 and len(pd.read_csv(done.stdout.strip())) == 1
 
 
+def not_small(image):
+    if image.width < 8:
+        raise ValueError("too small")
+    return image
+
+
+def test_a_file_that_the_transform_fails_on_is_a_bad_file(table, files):
+    Image.new("RGB", (4, 4)).save("small.png")
+    trained = dl.load(dl.fit(clinic_recipe(table, "class", steps=1, transform=not_small)))
+    with pytest.warns(UserWarning, match="1 of 2"):
+        rows = pd.read_csv(trained.predict(["small.png", files[0]], out="rows.csv"))
+    assert "too small" in rows["error"][0] and rows["label"][1] in CLASSES
+
+
 def test_predictions_replace_no_other_file_and_an_interrupt_keeps_what_was_done(runs, folder, monkeypatch):
     trained, before = dl.load(runs[0]), (folder / "labels.csv").read_bytes()
     for images, out, cause in [
@@ -173,6 +187,8 @@ def test_grad_cam_of_a_resnet_is_its_class_activation_map():
     coarse = (model.forward_features(image) * model.fc.weight[2, :, None, None]).sum(1, keepdim=True).relu()
     expected = functional.interpolate(coarse, (96, 64), mode="bilinear")[0, 0]
     assert layer == "layer4" and torch.allclose(heat, expected / expected.max(), atol=1e-5)
+    model.fc.weight.zero_()
+    assert not grad_cam(model, image, 2)[0].any()
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 import torch
 from bs4 import BeautifulSoup
 from clinic import CLASSES, clinic_recipe, make_clinic
-from helpers import cli, unavailable
+from helpers import cli, make_images, unavailable
 from markdown_it import MarkdownIt
 from safetensors import safe_open
 from scipy.optimize import minimize_scalar
@@ -123,6 +123,9 @@ def test_scores_by_a_column_and_by_patient_are_scikit_learn_s_on_those_rows(two,
     patients = rows.groupby("patient")[["truth", "chance"]].mean()
     scores = report.per_group().scores
     assert scores["n"] == 24 and scores["brier"] == pytest.approx(metrics.brier_score_loss(*patients.T.values))
+    assert report.per_group().by("site").scores["=south"]["n"] == 23
+    with pytest.raises(dl.InputError, match="differ in 'age'"):
+        report.per_group().by("age")
     with pytest.raises(dl.InputError, match=r"by names 'sight'.*Did you mean 'site'"):
         report.by("sight")
     with pytest.raises(dl.InputError, match="No table gives a 'site' for"):
@@ -176,6 +179,7 @@ def test_the_command_saves_vector_figures_with_fonts_that_journals_take(three):
     assert {"report.tex", "report.md", "reliability.pdf"} <= {file.name for file in Path("paper").iterdir()}
 
 
+@pytest.mark.filterwarnings("ignore:init_from")
 def test_the_methods_paragraph_follows_the_run_and_the_checkpoint(three, table):
     best = dl.load(three)
     for clause in [
@@ -183,7 +187,7 @@ def test_the_methods_paragraph_follows_the_run_and_the_checkpoint(three, table):
         "48 test samples",
         "96 groups, and no group was in two splits",
         "8 steps",
-        f"moving average of the weights (decay 0.5) at step {best.step}, which had the best validation accuracy",
+        f"moving average of the weights (decay up to 0.5) at step {best.step}, which had the best validation accuracy",
         "val_fraction=0.4",
     ]:
         assert clause in best.methods()
@@ -193,6 +197,16 @@ def test_the_methods_paragraph_follows_the_run_and_the_checkpoint(three, table):
     other = dl.load(dl.fit(recipe.replace(steps=2, scheduler="constant"))).methods()
     for clause in ["earlier weights, to predict age", "fold 3 of 3", "mirroring", "SGD", "constant schedule, in fp32"]:
         assert clause in other
+
+
+@pytest.mark.slow
+def test_the_methods_paragraph_owns_up_to_a_probe_and_a_resume_and_names_no_folder(table, tmp_path):
+    extra = make_images(tmp_path / "drawn", dict.fromkeys(CLASSES, 2), size=(8, 8))
+    recipe = clinic_recipe(table, "class", steps=2, extra_data=extra, precision="tf32")
+    longer = dl.load(dl.fit(recipe, devices="cpu").resume(steps=4)).methods()
+    assert all(clause in longer for clause in ["changed on a resume", "extra_data=drawn", "96 groups", "in fp32"])
+    probe = dl.load(dl.fit(clinic_recipe(table, "class", head_first=True, eval_only=True))).methods()
+    assert "last layer was first fitted" in probe and "No optimiser step" in probe and "lr=" not in probe
 
 
 def test_no_ema_on_the_command_line_scores_the_weights_themselves(three):

@@ -1,5 +1,6 @@
 """Out-of-fold predictions, their report, and tests between runs and cross-validations."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -11,6 +12,9 @@ from scipy import stats
 from sklearn import metrics
 
 import dltoolkit as dl
+from benchmarks.significance import equal_models
+from dltoolkit.studies.pairing import paired_table
+from dltoolkit.studies.weighted import pooling_warning
 
 
 @pytest.fixture(scope="module")
@@ -46,8 +50,10 @@ def test_pooled_and_per_fold_scores_are_scikit_learn_s_and_the_leaderboard_s(stu
     rows, report = study.predictions(), study.report(bootstrap=50)
     chances = rows.filter(like="prob_")
     assert report.scores["n"] == 72 and report.scores["groups"] == 36 and report.table["n"].sum() == 72
-    assert report.scores["auroc"] == pytest.approx(metrics.roc_auc_score(rows["target"], chances, multi_class="ovr"))
-    assert report.scores["f1_macro"] == pytest.approx(metrics.f1_score(rows["target"], rows["label"], average="macro"))
+    seeds = [own for _, own in rows.groupby("seed")]
+    areas = [metrics.roc_auc_score(own["target"], own.filter(like="prob_"), multi_class="ovr") for own in seeds]
+    f1 = [metrics.f1_score(own["target"], own["label"], average="macro") for own in seeds]
+    assert (report.scores["auroc"], report.scores["f1_macro"]) == pytest.approx((np.mean(areas), np.mean(f1)))
     assert report.scores["brier"] == pytest.approx(metrics.brier_score_loss(rows["target"], chances, labels=CLASSES))
     by_fold = (rows["target"] == rows["label"]).groupby([rows["seed"], rows["fold"]]).mean()
     assert report.folds["accuracy"].tolist() == pytest.approx([*by_fold, by_fold.mean(), by_fold.std()])
@@ -57,6 +63,28 @@ def test_pooled_and_per_fold_scores_are_scikit_learn_s_and_the_leaderboard_s(stu
     assert "last checkpoint" in repr(report) and "(std)" in report._repr_html_()
     assert report.per_group().scores["n"] == 36 and report.by("site").scores["north"]["n"] == 48
     assert {"folds.csv", "worst.svg"} <= {file.name for file in report.save("out", figures="svg").iterdir()}
+
+
+def test_seeds_are_never_ranked_together_and_folds_that_drift_apart_are_said_to():
+    model, _ = equal_models(np.random.default_rng(0), "auroc", 1, None)
+    twice = dataclasses.replace(model.rows([*range(200)] * 2), repeats=2)
+    twice.outputs[200:] += 5
+    tested = paired_table(twice, model, "auroc", 50, 0.95, 0)
+    assert tested["difference"].item() == 0 and twice.labelled().scores(None)["auroc"] == pytest.approx(
+        tested["b"].item()
+    )
+    model.fold[100:] = 1
+    assert pooling_warning(model) is None
+    model.outputs[100:] += 5
+    assert "different scales" in pooling_warning(model)
+
+
+@pytest.mark.filterwarnings("ignore:init_from")
+def test_the_report_says_if_the_starting_weights_have_seen_its_folds(study, table, tmp_path):
+    recipe = clinic_recipe(table, "class", steps=1, init_from=study.runs[0])
+    assert "Warning: init_from has weights" in repr(
+        fitted_folds(recipe, tmp_path / "seen", folds=2).report(bootstrap=0)
+    )
 
 
 def test_a_capped_validation_is_made_whole_and_a_missing_fold_is_named(table, tmp_path):
@@ -110,6 +138,7 @@ def test_a_regressor_s_folds_are_pooled_and_compared(table, tmp_path):
     assert tested["difference"] == pytest.approx(report.scores["mae"] - studies[1].report(bootstrap=0).scores["mae"])
 
 
+@pytest.mark.filterwarnings("ignore:For .. The pooled AUROC")
 def test_cross_validations_pair_their_samples_over_groups_and_correct_for_the_labels(study, table, tmp_path):
     other = fitted_folds(clinic_recipe(table, "class", steps=1), tmp_path / "other", folds=2)
     comparison = dl.compare(study, other)
