@@ -214,7 +214,7 @@ class Sweep:
         table = self._leaderboard()
         for warning in table.attrs["warnings"]:
             warnings.warn(warning, stacklevel=2)
-        del table.attrs["options"], table.attrs["members"]
+        del table.attrs["checkpoint"], table.attrs["options"], table.attrs["members"]
         return table
 
     @property

@@ -121,7 +121,7 @@ def test_names_stay_text_in_plots_pages_and_csv(tmp_path, capsys):
     run = dl.fit(dl.Classify(data=root, steps=2, val_fraction=0.5), out="run")
     assert main(["report", "run", "--out", "report", "--thresholds", "f1", "--bootstrap", "20", "--json"]) == 0
     assert sorted(json.loads(capsys.readouterr().out)["per_class"]) == sorted(names)
-    assert len(list(tmp_path.glob("report/*.png"))) == 4
+    assert len(list(tmp_path.glob("report/*.png"))) == 5
     assert pd.read_csv("report/report.csv")["class"].tolist() == [names[1], "'=1+1", "(mean)"]
     for page in (dl.load(run).report()._repr_html_(), dl.inspect_data(root)._repr_html_()):
         assert "<b>" not in page and "&lt;b&gt;" in page
