@@ -17,6 +17,8 @@ from helpers import job_processes, unavailable
 
 import dltoolkit as dl
 
+pytest_plugins = ["stuck_jobs"]
+
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks PyPI for a newer version
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with Ctrl-C ignored
