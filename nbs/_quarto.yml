@@ -20,93 +20,125 @@ website:
   navbar:
     background: primary
     search: true
+    left:
+      - { text: Guide, href: index.qmd }
+      - text: Modules
+        menu:
+          - { text: dltoolkit, href: api/00_index.ipynb }
+          - { text: utils, href: api/utils/01_messages.ipynb }
+          - { text: metrics, href: api/metrics/00_index.ipynb }
+          - { text: options, href: api/options/01_training.ipynb }
+          - { text: runs, href: api/runs/01_events.ipynb }
+          - { text: usercode, href: api/usercode/01_parts.ipynb }
+          - { text: data, href: api/data/00_index.ipynb }
+          - { text: models, href: api/models/01_convnets.ipynb }
+          - { text: diffusion, href: api/diffusion/00_index.ipynb }
+          - { text: training, href: api/training/01_task.ipynb }
+          - { text: reports, href: api/reports/01_text.ipynb }
+          - { text: recipes, href: api/recipes/01_recipe.ipynb }
+          - { text: loops, href: api/loops/01_recipe.ipynb }
+          - { text: classification, href: api/classification/01_recipe.ipynb }
+          - { text: generative, href: api/generative/01_options.ipynb }
+          - { text: segmentation, href: api/segmentation/01_recipe.ipynb }
+          - { text: studies, href: api/studies/01_held_out.ipynb }
+          - { text: api, href: api/api/01_preparing.ipynb }
+          - { text: worker, href: api/worker/01_agent.ipynb }
+          - { text: panels, href: api/panels/01_theme.ipynb }
+          - { text: cli, href: api/cli/01_commands.ipynb }
+  # Quarto resolves each link of a sidebar again for every page that shows it, so each package has its own.
   sidebar:
-    style: floating
-    collapse-level: 1
-    contents:
-      - index.qmd
-      - guide/installing.qmd
-      - tutorials/quickstart.ipynb
-      - section: Tutorials
-        contents:
-          - tutorials/own_code.ipynb
-          - tutorials/own_loop.ipynb
-          - tutorials/transfer.ipynb
-          - tutorials/imbalance.ipynb
-          - tutorials/study.ipynb
-          - tutorials/segmentation.ipynb
-          - tutorials/exit_heads.ipynb
-          - tutorials/diffusion.ipynb
-          - tutorials/synthetic.ipynb
-          - tutorials/spiking.ipynb
-      - section: Data
-        contents:
-          - guide/data.qmd
-          - guide/downloads.qmd
-          - guide/tables.qmd
-      - section: Training
-        contents:
-          - guide/options.ipynb
-          - guide/training.qmd
-          - guide/fine_tuning.qmd
-          - guide/imbalance.qmd
-          - guide/own_code.qmd
-          - guide/tasks.qmd
-          - guide/own_loop.qmd
-      - section: Running jobs
-        contents:
-          - guide/runs.qmd
-          - guide/panels.qmd
-          - guide/sweeps.qmd
-          - guide/resume.qmd
-          - guide/machines.qmd
-          - guide/cli.qmd
-      - section: Results
-        contents:
-          - guide/scores.qmd
-          - guide/studies.qmd
-          - guide/predicting.qmd
-          - guide/export.qmd
-      - section: Other recipes
-        contents:
-          - guide/regression.qmd
-          - guide/segmentation.qmd
-          - guide/exit_heads.qmd
-          - guide/diffusion.qmd
-          - guide/latent.qmd
-          - guide/spiking.qmd
-          - guide/fid.qmd
-      - section: The project
-        contents:
-          - guide/figures.qmd
-          - guide/papers.qmd
-          - guide/architecture.qmd
-          - guide/contributing.qmd
-      - section: Modules
-        contents:
-          - api/00_index.ipynb
-          - api/01_errors.ipynb
-          - api/02_moved.ipynb
-          - { section: utils, contents: api/utils/*.ipynb }
-          - { section: metrics, contents: api/metrics/*.ipynb }
-          - { section: options, contents: api/options/*.ipynb }
-          - { section: runs, contents: api/runs/*.ipynb }
-          - { section: usercode, contents: api/usercode/*.ipynb }
-          - { section: data, contents: [api/data/*.ipynb, api/data/layouts/*.ipynb, api/data/tables/*.ipynb] }
-          - { section: models, contents: api/models/*.ipynb }
-          - { section: diffusion, contents: api/diffusion/*.ipynb }
-          - { section: training, contents: api/training/*.ipynb }
-          - { section: reports, contents: api/reports/*.ipynb }
-          - { section: recipes, contents: api/recipes/*.ipynb }
-          - { section: loops, contents: api/loops/*.ipynb }
-          - { section: classification, contents: [api/classification/*.ipynb, api/classification/exit_heads/*.ipynb] }
-          - { section: generative, contents: [api/generative/*.ipynb, api/generative/diffusion/*.ipynb] }
-          - { section: segmentation, contents: api/segmentation/*.ipynb }
-          - { section: studies, contents: api/studies/*.ipynb }
-          - { section: api, contents: api/api/*.ipynb }
-          - { section: worker, contents: api/worker/*.ipynb }
-          - { section: panels, contents: api/panels/*.ipynb }
-          - { section: cli, contents: api/cli/*.ipynb }
-          - api/03_dunder_main.ipynb
+    - id: guide
+      style: floating
+      collapse-level: 1
+      contents:
+        - index.qmd
+        - guide/installing.qmd
+        - tutorials/quickstart.ipynb
+        - section: Tutorials
+          contents:
+            - tutorials/own_code.ipynb
+            - tutorials/own_loop.ipynb
+            - tutorials/transfer.ipynb
+            - tutorials/imbalance.ipynb
+            - tutorials/study.ipynb
+            - tutorials/segmentation.ipynb
+            - tutorials/exit_heads.ipynb
+            - tutorials/diffusion.ipynb
+            - tutorials/synthetic.ipynb
+            - tutorials/spiking.ipynb
+        - section: Data
+          contents:
+            - guide/data.qmd
+            - guide/downloads.qmd
+            - guide/tables.qmd
+        - section: Training
+          contents:
+            - guide/options.ipynb
+            - guide/training.qmd
+            - guide/fine_tuning.qmd
+            - guide/imbalance.qmd
+            - guide/own_code.qmd
+            - guide/tasks.qmd
+            - guide/own_loop.qmd
+        - section: Running jobs
+          contents:
+            - guide/runs.qmd
+            - guide/panels.qmd
+            - guide/sweeps.qmd
+            - guide/resume.qmd
+            - guide/machines.qmd
+            - guide/cli.qmd
+        - section: Results
+          contents:
+            - guide/scores.qmd
+            - guide/studies.qmd
+            - guide/predicting.qmd
+            - guide/export.qmd
+        - section: Other recipes
+          contents:
+            - guide/regression.qmd
+            - guide/segmentation.qmd
+            - guide/exit_heads.qmd
+            - guide/diffusion.qmd
+            - guide/latent.qmd
+            - guide/spiking.qmd
+            - guide/fid.qmd
+        - section: The project
+          contents:
+            - guide/figures.qmd
+            - guide/papers.qmd
+            - guide/architecture.qmd
+            - guide/contributing.qmd
+    - { title: dltoolkit, contents: [api/00_index.ipynb, api/01_errors.ipynb, api/02_moved.ipynb, api/03_dunder_main.ipynb] }
+    - { title: utils, contents: api/utils/*.ipynb }
+    - { title: metrics, contents: api/metrics/*.ipynb }
+    - { title: options, contents: api/options/*.ipynb }
+    - { title: runs, contents: api/runs/*.ipynb }
+    - { title: usercode, contents: api/usercode/*.ipynb }
+    - title: data
+      contents:
+        - auto: api/data/*.ipynb
+        - { section: layouts, contents: api/data/layouts/*.ipynb }
+        - { section: tables, contents: api/data/tables/*.ipynb }
+    - { title: models, contents: api/models/*.ipynb }
+    - { title: diffusion, contents: api/diffusion/*.ipynb }
+    - { title: training, contents: api/training/*.ipynb }
+    - { title: reports, contents: api/reports/*.ipynb }
+    - { title: recipes, contents: api/recipes/*.ipynb }
+    - { title: loops, contents: api/loops/*.ipynb }
+    - title: classification
+      contents:
+        - auto: api/classification/*.ipynb
+        - { section: exit_heads, contents: api/classification/exit_heads/*.ipynb }
+    - title: generative
+      contents:
+        - auto: api/generative/*.ipynb
+        - { section: diffusion, contents: api/generative/diffusion/*.ipynb }
+    - { title: segmentation, contents: api/segmentation/*.ipynb }
+    - { title: studies, contents: api/studies/*.ipynb }
+    - { title: api, contents: api/api/*.ipynb }
+    - { title: worker, contents: api/worker/*.ipynb }
+    - { title: panels, contents: api/panels/*.ipynb }
+    - { title: cli, contents: api/cli/*.ipynb }
 
 metadata-files: [nbdev.yml]

@@ -1,4 +1,4 @@
-"""Fail if the rendered site loads anything from another host, or has a broken link or an output that is of no use."""
+"""Fail if the rendered site loads from another host, or has a broken link, a lost page or an output of no use."""
 
 import re
 import sys
@@ -57,15 +57,18 @@ class Page(HTMLParser):
             self.links.add(address)
 
 
+def target_of(link: str, file: Path) -> Path:
+    path = unquote(urlsplit(link).path)
+    return (file.parent / path).resolve() if path else file
+
+
 def is_broken(link: str, file: Path, pages: dict[Path, Page]) -> bool:
     parts = urlsplit(link)
     if parts.scheme:
         return False
     if parts.netloc or parts.path.startswith("/"):  # the site may be served from any folder
         return True
-    target = file
-    if parts.path:
-        target = (file.parent / unquote(parts.path)).resolve()
+    target = target_of(link, file)
     if not target.exists() or target.suffix in (".qmd", ".ipynb"):
         return True
     if parts.fragment and target in pages:
@@ -88,13 +91,26 @@ def faults_of(file: Path, pages: dict[Path, Page]) -> list[str]:
     return faults
 
 
+def reached_from(start: Path, pages: dict[Path, Page]) -> set[Path]:
+    reached, waiting = set(), [start]
+    while waiting:
+        file = waiting.pop()
+        if file in pages and file not in reached:
+            reached.add(file)
+            waiting += [target_of(link, file) for link in pages[file].links if not urlsplit(link).scheme]
+    return reached
+
+
 def problems(site: Path) -> list[str]:
     site = site.resolve()
     pages = {file: Page(file.read_text("utf-8")) for file in sorted(site.rglob("*.html"))}
     if not pages:
         return [f"{site} has no pages."]
     found = []
+    reached = reached_from(site / "index.html", pages)
     for file in pages:
+        if file not in reached:
+            found.append(f"{file.relative_to(site)} cannot be reached from the first page. Add it to nbs/_quarto.yml.")
         for fault in faults_of(file, pages):
             found.append(f"{file.relative_to(site)} {fault}.")
     for file in sorted(site.rglob("*.css")):

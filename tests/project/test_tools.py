@@ -38,6 +38,7 @@ def check_site(folder):
 
 def test_the_site_check_finds_each_kind_of_fault(tmp_path):
     output = '<div class="cell-output"><pre>{}</pre></div>'
+    (tmp_path / "index.html").write_text('<a href="good.html"></a><a href="bad.html"></a>')
     (tmp_path / "good.html").write_text('<a id="here" href="good.html#here"></a><a href="https://example.org"></a>')
     (tmp_path / "bad.html").write_text(
         '<a href="good.html#gone"></a><img src="lost.png"><script type="application/vnd.jupyter.widget-view+json">'
@@ -48,7 +49,17 @@ def test_the_site_check_finds_each_kind_of_fault(tmp_path):
     assert done.returncode == 1 and done.stderr.splitlines() == [f"bad.html has a {fault}." for fault in faults]
 
 
+def test_the_site_check_finds_pages_that_link_only_to_each_other(tmp_path):
+    links = {"index": "near", "near": "far", "far": "index", "lost": "stray", "stray": "lost"}
+    for page, target in links.items():
+        (tmp_path / f"{page}.html").write_text(f'<a href="{target}.html"></a>')
+    done = check_site(tmp_path)
+    assert done.returncode == 1
+    assert re.findall(r"(\S+) cannot be reached", done.stderr) == ["lost.html", "stray.html"]
+
+
 def test_the_site_check_finds_what_is_loaded_from_another_host(tmp_path):
+    (tmp_path / "index.html").write_text('<a href="good.html"></a><a href="bad.html"></a>')
     (tmp_path / "good.html").write_text(
         '<link rel="canonical" href="https://example.org"><link rel="stylesheet" href="good.css">'
         '<img src="data:image/png;base64,//AA"><pre>url(https://example.org)</pre>'
