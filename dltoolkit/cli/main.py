@@ -6,6 +6,8 @@
 __all__ = []
 
 # %% ../../nbs/api/cli/03_main.ipynb #7f99e653
+import atexit
+import gc
 import os
 import sys
 import warnings
@@ -14,9 +16,17 @@ from collections.abc import Sequence
 from dltoolkit.cli.parser import make_parser
 from dltoolkit.errors import InputError, JobError
 
+# %% ../../nbs/api/cli/03_main.ipynb #1afb76cd
+def _defer_full_collections() -> None:
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 200)
+    atexit.register(gc.freeze)
+
 # %% ../../nbs/api/cli/03_main.ipynb #f87f92c4
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit code."""
+    if arguments is None:  # the process is ours, and not a caller's
+        _defer_full_collections()
     try:
         flags = vars(make_parser().parse_args(arguments))
         with warnings.catch_warnings():

@@ -1,4 +1,5 @@
 import csv
+import gc
 import io
 import json
 import os
@@ -107,3 +108,30 @@ def test_importing_ipykernel_does_not_move_progress_to_standard_output(capsys):
     dl.fit(dl.Classify(data="digits", steps=1))
     printed = capsys.readouterr()
     assert printed.out == "" and "val loss" in printed.err
+
+
+def test_a_caller_of_main_keeps_its_garbage_collector_as_it_was():
+    before = gc.get_threshold()
+    assert main(["--version"]) == 0
+    assert gc.get_threshold() == before
+
+
+def test_the_program_still_collects_young_cycles_and_flushes_open_files_at_exit(tmp_path):
+    script = """
+import weakref
+from dltoolkit.cli.main import main
+
+class Node:
+    pass
+
+main()
+node = Node()
+node.itself = node
+is_alive = weakref.ref(node)
+del node
+kept = [[] for _ in range(10_000)]
+left_open = open("left_open.txt", "w")
+left_open.write(f"{is_alive()}")
+"""
+    subprocess.run([sys.executable, "-c", script, "--version"], check=True)
+    assert (tmp_path / "left_open.txt").read_text() == "None"
