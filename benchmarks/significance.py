@@ -1,6 +1,7 @@
 """How often each paired test finds a difference between two equally good models. It should be 5% of the time."""
 
 import argparse
+import warnings
 
 import numpy as np
 import torch
@@ -22,9 +23,12 @@ CASES = [
     ("mae", 1, 40),
 ]
 SAMPLES = 200
+RARE = (2, 3, 5, 10)  # positive groups or samples
 
 
-def equal_models(generator: np.random.Generator, metric: str, labels: int, groups: int | None) -> list[HeldOut]:
+def equal_models(
+    generator: np.random.Generator, metric: str, labels: int, groups: int | None, positives: int | None = None
+) -> list[HeldOut]:
     """Two models that share half of their noise. In groups, the truth and half of all noise are the group's."""
     units = np.arange(groups).repeat(generator.integers(1, 10, groups)) if groups else np.arange(SAMPLES)
     shape = int(units.max()) + 1, max(1, labels)
@@ -33,6 +37,8 @@ def equal_models(generator: np.random.Generator, metric: str, labels: int, group
         return (generator.normal(size=shape)[units] + generator.normal(size=(len(units), shape[1]))) / 2
 
     truths = (generator.random(shape) < 0.4)[units].astype(int)
+    if positives:
+        truths[:, 0] = units < positives
     shared = 1.5 * (truths - 0.5) + noise()
     ids = list(map(str, range(len(units))))
     samples = Samples({}, ids, [0] * len(ids), groups=list(map(str, units)) if groups else None)
@@ -46,12 +52,14 @@ def equal_models(generator: np.random.Generator, metric: str, labels: int, group
     return models
 
 
-def false_alarms(metric: str, labels: int, groups: int | None, pairs: int = 1000) -> tuple[str, float]:
+def false_alarms(
+    metric: str, labels: int, groups: int | None, pairs: int = 1000, positives: int | None = None
+) -> tuple[str, float]:
     """The method, and the share of `pairs` in which it gives p < 0.05; with several labels, for any of them."""
     generator = np.random.default_rng(0)
     found = 0
     for seed in range(pairs):
-        table = paired_table(*equal_models(generator, metric, labels, groups), metric, 1000, 0.95, seed)
+        table = paired_table(*equal_models(generator, metric, labels, groups, positives), metric, 1000, 0.95, seed)
         found += bool((table["p"].iloc[: labels or 1] < 0.05).any())
     return table["method"].iloc[0], found / pairs
 
@@ -63,3 +71,8 @@ if __name__ == "__main__":
     for metric, labels, groups in CASES:
         method, share = false_alarms(metric, labels, groups, pairs)
         print(f"{metric:9} {f'{labels} labels' if labels > 1 else '':9} {method:21} {share:.1%}")
+    warnings.filterwarnings("ignore", "With so few")
+    for metric, labels, groups in [("auroc", 0, None), ("auroc", 0, 40), ("sensitivity", 1, 40)]:
+        for positives in RARE:
+            method, share = false_alarms(metric, labels, groups, pairs, positives)
+            print(f"{metric:11} {positives:2} positive {method:21} {share:.1%}")

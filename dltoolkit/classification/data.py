@@ -45,9 +45,8 @@ def _check_labels(recipe: Classify, splits: Splits) -> None:
         raise InputError(f"The data has only the class {name_some(splits.classes)}. A classifier needs two or more.")
     if "val" not in splits.samples:
         unit = "groups" if splits.samples["train"].groups else "images"
-        raise InputError(
-            f"The data has so few {unit} of each class that none is left for validation. Add some, or give val_data."
-        )
+        cure = f"Give fewer folds than {recipe.folds}." if recipe.folds else "Add some, or give val_data."
+        raise InputError(f"The data has so few {unit} of each class that none is left for validation. {cure}")
     for name in ("class_weights", "pos_weights"):
         if isinstance(weights := getattr(recipe, name), list) and len(weights) != len(splits.classes):
             raise InputError(f"{name} has {len(weights)} values, but there are {len(splits.classes)} classes.")

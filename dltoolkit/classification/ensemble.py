@@ -43,6 +43,8 @@ def _check_members(members: list[Predictor]) -> None:
     for member in members[1:]:
         pair = f"{short_path(first.run)} and {short_path(member.run)}"
         names = [each._facts["classes"] for each in (first, member)]
+        if names[0] != names[1] and sorted(names[0]) == sorted(names[1]):
+            raise InputError(f"{pair} list their outputs in different orders. Train both with the same label_columns.")
         if names[0] != names[1]:
             raise InputError(f"{pair} have different outputs: {name_some(names[0])}, and {name_some(names[1])}.")
         if len({bool(each._facts["options"].get("multi_label")) for each in (first, member)}) > 1:
@@ -137,8 +139,9 @@ class Ensemble(Predictor):
             raise InputError(
                 f"The members have different {split} samples, as the folds of a cross-validation do. The study's own "
                 "report() scores those, and the ensemble can be scored on a test split. Nor can it pick thresholds, "
-                "as it does by default for several labels, or a temperature: give it "
-                "thresholds=study.report().thresholds, and calibrate each of .members."
+                "as it does by default for several labels, or a temperature. Give it "
+                "thresholds=study.report().thresholds, which are for models that are not calibrated; or, for "
+                "probabilities alone, calibrate each of .members."
             )
 
     def _is_validation(self, samples: dict[str, Any]) -> bool:

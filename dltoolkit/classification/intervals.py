@@ -19,6 +19,11 @@ from dltoolkit.metrics.labels import RATIOS
 from dltoolkit.utils.messages import transient_bar
 
 # %% ../../nbs/api/classification/09_intervals.ipynb #d61f7ded
+def units_of(groups: list[str] | None, count: int) -> np.ndarray:
+    """The number of each sample's group, or of itself."""
+    return np.unique(groups, return_inverse=True)[1] if groups else np.arange(count)
+
+
 def bootstrap_settings(draws: int, confidence_level: float, seed: int) -> dict[str, Any]:
     """What a report's scores say of their intervals: nothing, if there are no `draws`."""
     if not (
@@ -39,7 +44,7 @@ def bootstrap_intervals(
     seed: int,
 ) -> dict[str, Any]:
     """The interval [low, high] of each score, laid out as the scores are."""
-    unit_of = np.unique(groups, return_inverse=True)[1] if groups else np.arange(len(outputs.logits))
+    unit_of = units_of(groups, len(outputs.logits))
     units = int(unit_of.max()) + 1
     generator = np.random.default_rng(seed)
     drawn = []
@@ -83,10 +88,10 @@ def _units_behind(has: np.ndarray, lacks: np.ndarray, given: np.ndarray, unit_of
 
 
 def _widened(pair: list[float], name: str, units: int, confidence_level: float) -> list[float]:
-    if pair[0] != pair[1]:  # as NaN does
+    if math.isnan(pair[0]):
         return pair
-    if pair[0] not in (0, 1):
-        return [0.0, 1.0] if units == 1 else pair  # one unit is drawn every time
+    if pair[0] != pair[1] or pair[0] not in (0, 1):
+        return [0.0, 1.0] if units == 1 else pair  # no draw shows how another would have fared
     bounds = exact_bounds(pair[0], units, confidence_level)
     return [2 * bound / (1 + bound) for bound in bounds] if name == "f1" else bounds
 
@@ -121,3 +126,22 @@ def _widen_points(
     for name, pair in means.items():
         if math.isclose(*intervals[name], abs_tol=1e-12):
             intervals[name] = pair
+
+# %% ../../nbs/api/classification/09_intervals.ipynb #b7cd46ad
+FEW = 10  # with fewer positive or negative groups than this, resampling understates the doubt
+
+
+def units_by_side(outputs: Outputs, unit_of: np.ndarray) -> np.ndarray:
+    """For each label, how many groups have a positive and how many a negative, as [L, 2]."""
+    targets = outputs.targets.numpy()
+    counts = []
+    for number in range(len(outputs.classes)):
+        truths = targets[:, number] if outputs.multi_label else targets == number
+        counts.append([np.count_nonzero(np.bincount(unit_of[truths == side])) for side in (1, 0)])
+    return np.array(counts)
+
+
+def rare_labels(outputs: Outputs, groups: list[str] | None) -> list[str]:
+    """The labels whose intervals rest on few groups, or else on few samples."""
+    fewest = units_by_side(outputs, units_of(groups, len(outputs.logits))).min(1)
+    return [label for label, count in zip(outputs.classes, fewest, strict=True) if 0 < count < FEW]

@@ -9,6 +9,7 @@ __all__ = []
 import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
@@ -151,6 +152,19 @@ def chosen_thresholds(validation: Outputs, rule: Any) -> Tensor:
     return thresholds
 
 
+def unchosen_warnings(validations: list[Outputs], where: str = "validation") -> list[str]:
+    """A sentence on the labels for which one of `validations` gives a rule nothing to choose by, if there are any."""
+    names = list[str]()
+    for outputs in validations:
+        truths = outputs.by_label()[1]
+        has_both = (truths == 1).any(0) & (truths == 0).any(0)
+        names += [name for name, is_chosen in zip(outputs.classes, has_both, strict=True) if not is_chosen]
+    if not names:
+        return []
+    labels = name_some(dict.fromkeys(names), 10)
+    return [f"For want of positives or negatives in {where}, no threshold was chosen for {labels}. A half was used."]
+
+
 def given_thresholds(given: float | Mapping[str, float], classes: list[str], multi_label: bool) -> Tensor:
     """Probabilities as log-odds. For two classes, a lone number is that of the second."""
     by_name = given if isinstance(given, Mapping) else dict.fromkeys(classes if multi_label else classes[1:], given)
@@ -158,4 +172,10 @@ def given_thresholds(given: float | Mapping[str, float], classes: list[str], mul
     if not multi_label:
         named = int(classes[1] in by_name)
         thresholds[1 - named] = -thresholds[named]
+        if len(by_name) == 2 and abs(sum(by_name.values()) - 1) > 1e-3:
+            warnings.warn(
+                f"The thresholds of two classes add up to 1. That of {classes[1]!r} is used, so {classes[0]!r} gets "
+                f"{1 - by_name[classes[1]]:.3g} and not {by_name[classes[0]]:.3g}. Name only one of them.",
+                stacklevel=4,
+            )
     return thresholds

@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from dltoolkit.classification.confusion import cell_members, confusion_matrix
-from dltoolkit.classification.intervals import bootstrap_intervals
+from dltoolkit.classification.intervals import FEW, bootstrap_intervals, rare_labels
 from dltoolkit.classification.outputs import Outputs, decide, thresholds_at
 from dltoolkit.classification.subgroups import group_means, rows_by_value
 from dltoolkit.data.samples import Samples
@@ -63,15 +63,21 @@ def _sentences(scores: dict[str, Any]) -> list[str]:
         found.append(
             f"AUROC is undefined, for want of positives or negatives, for {name_some(scores['undefined'], 10)}."
         )
-    return found + _on_intervals(scores)
+    return found + _on_intervals(scores, scores.get("rare_labels", []))
 
 
-def _on_intervals(scores: dict[str, Any]) -> list[str]:
+def _on_intervals(scores: dict[str, Any], rare: list[str]) -> list[str]:
     if not (settings := scores.get("bootstrap")):
         return []
     unit = "groups" if scores["groups"] else "images"
     level, draws = settings["confidence_level"], settings["draws"]
-    return [f"Intervals are {level * 100:g}%, from {draws:,} bootstrap draws of {unit}; at 0 and 1, binomial bounds."]
+    found = [f"Intervals are {level * 100:g}%, from {draws:,} bootstrap draws of {unit}; at 0 and 1, binomial bounds."]
+    if rare:
+        found.append(
+            f"Those of {name_some(rare, 10)} rest on fewer than {FEW} positive or negative {unit}, "
+            "so they and the means’ tend to be too narrow."
+        )
+    return found
 
 
 def threshold_facts(outputs: Outputs, rule: Any, thresholds: Tensor | None) -> dict[str, Any]:
@@ -92,6 +98,7 @@ def described(about: dict[str, Any], outputs: Outputs, samples: Samples, thresho
     if "bootstrap" in about:
         units = samples.groups or (samples.ids if outputs.repeats > 1 else None)
         scores["intervals"] = bootstrap_intervals(outputs, units, thresholds, **about["bootstrap"])
+        scores["rare_labels"] = rare_labels(outputs, units)
     return scores
 
 
@@ -150,7 +157,8 @@ class SubgroupReport(ScoreReport):
         sizes = ", ".join(f"{value} ({scores['n']:,})" for value, scores in self.scores.items())
         first = next(iter(self.scores.values()))
         found = [f"{first['split']}, by {self.table.index.names[0]}, at the whole report’s thresholds: {sizes}."]
-        return found + cautions(first) + _on_intervals(first)
+        rare = [f"{label} in {value}" for value, part in self.scores.items() for label in part.get("rare_labels", [])]
+        return found + cautions(first) + _on_intervals(first, rare)
 
     def _readable(self) -> pd.DataFrame:
         return readable(self.table)

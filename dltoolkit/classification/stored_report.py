@@ -15,7 +15,7 @@ import pandas as pd
 import torch
 
 from dltoolkit.classification.exit_heads.trained import ExitReport
-from dltoolkit.classification.outputs import Outputs, chosen_thresholds
+from dltoolkit.classification.outputs import Outputs, chosen_thresholds, unchosen_warnings
 from dltoolkit.classification.report import Lookups, Report, threshold_facts
 from dltoolkit.classification.subgroups import column_values
 from dltoolkit.data.cache import open_images
@@ -63,6 +63,8 @@ def stored_report(run: Run) -> Report:
     step = scores["step"]
     rule, cuts = ("youden", chosen_thresholds(outputs, "youden")) if outputs.multi_label else (None, None)
     scores["chose_thresholds"] = bool(rule)
+    if rule and (doubts := unchosen_warnings([outputs])):
+        scores["warnings"] = doubts
     options = stored_options(config)
     reading = ImageReader.of(options)
     lookups = Lookups(functools.partial(open_images, reading=reading), functools.partial(column_values, options))

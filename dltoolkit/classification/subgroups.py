@@ -60,14 +60,17 @@ def column_values(options: Mapping[str, Any], samples: Samples, column: str, tab
                 raise InputError(f"The table has {name!r} twice, with different values of {column!r}.")
     if missing := [name for name, path in zip(samples.ids, samples.whole_paths, strict=True) if path not in values]:
         raise InputError(f"No table gives a {column!r} for {name_some(missing)}. Give one that does, as table=.")
+    if set(values.values()) == {BLANK}:
+        raise InputError(f"{column!r} is empty, or holds the images’ own paths, so it divides nothing.")
     return [values[path] for path in samples.whole_paths]
 
 # %% ../../nbs/api/classification/17_subgroups.ipynb #9331a7e7
 _MOST_VALUES = 200
+_FIRST_NUMBER = r"^[(\[]?([-+]?(?:inf\b|\d*\.?\d+(?:[eE][-+]?\d+)?))"
 
 
 def rows_by_value(values: list[str], column: str) -> dict[str, np.ndarray]:
-    """The rows that have each of `values`: numbers in their order, and then words."""
+    """The rows that have each of `values`: numbers and bands such as (5, 10] in their order, and then words."""
     series = pd.Series(values, dtype=object)
     rows = {str(value): np.asarray(found) for value, found in series.groupby(series).indices.items()}
     if len(rows) > _MOST_VALUES:
@@ -75,7 +78,8 @@ def rows_by_value(values: list[str], column: str) -> dict[str, np.ndarray]:
             f"{column!r} has {len(rows):,} values, and by takes up to {_MOST_VALUES}. Put them in bands, in a "
             "DataFrame given as table=. For a score by patient, use per_group()."
         )
-    numbers = pd.to_numeric(pd.Series(list(rows), list(rows)), errors="coerce")
+    starts = pd.Series(list(rows), list(rows)).str.extract(_FIRST_NUMBER, expand=False)
+    numbers = pd.to_numeric(starts, errors="coerce")
     return {value: rows[value] for value in numbers.sort_values(kind="stable").index}
 
 # %% ../../nbs/api/classification/17_subgroups.ipynb #2f3efbcc

@@ -24,6 +24,7 @@ from dltoolkit.classification.outputs import (
     decisions_table,
     given_thresholds,
     probabilities_of,
+    unchosen_warnings,
 )
 from dltoolkit.classification.predictor import Predictor, paths_of
 from dltoolkit.classification.report import Lookups, Report, threshold_facts
@@ -57,7 +58,10 @@ class Classifier(Predictor):
         return self._facts.get("temperature", 1.0)
 
     def calibrate(self, *, data_root: str | os.PathLike[str] | None = None, nproc: int = 1) -> Self:
-        """Fit `temperature` on validation, and return this model. `predict`, `report` and `export` then use it."""
+        """Fit `temperature` on validation, and return this model. `predict`, `report` and `export` then use it.
+
+        Thresholds hold only at the temperature at which they were picked, so calibrate first.
+        """
         kept = self._evaluate("val", None, data_root, nproc, keeps_all=True)[1].outputs
         if (temperature := best_temperature(kept["score"], kept["target"])) is None:
             warnings.warn(
@@ -84,7 +88,9 @@ class Classifier(Predictor):
         `tta` averages over a few views of each image. With `out`, the rows are written to that CSV file as they come,
         a bad file has its `error` in its row, and the file's path is returned.
         """
-        cuts = self._thresholds(checked_thresholds(thresholds, self.classes, self.multi_label), nproc=nproc)
+        cuts, doubts = self._thresholds(checked_thresholds(thresholds, self.classes, self.multi_label), nproc=nproc)
+        for doubt in doubts:
+            warnings.warn(doubt, stacklevel=2)
         return self._predict(images, functools.partial(self._table, cuts=cuts), tta, out, nproc)
 
     def _finished(self, logits: Tensor) -> Tensor:
@@ -123,7 +129,10 @@ class Classifier(Predictor):
         outputs = self._outputs(evaluation.outputs)
         samples = Samples.from_manifest(plan.manifest[split]).numbered(scores["n"])
         is_own_val = split == "val" and data is None
-        cuts = self._thresholds(rule, outputs if is_own_val else None, data_root if data is None else None, nproc)
+        own_root = data_root if data is None else None
+        cuts, doubts = self._thresholds(rule, outputs if is_own_val else None, own_root, nproc)
+        if doubts:
+            scores["warnings"] = doubts
         is_validation = is_own_val if data is None else self._is_validation(plan.manifest[split])
         scores |= (
             threshold_facts(outputs, rule, cuts) | settings | {"chose_thresholds": is_rule(rule) and is_validation}
@@ -148,9 +157,10 @@ class Classifier(Predictor):
 
     def _thresholds(
         self, given: Any, validation: Outputs | None = None, data_root: Any = None, nproc: int = 1
-    ) -> Tensor | None:
+    ) -> tuple[Tensor | None, list[str]]:
+        """The thresholds, and any warning about them."""
         if not is_rule(given):
-            return None if given is None else given_thresholds(given, self.classes, self.multi_label)
+            return None if given is None else given_thresholds(given, self.classes, self.multi_label), []
         if validation is None:
             validation = self._outputs(self._evaluate("val", None, data_root, nproc, keeps_all=True)[1].outputs)
-        return chosen_thresholds(validation, given)
+        return chosen_thresholds(validation, given), unchosen_warnings([validation])

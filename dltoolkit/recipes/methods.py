@@ -27,6 +27,7 @@ _UNSAID = [
     *("epochs", "steps", "minutes", "monitor", "monitor_mode", "eval_first", "replace_head", "metrics"),
 ]
 _SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test", "extra": "extra training"}
+_BLANKS = {"zeros": "negatives", "ones": "positives"}
 _OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "sgd": "SGD"}
 
 
@@ -45,7 +46,7 @@ def _listed(parts: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
 
 
-def _data(left: dict[str, Any], manifest: dict[str, Any]) -> list[str]:
+def _data(left: dict[str, Any], manifest: dict[str, Any], notes: list[str]) -> list[str]:
     splits = {name: listing for name, listing in manifest.items() if name in _SPLIT_NAMES and "source" in listing}
     if not splits:
         return []
@@ -59,6 +60,8 @@ def _data(left: dict[str, Any], manifest: dict[str, Any]) -> list[str]:
         found.append(f"{who} came from {total:,} groups, and {apart}.")
     if any("?" in str(label) for listing in splits.values() for label in listing["labels"]):
         found.append("Labels that were unknown were left out of the loss and the scores.")
+    if left.get("blank") in _BLANKS and any("are empty, and get blank=" in note for note in notes):
+        found.append(f"Labels that were empty counted as {_BLANKS[left.pop('blank')]}.")
     if left.get("folds"):
         fold, folds, seed = (left.pop(name) for name in ("fold", "folds", "split_seed"))
         found.append(f"Validation was fold {fold + 1} of {folds}, cut with seed {seed}.")
@@ -130,8 +133,9 @@ def _training(left: dict[str, Any], status: Status, launched: dict[str, Any]) ->
 def _weights(left: dict[str, Any], status: Status, step: int, is_best: bool, is_averaged: bool) -> list[str]:
     decay = left.pop("ema")
     weights = f"the moving average of the weights (decay up to {decay:g})" if decay and is_averaged else "the weights"
-    if is_best and status.step:
-        return [f"We kept {weights} at step {step:,}, which had the best validation {status.monitor}."]
+    if is_best and status.step and step == (status.best or {}).get("step"):  # a resume may have found a better
+        winner = "where their moving average" if decay and not is_averaged else "which"
+        return [f"We kept {weights} at step {step:,}, {winner} had the best validation {status.monitor}."]
     return [f"We kept {weights} at {'the last step' if step == status.step else f'step {step:,}'}."]
 
 # %% ../../nbs/api/recipes/07_methods.ipynb #c71d175a
@@ -143,7 +147,7 @@ def methods_paragraph(run: Run, facts: dict[str, Any], step: int, is_best: bool,
         sentences = _network(left, facts)
     else:
         sentences = [f"We used the {facts['recipe']} recipe."]
-    sentences += _data(left, read_json(run.path / MANIFEST))
+    sentences += _data(left, read_json(run.path / MANIFEST), facts.get("notes", []))
     sentences += _training(left, status, facts.get("launched_with", {}))
     sentences += _weights(left, status, step, is_best, is_averaged)
     if "temperature" in facts:

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from dltoolkit.classification.batches import read_inputs
-from dltoolkit.classification.intervals import bootstrap_settings
+from dltoolkit.classification.intervals import bootstrap_settings, units_by_side, units_of
 from dltoolkit.classification.outputs import (
     Outputs,
     checked_thresholds,
@@ -26,6 +26,7 @@ from dltoolkit.classification.outputs import (
     given_thresholds,
     mean_scores,
     thresholds_at,
+    unchosen_warnings,
 )
 from dltoolkit.classification.regression import RegressionReport, regression_scores
 from dltoolkit.classification.report import Lookups, Report, threshold_facts
@@ -33,7 +34,7 @@ from dltoolkit.classification.subgroups import column_values
 from dltoolkit.data.cache import open_images
 from dltoolkit.data.images import ImageReader
 from dltoolkit.data.samples import Samples
-from dltoolkit.errors import InputError
+from dltoolkit.errors import InputError, name_some
 from dltoolkit.metrics.calibration import mean_logits
 from dltoolkit.metrics.ranking import is_rule
 from dltoolkit.recipes.recipe import Plan
@@ -43,7 +44,7 @@ from dltoolkit.reports.text import as_html
 from dltoolkit.runs.run import Run, short_path
 from dltoolkit.runs.sweep import Sweep
 from dltoolkit.studies.held_out import HeldOut, held_out, is_folded
-from dltoolkit.studies.significance import resampled, units_of
+from dltoolkit.studies.significance import resampled
 from dltoolkit.studies.weighted import ERRORS, pooling_warning, weighted_score
 
 # %% ../../nbs/api/studies/02_cross_validation.ipynb #cea06823
@@ -151,15 +152,35 @@ class CrossValidationReport(FoldedReport, Report):
 class RegressionCrossValidationReport(FoldedReport, RegressionReport):
     """A regressor's report of out-of-fold predictions."""
 
+    def worst(self, n: int = 12) -> pd.DataFrame:
+        """The images with the largest errors, by their mean prediction over the seeds."""
+        count = self.scores["n"]
+        mean = self._predictions.reshape(-1, count, len(self._names)).mean(0)
+        return RegressionReport(self.scores, mean, self._targets[:count], self._ids[:count]).worst(n)
+
 # %% ../../nbs/api/studies/02_cross_validation.ipynb #95130a9d
-def _cross_fitted(outputs: Outputs, folds: np.ndarray, rule: str) -> Tensor:
-    """Thresholds [N, L]. `folds` is [repeats, samples]."""
+def _cross_fitted(outputs: Outputs, folds: np.ndarray, rule: str) -> tuple[Tensor, list[str]]:
+    """Thresholds [N, L], and any warning about them. `folds` is [repeats, samples]."""
+    choosers = []
     cuts = torch.empty(outputs.logits.shape, dtype=torch.float64).view(*folds.shape, -1)
     for repeat, own in enumerate(folds):
         for fold in np.unique(own):
             others = np.flatnonzero(np.tile(own != fold, len(folds)))  # no row of this fold's samples, by any seed
-            cuts[repeat, own == fold] = chosen_thresholds(outputs.rows(others), rule)
-    return cuts.flatten(0, 1)
+            choosers.append(outputs.rows(others))
+            cuts[repeat, own == fold] = chosen_thresholds(choosers[-1], rule)
+    return cuts.flatten(0, 1), unchosen_warnings(choosers, "some fold’s others")
+
+
+def _uneven_warnings(held: HeldOut) -> list[str]:
+    """A sentence on the labels that some folds have positives and negatives of, and others do not."""
+    parts = [block[held.fold[block] == fold] for block in held.blocks for fold in np.unique(held.fold)]
+    has_both = np.array([units_by_side(held.labelled(rows), rows).all(1) for rows in parts])
+    names = np.array(held.classes, object)[has_both.any(0) & ~has_both.all(0)].tolist()
+    if not names:
+        return []
+    return [
+        f"Some folds lack positives or negatives of {name_some(names, 10)}, so the folds’ means cover different labels."
+    ]
 
 
 def _lookups(run: Run, options: dict[str, Any]) -> Lookups:
@@ -176,12 +197,15 @@ def _of_classes(held: HeldOut, run: Run, about: dict[str, Any], thresholds: Any)
     rule: Any = checked_thresholds(thresholds, held.classes, outputs.multi_label)
     if rule is None and outputs.multi_label:
         rule = "youden"
+    doubts = list[str]()
+    cuts: Tensor | None
     if is_rule(rule):
         pooled: Tensor | None = chosen_thresholds(outputs, rule)
-        cuts: Tensor | None = _cross_fitted(outputs, held.fold.reshape(held.repeats, -1), rule)
+        cuts, doubts = _cross_fitted(outputs, held.fold.reshape(held.repeats, -1), rule)
     else:
         pooled = cuts = None if rule is None else given_thresholds(rule, held.classes, outputs.multi_label)
     about = about | threshold_facts(outputs, rule, pooled) | {"chose_thresholds": False}
+    about["warnings"] = [*about["warnings"], *doubts, *_uneven_warnings(held)]
     made = CrossValidationReport(about, outputs, cuts, held.samples, _lookups(run, held.config["options"]))
     made._set_folds(_by_fold(held, lambda rows: held.labelled(rows).scores(thresholds_at(cuts, rows))))
     return made

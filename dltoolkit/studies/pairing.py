@@ -11,14 +11,14 @@ import warnings
 import numpy as np
 import pandas as pd
 
-from dltoolkit.classification.intervals import bootstrap_settings
+from dltoolkit.classification.intervals import FEW, bootstrap_settings, units_by_side, units_of
 from dltoolkit.classification.outputs import Outputs
-from dltoolkit.errors import InputError, suggestion
+from dltoolkit.errors import InputError, name_some, suggestion
 from dltoolkit.metrics.labels import RATIOS
 from dltoolkit.reports.score_report import MEAN
 from dltoolkit.runs.run import Run
 from dltoolkit.studies.held_out import HeldOut, held_out, unlike
-from dltoolkit.studies.significance import Statistic, Verdict, delong, holm, mcnemar, paired_bootstrap, units_of
+from dltoolkit.studies.significance import Statistic, Verdict, delong, effective_size, holm, mcnemar, paired_bootstrap
 from dltoolkit.studies.weighted import (
     ERRORS,
     LABEL_SCORES,
@@ -46,6 +46,31 @@ def _rows(held: HeldOut, metric: str) -> list[int]:
     return [0] if len(held.classes) == 1 else [*range(len(held.classes)), -1]
 
 
+def _sizes(held: HeldOut, name: str, units: np.ndarray, rows: list[int]) -> list[float]:
+    """How many `units` the score of each of `rows` rests on."""
+    if held.has_numbers or name in ("accuracy", "brier"):
+        return [float(units.max() + 1)] * len(rows)
+    outputs = held.labelled(held.blocks[0])
+    counts = units_by_side(outputs, units)
+    if name == "specificity":
+        counts = counts[:, 1:]
+    elif name != "auroc" and not (name == "balanced_accuracy" and outputs.multi_label):
+        counts = counts[:, :1]
+    is_scored = counts.all(1)
+    labels = np.arange(len(counts))
+    return [effective_size(counts[is_scored & ((labels == row) | (row < 0))]) for row in rows]
+
+
+def _warn_of_rare(table: pd.DataFrame, sizes: np.ndarray, unit: str) -> None:
+    is_scored = table["difference"].notna()
+    if unjudged := list(table.index[is_scored & (sizes < 2) & table["p"].isna()]):
+        warnings.warn(f"There is no p for {name_some(unjudged)}, as too much rests on one {unit}.", stacklevel=5)
+    if rough := list(table.index[table["p"].notna() & (sizes < FEW) & (table["method"] == "DeLong")]):
+        warnings.warn(
+            f"With so few positives or negatives, DeLong’s p for {name_some(rough)} is often too small.", stacklevel=5
+        )
+
+
 def _closed_form(first: Outputs, second: Outputs, name: str, row: int, level: float) -> tuple[Verdict, str] | None:
     if name == "auroc":
         if row >= 0 or (not first.multi_label and len(first.classes) == 2):
@@ -67,6 +92,8 @@ def _closed_form(first: Outputs, second: Outputs, name: str, row: int, level: fl
 # %% ../../nbs/api/studies/05_pairing.ipynb #e0bff10e
 def paired_table(first: HeldOut, second: HeldOut, metric: str, draws: int, level: float, seed: int) -> pd.DataFrame:
     """The test of `metric`, first less second, for each label and overall."""
+    if first.classes != second.classes and sorted(first.classes) == sorted(second.classes):
+        raise InputError("The two list their labels in different orders. Train both with the same label_columns.")
     if reason := unlike(first, second):
         raise InputError(
             f"A paired test needs the same samples on both sides, but {reason}. Train both on the same data with the "
@@ -83,13 +110,16 @@ def paired_table(first: HeldOut, second: HeldOut, metric: str, draws: int, level
     groups = first.once.groups or second.once.groups
     units = units_of(groups, len(first.once))
     is_grouped = units.max() + 1 < len(units)
+    sizes = _sizes(first, name, units, rows)
 
     tests: list[tuple[Verdict, str] | None] = [None] * len(rows)
     if not (is_grouped or first.has_numbers) and first.repeats == second.repeats == 1:
         pair = first.labelled(), second.labelled()
         tests = [_closed_form(*pair, name, row, level) for row in rows]
     if None in tests:
-        drawn = paired_bootstrap(lambda weights: of_first(weights) - of_second(weights), units, draws, seed, level)
+        drawn = paired_bootstrap(
+            lambda weights: of_first(weights) - of_second(weights), units, draws, seed, level, sizes
+        )
         method = f"bootstrap of {'groups' if is_grouped else 'samples'}"
         tests = [test or (verdict, method) for test, verdict in zip(tests, drawn, strict=True)]
     verdicts, methods = zip(*filter(None, tests), strict=True)
@@ -97,11 +127,14 @@ def paired_table(first: HeldOut, second: HeldOut, metric: str, draws: int, level
     a, b = (scoring(np.ones((1, len(units))))[0] for scoring in (of_first, of_second))
     index = pd.Index([MEAN if row < 0 else first.classes[row] for row in rows], name="label")
     table = pd.DataFrame({"a": a, "b": b, "difference": a - b}, index).join(pd.DataFrame(list(verdicts), index))
+    if not (first.has_numbers or name == "brier"):
+        table[["low", "high"]] = table[["low", "high"]].clip(-1, 1)  # the most that two shares can differ by
     table["p_uncorrected"] = table["p"]
     is_label = np.array(rows) >= 0
     table.loc[is_label, "p"] = holm(table["p"].to_numpy()[is_label])
     table["method"] = list(methods)
     table.attrs = {"metric": metric, "n": len(units), "groups": int(units.max()) + 1 if is_grouped else None}
+    _warn_of_rare(table, np.array(sizes), "group" if is_grouped else "sample")
     return table
 
 

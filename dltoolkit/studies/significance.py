@@ -75,11 +75,6 @@ def mcnemar(first: np.ndarray, second: np.ndarray, level: float = 0.95) -> Verdi
 Statistic = Callable[[np.ndarray], np.ndarray]  # from weights [draws, rows] to scores [draws, any]
 
 
-def units_of(groups: Sequence[str] | None, count: int) -> np.ndarray:
-    """The number of each sample's group, or of itself."""
-    return np.unique(groups, return_inverse=True)[1] if groups else np.arange(count)
-
-
 def resampled(statistic: Statistic, units: np.ndarray, draws: int, seed: int) -> np.ndarray:
     """`statistic` in each of `draws` draws of the rows' `units`."""
     count = int(units.max()) + 1
@@ -94,18 +89,31 @@ def resampled(statistic: Statistic, units: np.ndarray, draws: int, seed: int) ->
 
 
 def paired_bootstrap(
-    difference: Statistic, units: np.ndarray, draws: int, seed: int, level: float = 0.95
+    difference: Statistic,
+    units: np.ndarray,
+    draws: int,
+    seed: int,
+    level: float = 0.95,
+    sizes: Sequence[float] | None = None,
 ) -> list[Verdict]:
-    """The test of each column of `difference`. A draw in which one is undefined is left out of that one."""
-    count = int(units.max()) + 1
+    """The test of each column of `difference`, which rests on all `units` or on the `sizes` that are given.
+
+    A draw in which a column is undefined is left out of that one.
+    """
+    observed = difference(np.ones((1, len(units))))[0]
+    counts = np.minimum(sizes or [math.inf] * len(observed), units.max() + 1)
     verdicts = []
-    for seen, drawn in zip(
-        difference(np.ones((1, len(units))))[0], resampled(difference, units, draws, seed).T, strict=True
-    ):
+    for seen, drawn, count in zip(observed, resampled(difference, units, draws, seed).T, counts, strict=True):
         defined = drawn[~np.isnan(drawn)]
-        error = defined.std(ddof=1) * math.sqrt(count / (count - 1)) if count > 1 and len(defined) > 1 else math.nan
+        error = defined.std(ddof=1) * math.sqrt(count / (count - 1)) if count >= 2 and len(defined) > 1 else math.nan
         verdicts.append(_verdict(seen, error, level, max(1, count - 1)))
     return verdicts
+
+# %% ../../nbs/api/studies/03_significance.ipynb #2eca94a3
+def effective_size(counts: np.ndarray) -> float:
+    """The size of a sample whose variance is known as well as that of a mean over samples of these `counts`."""
+    shares = 1 / counts
+    return float(shares.sum() ** 2 / (shares**3).sum()) if counts.size else 0.0
 
 # %% ../../nbs/api/studies/03_significance.ipynb #dc87e023
 def holm(p: np.ndarray) -> np.ndarray:

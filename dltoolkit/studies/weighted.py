@@ -108,10 +108,16 @@ def pooling_warning(held: HeldOut) -> str | None:
     if held.has_numbers or len(set(folds)) == 1:
         return None
     weights = np.vstack([np.ones(len(folds)), np.unique(folds)[:, None] == folds])
-    pooled, *apart = weighted_score(held, "auroc")(weights)[:, -1]
-    if not np.mean(apart) - pooled > 0.02:
+    areas = weighted_score(held, "auroc")(weights)[:, :-1]
+    is_shared = ~np.isnan(areas).any(0)  # means over different labels could not be compared
+    if not is_shared.any():
         return None
+    pooled, apart = areas[0, is_shared].mean(), areas[1:, is_shared].mean()
+    if apart - pooled <= 0.02:
+        return None
+    which = "" if is_shared.all() else ", for the labels that every fold has,"
     return (
-        f"The pooled AUROC is {pooled:.3f}, and the folds’ own have a mean of {np.mean(apart):.3f}. Their models put "
-        "scores on different scales, which lowers a pooled ranking. Longer training tends to bring them together."
+        f"The pooled AUROC of all images{which} is {pooled:.3f}, and the folds’ own have a mean of {apart:.3f}. "
+        "Their models put scores on different scales, which lowers a pooled ranking. "
+        "Longer training tends to bring them together."
     )

@@ -23,6 +23,7 @@ from torchmetrics.functional.classification import binary_calibration_error, mul
 import dltoolkit as dl
 from dltoolkit.metrics.calibration import best_temperature, brier_score, calibration_error
 from dltoolkit.reports.typesetting import latex_table, markdown_table
+from dltoolkit.runs.status import read_status
 
 ODD_NAMES = ["[x]", "*y", r"\end{tabular}", "$5 #1 ~^{}", "<b>a|b</b>", "`c` &amp; _d_", "two\nlines", "Ödem ≥ 2"]
 
@@ -109,6 +110,11 @@ def test_a_target_is_met_on_validation_and_carried_to_test_and_predict(two, tabl
             trained.report(thresholds=wrong)
 
 
+def test_two_thresholds_that_contradict_each_other_are_said_to(two):
+    with pytest.warns(UserWarning, match="'no' gets 0.8 and not 0.2"):
+        dl.load(two).report(thresholds={"no": 0.2, "yes": 0.2})
+
+
 def test_scores_by_a_column_and_by_patient_are_scikit_learn_s_on_those_rows(two, table):
     report, labels = dl.load(two).report("test", bootstrap=20), pd.read_csv(table)
     rows = two.predictions("test").merge(labels, left_on="id", right_on="path").fillna({"site": "(blank)"})
@@ -193,6 +199,7 @@ def test_the_methods_paragraph_follows_the_run_and_the_checkpoint(three, table):
         assert clause in best.methods()
     assert str(table.parent) not in best.methods()
     assert "kept the weights at the last step" in dl.load(three, checkpoint="last", ema=False).methods()
+    assert "where their moving average had the best" in dl.load(three, ema=False).methods()
     recipe = clinic_recipe(table, "age", kind=dl.Regress, init_from=three, optimizer="sgd", flip=True, folds=3, fold=2)
     other = dl.load(dl.fit(recipe.replace(steps=2, scheduler="constant"))).methods()
     for clause in ["earlier weights, to predict age", "fold 3 of 3", "mirroring", "SGD", "constant schedule, in fp32"]:
@@ -207,6 +214,15 @@ def test_the_methods_paragraph_owns_up_to_a_probe_and_a_resume_and_names_no_fold
     assert all(clause in longer for clause in ["changed on a resume", "extra_data=drawn", "96 groups", "in fp32"])
     probe = dl.load(dl.fit(clinic_recipe(table, "class", head_first=True, eval_only=True))).methods()
     assert "last layer was first fitted" in probe and "No optimiser step" in probe and "lr=" not in probe
+
+
+def test_a_model_that_was_loaded_before_a_better_one_came_no_longer_claims_to_be_the_best(table):
+    run = dl.fit(clinic_recipe(table, "class", steps=1))
+    earlier, status = dl.load(run), read_status(run.path)
+    assert "had the best" in earlier.methods()
+    status.step = status.best["step"] = 2  # as a resume would leave it
+    status.save(run.path)
+    assert "We kept the weights at step 1." in earlier.methods()
 
 
 def test_no_ema_on_the_command_line_scores_the_weights_themselves(three):

@@ -79,6 +79,59 @@ def test_seeds_are_never_ranked_together_and_folds_that_drift_apart_are_said_to(
     assert "different scales" in pooling_warning(model)
 
 
+def test_a_label_that_one_fold_lacks_is_not_taken_for_drift():
+    model, _ = equal_models(np.random.default_rng(0), "auroc", 2, None, positives=3)
+    model.fold[100:] = 1
+    model.outputs[:3, 0] = -9  # the worst AUROC, and the second fold's mean is spared it
+    assert pooling_warning(model) is None
+
+
+@pytest.mark.filterwarnings("ignore:.*rare")
+def test_a_report_says_what_it_cannot_know_of_a_rare_label(table, tmp_path):
+    rows = pd.read_csv(table)
+    rows["rare"] = rows["patient"].isin(["p0", "p1"]).astype(int)  # one patient to train on, and one to test
+    rows.loc[rows["patient"] == "p2", "red"] = None
+    rows.to_csv(rare := table.with_name("rare.csv"), index=False)
+    study = fitted_folds(clinic_recipe(rare, "red", "rare", steps=2), tmp_path / "rare", folds=2)
+    said = repr(study.report(bootstrap=0))
+    assert "no threshold was chosen for 'rare'" in said and "folds’ means cover different labels" in said
+
+    trained = dl.load(next(run for run in study.runs if "p0" in manifest(run)["train"]["groups"]))
+    report = trained.report("test", thresholds="sensitivity=0.95", bootstrap=50)
+    assert report.thresholds["rare"] == 0.5 and "no threshold was chosen for 'rare'" in repr(report.by("site"))
+    assert report.scores["intervals"]["per_class"]["rare"]["auroc"] == [0, 1]
+    assert "rare" in report.scores["rare_labels"] and "too narrow" in repr(report)
+    with pytest.warns(UserWarning, match="no threshold was chosen for 'rare'"):
+        trained.predict(table.with_name("0-0.png"), thresholds="youden")
+    assert "Labels that were empty counted as negatives." in trained.methods()
+
+    turned = dl.fit(clinic_recipe(rare, "rare", "red", steps=1), out="turned")
+    with pytest.raises(dl.InputError, match="different orders"):
+        dl.compare(trained.run, turned).test("auroc", split="test")
+    with pytest.raises(dl.InputError, match="different orders"):
+        dl.load([trained.run, turned])
+
+
+def test_bands_are_in_the_order_of_their_numbers(study, table):
+    rows, report = pd.read_csv(table), study.report(bootstrap=0)
+    bands = pd.cut(rows["age"], [-np.inf, 99, 110, np.inf])
+    assert list(report.by("band", table=rows.assign(band=bands)).scores) == list(map(str, bands.cat.categories))
+    with pytest.raises(dl.InputError, match="divides nothing"):
+        report.by("path")
+
+
+def test_too_many_folds_are_named_as_the_cause(table):
+    with pytest.raises(dl.InputError, match="fewer folds than 100"):
+        dl.cross_validate(clinic_recipe(table, "class"), folds=100)
+
+
+def test_a_regressor_s_worst_images_are_listed_once_for_all_seeds(table, tmp_path):
+    study = fitted_folds(clinic_recipe(table, "age", kind=dl.Regress, steps=1), tmp_path / "cv", (0, 1), folds=2)
+    means = study.predictions().groupby("id")[["prediction_age", "target_age"]].mean()
+    errors = (means["prediction_age"] - means["target_age"]).abs()
+    assert study.report(bootstrap=0).worst(5)["id"].tolist() == errors.nlargest(5).index.tolist()
+
+
 @pytest.mark.filterwarnings("ignore:init_from")
 def test_the_report_says_if_the_starting_weights_have_seen_its_folds(study, table, tmp_path):
     recipe = clinic_recipe(table, "class", steps=1, init_from=study.runs[0])

@@ -73,3 +73,33 @@ def test_a_model_does_not_differ_from_itself(metric, labels, groups):
 @pytest.mark.parametrize(("metric", "labels", "groups"), [case for case in CASES if case[0] in ("auroc", "accuracy")])
 def test_equally_good_models_are_told_apart_one_time_in_twenty(metric, labels, groups):
     assert 0.03 <= false_alarms(metric, labels, groups)[1] <= 0.07
+
+
+@pytest.mark.parametrize(("metric", "groups"), [("auroc", None), ("auroc", 40), ("sensitivity", 40), ("f1", 40)])
+def test_a_label_with_one_positive_group_has_no_p(metric, groups):
+    models = equal_models(np.random.default_rng(0), metric, 2, groups, positives=1)
+    with pytest.warns(UserWarning, match="no p for 'a'"):
+        table = paired_table(*models, metric, 200, 0.95, 0)
+    assert table.loc["a", ["low", "high", "p"]].isna().all()
+    assert table.loc["b", "p"] == table.loc["b", "p_uncorrected"] > 0
+
+
+def test_the_sensitivity_of_a_rare_label_gets_the_t_test_of_its_positives():
+    models = equal_models(np.random.default_rng(3), "sensitivity", 1, None, positives=8)
+    found = [(each.outputs[:8, 0] > 0).double().numpy() for each in models]
+    assert (found[0] != found[1]).any()
+    tested = paired_table(*models, "sensitivity", 20_000, 0.95, 0).loc["a"]
+    low, high = stats.ttest_rel(*found).confidence_interval()
+    assert tested["high"] - tested["low"] == pytest.approx(high - low, rel=0.12)  # a draw may have more or fewer
+
+
+def test_delong_warns_of_few_positives_and_no_interval_passes_what_is_possible():
+    with pytest.warns(UserWarning, match="often too small"):
+        paired_table(*equal_models(np.random.default_rng(0), "auroc", 0, None, positives=4), "auroc", 50, 0.95, 0)
+    table = paired_table(*equal_models(np.random.default_rng(0), "f1", 1, 40, positives=2), "f1", 200, 0.999, 0)
+    assert table.loc["a", ["low", "high"]].tolist() == [-1, 1]
+
+
+@pytest.mark.parametrize("positives", [2, 3])
+def test_rare_labels_raise_no_more_false_alarms_than_common_ones(positives):
+    assert false_alarms("auroc", 0, 40, pairs=100, positives=positives)[1] <= 0.1
