@@ -36,6 +36,13 @@ def unhurried(scores, targets):
 recipe = recipe.replace(loss=unhurried)
 run = dl.launch("""
 
+# A job that is only there to be watched rests at each step, and leaves the cores to the browser.
+ENDLESS = """import time, torch, dltoolkit as dl
+def resting(scores, targets):
+    time.sleep(0.04)
+    return torch.nn.functional.cross_entropy(scores, targets, reduction="none")
+dl.launch(dl.Classify(data="digits", epochs=9999, loss=resting), out={!r})"""
+
 
 @pytest.mark.slow
 def test_the_quickstart_s_curves_advance_while_another_cell_runs(lab, tmp_path):
@@ -73,7 +80,7 @@ def test_the_quickstart_s_curves_advance_while_another_cell_runs(lab, tmp_path):
 def test_a_job_survives_a_restart_and_stops_by_its_button_while_a_cell_waits(lab):
     name = "<b>x<b> $a_$"
     sources = [
-        f"import dltoolkit as dl\ndl.launch(dl.Classify(data='digits', epochs=9999), out={name!r})",
+        ENDLESS.format(name),
         f"import dltoolkit as dl\nrun = dl.Run({name!r})\nrun",
         f"dl.watch({name!r})",
         f"print(dl.Run({name!r}).wait().status)",
@@ -287,11 +294,10 @@ def test_two_live_views_beside_a_busy_cell_in_other_front_ends(tmp_path, program
     ]
     if kernel == 6 and subprocess.run(older).returncode:
         unavailable("needs a package index")
-    launching = "import dltoolkit as dl\ndl.launch(dl.Classify(data='digits', epochs=9999), out='{}')"
     busy = "import ipykernel, time\nprint(ipykernel.version_info[0])\ntime.sleep(600)"
     with serving(tmp_path, program, PYTHONPATH=str(tmp_path / "older"), OMP_NUM_THREADS="1") as lab:
-        lab.open_cells(launching.format("alpha"), launching.format("omega"), busy)
-        views = [lab.run_cell(text) for text in ("alpha", "omega", "sleep")]
+        lab.open_cells(ENDLESS.format("alpha"), ENDLESS.format("omega"), busy)
+        views = [lab.run_cell(text) for text in ("alpha", "omega", "sleep(600)")]
         expect(views[2]).to_have_text(str(kernel))
         for view, name, other in [(views[0], "alpha", "omega"), (views[1], "omega", "alpha")]:
             see_the_curves_move(view)

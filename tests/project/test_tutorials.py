@@ -13,6 +13,9 @@ SMALLER = [
     (r"\bsteps=\d+", "steps=3"),
     (r"(find_lr.*steps=)\d+", r"\g<1>10"),  # a curve needs some points
     (r"(samples|\.sample)([=(])\d+", r"\1\g<2>10"),
+    (r"\bsampling_steps=\d+", "sampling_steps=2"),
+    (r"\bbootstrap=\d+", "bootstrap=20"),
+    (r"\bstudy\.report\(", "study.report(bootstrap=20, "),
     (r"\bfolds=\d+", "folds=2"),
     (r"\[:750\]", "[:60]"),
     (r"\bscenes=\d+", "scenes=12"),
