@@ -254,18 +254,34 @@ def _model_notes(recipe: Classify, plan: Plan[ClassifyFacts]) -> list[str]:
         model_spec(recipe, plan).check()
         if recipe.pretrained:
             notes.append(f"{recipe.model} starts from its published weights, with a new head.")
-    if not (recipe.init_from or recipe.freeze or recipe.lr_rules or recipe.l2_to_0 or recipe.l2_to_w0):
+    has_rules = recipe.freeze or recipe.lr_rules or recipe.layer_decay or recipe.l2_to_0 or recipe.l2_to_w0
+    if not (recipe.init_from or has_rules):
         return notes
 
     with fork_rng(recipe.seed):
         task = TunedTask(build_model(recipe, plan, fresh=False), tuning_of(recipe))
         if recipe.init_from:
             notes.append(str(start_task(recipe, task)))
+    if task.has_idle_layer_decay():
+        plan.facts["warnings"].append("layer_decay has no effect, as timm finds no layers in this model. Use lr_rules.")
     if recipe.freeze:
         total = sum(each.numel() for each in task.model.parameters())
         frozen = sum(each.numel() for each in task.model.parameters() if not each.requires_grad)
         notes.append(f"{frozen:,} of {total:,} weights are frozen. dl.parameter_table shows which.")
     return notes
+
+
+def _warn_of_cropping(spec: InputSpec, preprocessing: dict[str, Any], splits: Splits) -> None:
+    if preprocessing["is_whole"] or not preprocessing["crop_mode"].startswith("center"):
+        return
+    _, height, width = spec.shape
+    rows, columns = sides(preprocessing["size"])
+    kept = min(height * columns, width * rows) / max(height * columns, width * rows)
+    if kept <= 0.5:
+        splits.warnings.append(
+            f"A typical image is {height} × {width}, and only its middle {kept:.0%} fits {rows} × {columns}. "
+            "To keep all of it, give image_size as (height, width), or resize='squeeze' or 'pad'."
+        )
 
 
 def _data_note(splits: Splits, spec: InputSpec) -> str:
@@ -333,6 +349,8 @@ def plan_inputs(resolver: Resolver[Classify]) -> Plan[ClassifyFacts]:
     recipe = resolver.recipe
     preprocessing = _preprocessing(recipe, card, spec, earlier.get("preprocessing")) if spec.is_pixels else None
     shape = [len(preprocessing["mean"]), *size] if preprocessing else list(spec.shape)
+    if preprocessing and recipe.resize is None:
+        _warn_of_cropping(spec, preprocessing, splits)
     facts = ClassifyFacts(
         classes=splits.classes,
         source_channels=_source_channels(recipe, train, shape[0]),

@@ -128,6 +128,11 @@ class TunedTask(Task):
             terms.append(value * (weights[name] - self.w0[number]).square().sum())
         return losses + torch.stack(terms).sum()
 
+    def has_idle_layer_decay(self) -> bool:
+        """Whether `layer_decay` is set, but timm takes the whole model for one layer."""
+        decay = self.tuning.layer_decay
+        return decay is not None and 0 < decay < 1 and set(_layer_scales(self.model, decay).values()) == {1}
+
     def rate_rules(self) -> dict[nn.Parameter, tuple[str, str, float]]:
         """For each parameter that has a rate of its own: why, and its group's setting."""
         scalars = self.model.scalars() if isinstance(self.model, FixupResNet) else []

@@ -133,9 +133,10 @@ def _image_files(path: Path) -> Iterator[str]:
     if not path.is_dir():
         yield str(path)
         return
-    ignored, named = 0, list[str]()
+    found, ignored, named = 0, 0, list[str]()
     for file in files_under(path):
         if is_image(file):
+            found += 1
             yield str(file)
             continue
         ignored += 1
@@ -144,3 +145,7 @@ def _image_files(path: Path) -> Iterator[str]:
     if ignored:
         more = f" and {ignored - len(named):,} more" if ignored > len(named) else ""
         say(f"Ignored, as not images ({ignored:,}): {name_some(named)}{more}.")
+    if not found and (path / "checkpoints").is_dir():
+        say(f"{path} is a run, with no images to predict on. For an ensemble, use a sweep, or dl.load([a, b]).")
+    elif not found:
+        say(f"{path} has no images.")

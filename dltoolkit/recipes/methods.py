@@ -33,7 +33,7 @@ _OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "sgd": "SGD"}
 
 def _named(value: Any) -> str:
     if is_placeholder(value):
-        return f"our own {value['$code']}"
+        return f"our own {value['$code'].removeprefix('a ')}"
     place = Path(str(value).removeprefix("hf:"))
     return place.name if place.is_absolute() else str(value)  # a paper needs no path of this machine
 
@@ -97,7 +97,10 @@ def _network(left: dict[str, Any], facts: dict[str, Any]) -> list[str]:
         if left.pop("flip"):
             changes.append("random left-right mirroring")
         used = f"; training used {_listed(changes)}" if changes and not left["eval_only"] else ""
-        found.append(f"Images were brought to {height} × {width} pixels{used}.")
+        framing = facts["preprocessing"]
+        is_cropped = not framing.get("is_whole") and framing.get("crop_mode", "center").startswith("center")
+        cropped = ", with any excess cropped around the centre" if is_cropped else ""
+        found.append(f"Images were brought to {height} × {width} pixels{cropped}{used}.")
         del left["image_size"]
     return found
 
@@ -133,7 +136,9 @@ def _training(left: dict[str, Any], status: Status, launched: dict[str, Any]) ->
 def _weights(left: dict[str, Any], status: Status, step: int, is_best: bool, is_averaged: bool) -> list[str]:
     decay = left.pop("ema")
     weights = f"the moving average of the weights (decay up to {decay:g})" if decay and is_averaged else "the weights"
-    if is_best and status.step and step == (status.best or {}).get("step"):  # a resume may have found a better
+    if not status.step:
+        return []
+    if is_best and step == (status.best or {}).get("step"):  # a resume may have found a better
         winner = "where their moving average" if decay and not is_averaged else "which"
         return [f"We kept {weights} at step {step:,}, {winner} had the best validation {status.monitor}."]
     return [f"We kept {weights} at {'the last step' if step == status.step else f'step {step:,}'}."]
@@ -156,7 +161,8 @@ def methods_paragraph(run: Run, facts: dict[str, Any], step: int, is_best: bool,
     others = []
     for name, value in left.items():
         is_off = value is False and defaults.get(name) is None
-        if not (name in _UNSAID or is_off or value is None or value == defaults.get(name)):
+        is_idle = any(text.startswith(f"{name} has no effect") for text in facts.get("warnings", []))
+        if not (name in _UNSAID or is_off or is_idle or value is None or value == defaults.get(name)):
             others.append(f"{name}={_named(value)}")
     if others:
         sentences.append(f"Other options: {', '.join(others)}.")

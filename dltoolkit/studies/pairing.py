@@ -56,6 +56,8 @@ def _sizes(held: HeldOut, name: str, units: np.ndarray, rows: list[int]) -> list
         counts = counts[:, 1:]
     elif name != "auroc" and not (name == "balanced_accuracy" and outputs.multi_label):
         counts = counts[:, :1]
+    if name == "auroc" and not outputs.multi_label and len(counts) == 2:
+        counts = counts[1:]  # both classes have the same AUROC, from the same samples
     is_scored = counts.all(1)
     labels = np.arange(len(counts))
     return [effective_size(counts[is_scored & ((labels == row) | (row < 0))]) for row in rows]

@@ -110,3 +110,17 @@ def test_only_random_crops_come_from_a_reduced_jpeg_and_they_are_nearly_the_same
     assert set(sizes) == {(160, 107)}
     del plan.facts["least_decoded_side"]  # as in a run from before there was one
     assert 0 < (first("train") - reduced).abs().mean() * 0.25 * 255 < 3
+
+
+def test_layer_decay_that_finds_no_layers_is_warned_of_and_not_claimed():
+    with pytest.warns(UserWarning, match="layer_decay has no effect"):
+        run = dl.fit(dl.Classify(data="digits", steps=1, layer_decay=0.5, transform=torch.nn.Identity()))
+    said = dl.load(run).methods()
+    assert "layer_decay" not in said and "transform=our own Identity" in said
+
+
+def test_a_default_crop_that_drops_most_of_each_image_is_warned_of(tmp_path):
+    recipe = dl.Classify(data=make_images(tmp_path / "strips", {"a": 6, "b": 6}, size=(64, 16)))
+    assert "16 × 64, and only its middle 25%" in " ".join(recipe.plan().facts["warnings"])
+    for cure in [{"image_size": (16, 64)}, {"resize": "squeeze"}, {"resize": "pad"}]:
+        assert "its middle" not in " ".join(recipe.replace(**cure).plan().facts["warnings"])

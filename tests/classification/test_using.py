@@ -12,7 +12,7 @@ import pytest
 import timm
 import torch
 from clinic import CLASSES, clinic_recipe, make_clinic
-from helpers import cli, code_on, run_cells
+from helpers import cli, code_on, make_images, run_cells
 from PIL import Image
 from sklearn import metrics
 from torch.nn import functional
@@ -280,3 +280,10 @@ def test_onnx_holds_a_temperature_an_ensemble_several_labels_and_a_regressor_s_u
     Image.open(files[0]).save("new.jpg")
     (page,) = [code for code in code_on("export") if "onnxruntime" in code]
     assert np.allclose(run_cells(page)["probabilities"], chances(trained.predict("new.jpg")), atol=1e-4)
+
+
+def test_a_second_run_or_an_empty_folder_among_the_images_is_named(digits_run, tmp_path):
+    make_images(tmp_path, {"new": 1}, size=(8, 8))
+    (tmp_path / "empty").mkdir()
+    done = cli("predict", digits_run.path, digits_run.path, "empty", "new")
+    assert done.returncode == 0 and "is a run" in done.stderr and "empty has no images" in done.stderr

@@ -84,6 +84,16 @@ def test_a_label_with_one_positive_group_has_no_p(metric, groups):
     assert table.loc["b", "p"] == table.loc["b", "p_uncorrected"] > 0
 
 
+@pytest.mark.filterwarnings("ignore:There is no p")
+@pytest.mark.parametrize("positives", [1, 2, 6])
+def test_two_classes_are_tested_as_the_same_scores_of_one_label_are(positives):
+    tables = [
+        paired_table(*equal_models(np.random.default_rng(0), "auroc", labels, 40, positives), "auroc", 100, 0.95, 0)
+        for labels in (0, 1)
+    ]
+    assert tables[0]["p"].item() == pytest.approx(tables[1]["p"].item(), nan_ok=True)
+
+
 def test_the_sensitivity_of_a_rare_label_gets_the_t_test_of_its_positives():
     models = equal_models(np.random.default_rng(3), "sensitivity", 1, None, positives=8)
     found = [(each.outputs[:8, 0] > 0).double().numpy() for each in models]
@@ -95,7 +105,7 @@ def test_the_sensitivity_of_a_rare_label_gets_the_t_test_of_its_positives():
 
 def test_delong_warns_of_few_positives_and_no_interval_passes_what_is_possible():
     with pytest.warns(UserWarning, match="often too small"):
-        paired_table(*equal_models(np.random.default_rng(0), "auroc", 0, None, positives=4), "auroc", 50, 0.95, 0)
+        paired_table(*equal_models(np.random.default_rng(0), "auroc", 0, None, positives=8), "auroc", 50, 0.95, 0)
     table = paired_table(*equal_models(np.random.default_rng(0), "f1", 1, 40, positives=2), "f1", 200, 0.999, 0)
     assert table.loc["a", ["low", "high"]].tolist() == [-1, 1]
 
