@@ -271,11 +271,11 @@ def _model_notes(recipe: Classify, plan: Plan[ClassifyFacts]) -> list[str]:
     return notes
 
 
-def _warn_of_cropping(spec: InputSpec, preprocessing: dict[str, Any], splits: Splits) -> None:
-    if preprocessing["is_whole"] or not preprocessing["crop_mode"].startswith("center"):
+def _warn_of_cropping(spec: InputSpec, preprocessing: Preprocessing, splits: Splits) -> None:
+    if preprocessing.is_whole or not preprocessing.crop_mode.startswith("center"):
         return
     _, height, width = spec.shape
-    rows, columns = sides(preprocessing["size"])
+    rows, columns = sides(preprocessing.size)
     kept = min(height * columns, width * rows) / max(height * columns, width * rows)
     if kept <= 0.5:
         splits.warnings.append(
@@ -350,7 +350,7 @@ def plan_inputs(resolver: Resolver[Classify]) -> Plan[ClassifyFacts]:
     preprocessing = _preprocessing(recipe, card, spec, earlier.get("preprocessing")) if spec.is_pixels else None
     shape = [len(preprocessing["mean"]), *size] if preprocessing else list(spec.shape)
     if preprocessing and recipe.resize is None:
-        _warn_of_cropping(spec, preprocessing, splits)
+        _warn_of_cropping(spec, Preprocessing(**preprocessing), splits)
     facts = ClassifyFacts(
         classes=splits.classes,
         source_channels=_source_channels(recipe, train, shape[0]),
