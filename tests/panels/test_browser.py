@@ -185,10 +185,12 @@ def test_from_the_form_through_a_restart_to_a_comparison(lab, tmp_path):
     )
 
     lab.restart_kernel()
+    expect(form.locator(".dlt").first).to_be_hidden()
     browser = lab.run_cell("RunBrowser")
     lines, attached = browser.locator(".dlt-rows tbody tr"), browser.locator(".dlt .dlt")
     expect(lines.first).to_contain_text(f"{ODD}running")
-    lines.first.locator("input").check()
+    lines.first.locator("input").press("Space")  # the page may still be moving, and a click could miss
+    expect(lines.first.locator("input")).to_be_checked()
     see_the_curves_move(browser)
     lab.look_at(browser, "browser-live")
     press(attached, "Stop")
