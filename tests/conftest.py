@@ -13,7 +13,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import psutil
 import pytest
 import torch
-from helpers import job_processes, unavailable
+from helpers import FIXTURES, cli, job_processes, unavailable
 
 import dltoolkit as dl
 
@@ -64,6 +64,8 @@ def pytest_collection_modifyitems(items):
 def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DLTOOLKIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("keys")))
+        assert cli("trust", FIXTURES).returncode == 0  # as the changelog tells users to
         yield
 
 

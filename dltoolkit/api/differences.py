@@ -15,12 +15,13 @@ from typing import Any
 
 from dltoolkit.api.earlier_data import is_of_earlier_reader
 from dltoolkit.api.preparing import Prepared
-from dltoolkit.errors import InputError
+from dltoolkit.errors import InputError, name_some
 from dltoolkit.models.registry import keeping_registry
 from dltoolkit.recipes.recipe import TIMM_MODELS, default_options
 from dltoolkit.runs.folder import ADJUSTABLE, MANIFEST, read_config
+from dltoolkit.runs.named_files import changed_files
 from dltoolkit.usercode.fingerprint import VERSION, first_fingerprint
-from dltoolkit.usercode.packing import Fingerprints, fingerprints_of, stored_importer, unpack
+from dltoolkit.usercode.packing import PICKLE, Fingerprints, check_code, fingerprints_of, stored_importer, unpack
 from dltoolkit.utils.files import read_json, to_json
 
 # %% ../../nbs/api/api/09_differences.ipynb #f0d835a4
@@ -67,7 +68,7 @@ def _comparable_fingerprints(
     if stored.get("version") == VERSION or not (code and packed):
         return Fingerprints(code, stored.get("weights", {}), stored.get("start", {})), prepared.fingerprints
     if packed.pickled:
-        with suppress(InputError, OSError):
+        with suppress(InputError, OSError):  # also if the code is not signed
             before = stored_importer(folder / "code")
             after = packed.importer()
             with before.borrowed():
@@ -109,11 +110,22 @@ def _other_inputs(held: dict[str, Any], config: dict[str, Any]) -> list[str]:
     return [f"its {name} has changed since" for name in new if old.get(name, new[name]) != new[name]]
 
 
+def _other_files(folder: Path, prepared: Prepared) -> list[str]:
+    changed = changed_files(folder, prepared.named_files)
+    return [f"it read other files ({name_some(changed, 3)} changed since)"] if changed else []
+
+
 def _other_data(held: dict[str, Any], manifest: dict[str, Any]) -> list[str]:
     wanted = manifest if held == manifest else json.loads(to_json(manifest))
     for split, samples in held.items():
         if isinstance(samples, dict) and "file_digests" not in samples and isinstance(wanted.get(split), dict):
             wanted[split].pop("file_digests", None)  # the first release kept none
+        if (
+            isinstance(samples, dict)
+            and "order" not in samples.get("source", {})
+            and isinstance(wanted.get(split), dict)
+        ):
+            wanted[split].get("source", {}).pop("order", None)  # nor did the second keep this
     return [] if held == wanted else ["its data has changed since (images or labels added, removed or edited)"]
 
 # %% ../../nbs/api/api/09_differences.ipynb #d57fd58f
@@ -135,7 +147,10 @@ def differences(folder: Path, prepared: Prepared) -> Differences:
     if reasons := _other_options(held, config, defaults) or _other_modules(held, config):
         return Differences(reasons)
     old, new = _comparable_fingerprints(folder, held, prepared)
-    reasons = _other_objects(old, new) or _other_inputs(held, config)
+    reasons = _other_objects(old, new)
+    if reasons and held.get("fingerprints", {}).get("version") != VERSION and (folder / "code" / PICKLE).exists():
+        check_code(folder / "code")  # they may only seem to differ because its pickle stayed closed
+    reasons = reasons or _other_inputs(held, config) or _other_files(folder, prepared)
     other_data = [] if reasons else _other_data(read_json(folder / MANIFEST), prepared.plan.manifest)
     if other_data and not is_of_earlier_reader(folder):
         reasons = other_data

@@ -47,6 +47,7 @@ from dltoolkit.runs.status import failure_from
 from dltoolkit.training.evaluation import Evaluation
 from dltoolkit.training.observers import BarObserver, Observer
 from dltoolkit.usercode.packing import PICKLE
+from dltoolkit.usercode.trust import trusting
 from dltoolkit.utils.allocator import release_gpu_memory
 from dltoolkit.utils.distributed import gather, process_group, rank, world_size
 from dltoolkit.utils.files import full_path
@@ -173,6 +174,11 @@ def _placement_of_rank(device: torch.device) -> Placement:
     return Placement(world_size(), "cuda", [str(device)], uuids=[gpu.uuid], major=gpu.major)
 
 
+def _plan_of_rank(folder: Path) -> Plan:
+    with trusting(folder):  # process 0 has checked it, and this machine may have another key
+        return Plan._read(folder)
+
+
 def _fit_as_rank(recipe: Any, out: Any, devices: Devices, if_exists: IfExists) -> Run:
     if out is None:
         raise InputError(
@@ -206,7 +212,7 @@ def _fit_as_rank(recipe: Any, out: Any, devices: Devices, if_exists: IfExists) -
         if lease:
             with deferred_interrupts() as interrupted:
                 try:
-                    _train(recipe, lambda: Plan._read(folder), lease, device, interrupted)
+                    _train(recipe, functools.partial(_plan_of_rank, folder), lease, device, interrupted)
                 except Exception as error:
                     with lease.guarding():
                         failure_from(error, rank()).save(folder, lease.attempt, rank())

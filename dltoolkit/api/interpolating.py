@@ -23,7 +23,6 @@ from dltoolkit.runs.curves import NotebookFigure, to_png
 from dltoolkit.runs.folder import OWN_LOOP
 from dltoolkit.runs.run import Run
 from dltoolkit.training.evaluation import evaluate
-from dltoolkit.training.monitor import monitored
 from dltoolkit.utils.messages import transient_bar
 
 # %% ../../nbs/api/api/12_interpolating.ipynb #5929294f
@@ -111,4 +110,6 @@ def interpolate(
         scores = evaluate(start.task, batches, start.device, recipe).scores
         rows[share] = {name: value for name, value in scores.items() if isinstance(value, float)}
     table = pd.DataFrame.from_dict(rows, orient="index").rename_axis("share")
-    return Interpolation(table, [start.run.path.name, end.run.path.name], monitored(start.task, recipe)[0])
+    return Interpolation(
+        table, [start.run.path.name, end.run.path.name], (recipe.monitor or start.task.monitor).removeprefix("val/")
+    )

@@ -25,13 +25,14 @@ from dltoolkit.recipes.recipe import Plan, Recipe, as_stored
 from dltoolkit.recipes.resolver import planning_for
 from dltoolkit.runs.contents import drafting
 from dltoolkit.runs.devices import OPEN_PRECISIONS, Placement, emulation_warning, pick_precision
-from dltoolkit.runs.folder import MANIFEST, keep_inputs, write_code, write_run
-from dltoolkit.runs.status import STATUS, read_status
+from dltoolkit.runs.folder import keep_inputs, write_code, write_run
+from dltoolkit.runs.named_files import NAMED_FILES, NamedFiles, record_files
+from dltoolkit.runs.status import STATUS, has_begun, read_status
 from dltoolkit.usercode.fingerprint import first_fingerprint
-from dltoolkit.usercode.packing import Fingerprints, PackedCode, pack
+from dltoolkit.usercode.packing import Fingerprints, PackedCode, pack, sign_code
 from dltoolkit.usercode.pickling import cannot_travel, loads_as_a_job_would
 from dltoolkit.usercode.sources import local_file
-from dltoolkit.utils.files import full_path, read_json, writing_in
+from dltoolkit.utils.files import full_path, write_json, writing_in
 
 if TYPE_CHECKING:
     from dltoolkit.data.batches import Batch
@@ -73,43 +74,6 @@ def _with_checked_start(recipe: Recipe) -> tuple[Recipe, str | None]:
         raise InputError(f"init_from is {recipe.init_from}, which is still running. Wait for it first.")
     return recipe.replace(init_from=str(path)), first_fingerprint(starting_weights(start)[:2])
 
-# %% ../../nbs/api/api/01_preparing.ipynb #d8fc05bc
-def _leaks_from_start(plan: Plan, code: dict[str, str]) -> list[str]:
-    from dltoolkit.data.duplicates import seen_before
-    from dltoolkit.data.samples import Samples
-    from dltoolkit.training.warm_start import starting_config, starting_file
-
-    def listed(manifest: dict[str, Any], *names: str) -> dict[str, Samples]:
-        entries = {name: manifest.get(name) for name in names}
-        return {
-            name: Samples.from_manifest(each)
-            for name, each in entries.items()
-            if isinstance(each, dict) and each.keys() >= {"source", "ids", "labels"}
-        }
-
-    found, visited = [], set()
-    start = plan.recipe.init_from
-    with suppress(InputError):  # an earlier one may have been deleted
-        while (
-            start
-            and not start.lower().startswith("http")
-            and start not in visited
-            and (config := starting_config(start))
-        ):
-            visited.add(start)
-            folder = starting_file(start).parents[1]
-            trained = listed(read_json(folder / MANIFEST), "train", "extra").values()
-            for split, samples in listed(plan.manifest, "val", "test").items():
-                option = samples.source.get("option", "")
-                is_same_object = config.get("code", {}).get(option) == code.get(option)
-                if is_same_object and (count := sum(seen_before(each, samples) for each in trained)):
-                    found.append(
-                        f"init_from has weights from {folder}, which trained on {count:,} of the {len(samples):,} "
-                        f"{'validation' if split == 'val' else split} images of this run. That flatters the scores."
-                    )
-            start = config["options"].get("init_from")
-    return found
-
 # %% ../../nbs/api/api/01_preparing.ipynb #cd635ab3
 def _precisions_for(recipe: Recipe) -> list[str]:
     own_code = [name for name in recipe._objects() if not name.endswith(("data", "transform", "metrics", "resampler"))]
@@ -142,6 +106,7 @@ class Prepared:
     objects: dict[str, Any]
     packed: PackedCode | None
     init_digest: str | None
+    named_files: NamedFiles
 
     @property
     def fingerprints(self) -> Fingerprints:
@@ -160,8 +125,22 @@ class Prepared:
         with writing_in(folder), drafting(folder) as draft:
             if self.packed:
                 write_code(draft, *self.packed.contents())
+                _sign(draft / "code")
+            if self.named_files["files"] or self.named_files["folders"]:
+                write_json(draft / NAMED_FILES, dict(self.named_files), indent=None)
             keep_inputs(draft, self.plan.inputs)
             write_run(draft, self.config() | {"versions": versions}, self.plan.manifest)
+
+
+def _sign(code: Path) -> None:
+    try:
+        sign_code(code)
+    except InputError as error:  # as with a read-only home, which should not stop the job
+        warnings.warn(
+            f"This run's code cannot be signed, so loading it will need trust=True. {error} "
+            "XDG_DATA_HOME moves that folder.",
+            stacklevel=2,
+        )
 
 
 def _check_observers(observers: list[Any]) -> None:
@@ -212,7 +191,7 @@ def _prepare_loop(loop: Loop, must_travel: bool) -> Prepared:
         _as_a_job_loads(packed.pickled, dict(resolved))
     warn_of_servers(packed)
     given = {name: value for name, value in resolved._stored().items() if name in resolved.model_fields_set}
-    return Prepared(plan, given, {}, packed, None)
+    return Prepared(plan, given, {}, packed, None, record_files(resolved._possible_paths()))
 
 
 def _as_a_job_loads(pickled: bytes, objects: dict[str, Any]) -> dict[str, Any]:
@@ -227,10 +206,12 @@ def prepare(given: Any, must_travel: bool, where: Placement | None = None, earli
 
     `earlier` is a folder that may hold its run already.
     """
-    from dltoolkit.utils.rng import fork_rng
-
     if isinstance(given := as_recipe(given), Loop):
         return _prepare_loop(given, must_travel)
+    from dltoolkit.api.leaks import check_leaks, own_datasets
+    from dltoolkit.data.origins import files_behind
+    from dltoolkit.utils.rng import fork_rng
+
     recipe, init_digest = _checked(given)
     objects = recipe._objects()
     packed = None
@@ -243,7 +224,9 @@ def prepare(given: Any, must_travel: bool, where: Placement | None = None, earli
         recipe = recipe.replace(**{name: copy for name, copy in copies.items() if name.endswith(("data", "transform"))})
     with planning_for(where):
         plan = plan_or_stored(recipe, earlier)
-    if recipe.init_from and (leaks := _leaks_from_start(plan, packed.fingerprints.code if packed else {})):
+    # A run that is there already is only returned or resumed. An earlier release may not have refused it.
+    is_there = earlier is not None and has_begun(full_path(earlier))
+    if not is_there and (leaks := check_leaks(plan, packed.fingerprints.code if packed else {})):
         plan = dataclasses.replace(plan, facts=plan.facts | {"warnings": [*plan.facts.get("warnings", []), *leaks]})
         for leak in leaks:
             warnings.warn(leak, stacklevel=3)
@@ -256,7 +239,10 @@ def prepare(given: Any, must_travel: bool, where: Placement | None = None, earli
     }
     asked |= {name: value for name, value in plan.recipe if name in given._derived()}
     plan = _with_precision(plan, given, where)
-    return Prepared(plan, {name: as_stored(value) for name, value in asked.items()}, objects, packed, init_digest)
+    readers = [thing for name, thing in objects.items() if name.endswith(("data", "model"))]
+    named_files = record_files(files_behind([*readers, *own_datasets(plan).values()]))
+    stored = {name: as_stored(value) for name, value in asked.items()}
+    return Prepared(plan, stored, objects, packed, init_digest, named_files)
 
 # %% ../../nbs/api/api/01_preparing.ipynb #9a57259a
 def first_batch(recipe: Recipe) -> tuple[Plan, "Batch"]:
@@ -276,7 +262,7 @@ def first_batch(recipe: Recipe) -> tuple[Plan, "Batch"]:
             },
         )
         # Images are shown, not an autoencoder's latents.
-        small = Plan(plain, plan.facts | {"latent_shape": None}, few)
+        small = Plan(plain, plan.facts | {"latent_shape": None, "extra_inputs": []}, few)
     with fork_rng(plan.recipe.seed):
         batches = small.recipe.build_batches(small, "train", training=True)
         if batches is None:

@@ -26,7 +26,7 @@ from dltoolkit.runs.attempt import Lease
 from dltoolkit.runs.events import append_event
 from dltoolkit.runs.folder import amend_options, read_config
 from dltoolkit.runs.resuming import check_last_checkpoint
-from dltoolkit.runs.status import stacks_file
+from dltoolkit.runs.status import read_status, stacks_file
 from dltoolkit.training.budget import steps_within, trial_speed
 from dltoolkit.training.evaluation import SPLIT_HINT
 from dltoolkit.training.observers import Observer, ObserverList, Pulse, Recorder
@@ -70,6 +70,8 @@ def build_trainer(
     """The trainer for `plan`, going on from the last checkpoint in `folder` if there is one."""
     began = time.monotonic()
     recipe = plan.recipe
+    if folder and (best := read_status(folder).best) and "higher_is_better" in best:  # a run keeps its direction
+        recipe = recipe.replace(monitor_mode="max" if best["higher_is_better"] else "min")
     pulses = ObserverList([each for each in observers if isinstance(each, Pulse)])
     task, train, val = _build(plan, device, folder, validates, pulses.advanced)
     if recipe.minutes:

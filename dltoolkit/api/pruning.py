@@ -11,7 +11,8 @@ from typing import Any
 
 from dltoolkit.errors import InputError, name_some
 from dltoolkit.reports.comparison import each_run
-from dltoolkit.runs.folder import CONFIG
+from dltoolkit.runs.contents import is_loop_checkpoint
+from dltoolkit.runs.folder import CONFIG, OWN_LOOP
 from dltoolkit.runs.housekeeping import at_rest
 from dltoolkit.runs.run import Run, short_path
 from dltoolkit.training.checkpoints import read_checkpoint, save_checkpoint
@@ -37,6 +38,8 @@ def _prune(run: Run) -> int:
     last = run.path / "checkpoints/last.pt"
     with at_rest(run.path, "pruned"):
         if run.config.get("pruned") or run.status != "finished" or not last.exists():
+            return 0
+        if run.config.get(OWN_LOOP) and not is_loop_checkpoint(last):  # the loop saved it itself
             return 0
         before = last.stat().st_size
         save_checkpoint(last, read_checkpoint(last) | {"updaters": None})

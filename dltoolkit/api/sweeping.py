@@ -41,7 +41,7 @@ from dltoolkit.runs.folder import (
 from dltoolkit.runs.launcher import check_launch, enqueue
 from dltoolkit.runs.slurm import SlurmOptions
 from dltoolkit.runs.status import has_begun
-from dltoolkit.runs.sweep import MOST_RUNS, Sweep, setting_key, sweep_placement
+from dltoolkit.runs.sweep import MOST_RUNS, Sweep, following_options, setting_key, sweep_placement
 from dltoolkit.usercode.packing import is_placeholder, placeholder
 from dltoolkit.usercode.parts import is_plain
 from dltoolkit.utils.files import full_path, write_json, writing_in
@@ -161,6 +161,14 @@ def _fixed_options(recipe: BaseRecipe, grid: Mapping[str, Any]) -> dict[str, Any
     return options
 
 
+def _say_what_else_differs(shown: list[dict[str, Any]], prepared: list[Prepared]) -> None:
+    """Options that were left out are picked for each run, so they may follow those of the grid."""
+    options = [shown_options(job.plan._config()) for job in prepared]
+    for name in following_options(options, shown):
+        values = dict.fromkeys(str(each.get(name)) for each in options)
+        say(f"The runs also differ in {name}: {', '.join(values)}. To hold it fixed, give it in the recipe.")
+
+
 def _warn_of_other_sets(shown: list[dict[str, Any]], prepared: list[Prepared]) -> None:
     first: dict[str, Any] = {}
     for point, job in zip(shown, prepared, strict=True):
@@ -230,6 +238,7 @@ def sweep(
     if jobs:
         for note in prepared[jobs[0][0].name].plan.notes:
             say(note)
+        _say_what_else_differs(shown, planned)
     there = f" {len(prepared) - len(jobs)} were there already." if len(jobs) < len(prepared) else ""
     pace = "through Slurm" if where.slurm is not None and max_jobs is None else f"{most} at a time"
     say(f"Queued {len(jobs)} runs, {pace}.{there}")

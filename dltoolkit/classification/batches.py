@@ -8,22 +8,24 @@ __all__ = []
 # %% ../../nbs/api/classification/04_batches.ipynb #90d395dd
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils.data import Subset, default_collate
+from torch.utils.data import Subset
 
+from dltoolkit.classification.items import DrawnItems, ItemReader, checked_label, collate, collate_by, inputs_and_labels
 from dltoolkit.classification.recipe import Classify, ClassifyFacts
+from dltoolkit.classification.tuning import IMAGES
 from dltoolkit.data.augment import CROPPING, augmented, mix
 from dltoolkit.data.batches import Batch, Batches
 from dltoolkit.data.cache import kept_images, open_images
 from dltoolkit.data.datasets import DatasetBatches, as_dataset, is_fixed, planned_dataset
 from dltoolkit.data.images import ImageReader, in_channels
-from dltoolkit.data.inputs import Items, as_input, input_of, part_of
+from dltoolkit.data.inputs import Items, as_input, input_of
 from dltoolkit.data.own_sampler import own_sampler
 from dltoolkit.data.preprocessing import Preprocessing
 from dltoolkit.data.samplers import (
@@ -35,9 +37,9 @@ from dltoolkit.data.samplers import (
     make_resampler,
 )
 from dltoolkit.data.samples import Samples, label_array
-from dltoolkit.data.sources import label_of
+from dltoolkit.data.sources import numbers_of, renumbering
 from dltoolkit.data.streams import head_of, stream_batches
-from dltoolkit.errors import InputError, headline
+from dltoolkit.errors import InputError
 from dltoolkit.recipes.recipe import Plan
 from dltoolkit.utils.rng import fork_rng
 
@@ -81,20 +83,7 @@ def _real_or_extra(
 
 def _input_of(dataset: Any, ids: list[str], reading: ImageReader, collate_fn: Any, index: int) -> Tensor:
     item = dataset[int(ids[index])]
-    return as_input(_own_batch(collate_fn, [item])[0][0] if collate_fn else input_of(item), reading)
-
-
-def _own_batch(collate_fn: Callable[[list[Any]], Any], items: list[Any]) -> tuple[Tensor, Any]:
-    """The inputs and the labels that the user's `collate_fn` makes of `items`."""
-    batch = collate_fn(items)
-    if isinstance(batch, Mapping):
-        batch = part_of(batch, "input"), part_of(batch, "label")
-    is_pair = isinstance(batch, tuple | list) and len(batch) == 2
-    if not (is_pair and isinstance(batch[0], Tensor) and batch[0].dtype != torch.uint8 and len(batch[0]) == len(items)):
-        raise InputError(
-            "collate_fn should give the model's inputs as one tensor, and the labels. For other batches, use dl.Custom."
-        )
-    return batch[0], batch[1]
+    return as_input(inputs_and_labels(collate_fn([item]), 1)[0][0] if collate_fn else input_of(item), reading)
 
 # %% ../../nbs/api/classification/04_batches.ipynb #b5853c33
 def _thumbnail(value: Tensor) -> Tensor:
@@ -131,39 +120,23 @@ def training_sampler(recipe: Classify, samples: Samples, classes: list[str]) -> 
     return None
 
 # %% ../../nbs/api/classification/04_batches.ipynb #aa051061
-def _collate(items: list[Any]) -> tuple[Tensor, list[float], Tensor]:
-    images, aspects, labels = default_collate(items)
-    return images, aspects.tolist(), labels  # a list stays on the host, where the crops are drawn
+def _item_reader(recipe: Classify, facts: ClassifyFacts, items: Items, numbers: list[int] | None = None) -> ItemReader:
+    label = functools.partial(checked_label, classes=len(facts["classes"]), numbers=numbers)
+    reading = ImageReader.of(dict(recipe))
+    return ItemReader(items, reading, numbers_of if recipe._has_numbers else label, facts.get("extra_inputs", []))
 
 
-def _checked_label(classes: int, item: Any) -> Any:
-    label = label_of(item, "An item")
-    if (len(label) != classes) if isinstance(label, str) else label >= classes:
-        raise InputError(
-            f"An item has the label {label}, and the run has {classes} classes. Name them all in the data's `classes`."
-        )
-    return label_array([label])[0]
-
-
-def _streamed_item(items: Items, reading: ImageReader, classes: int, item: Any) -> tuple[Tensor, Tensor, Any]:
-    try:
-        pixels = as_input(input_of(item), reading)
-    except OSError as error:
-        name = " in ".join(
-            str(item[key]) for key in ("__key__", "__url__") if isinstance(item, Mapping) and key in item
-        )
-        raise InputError(f"The stream's image {name} cannot be read ({headline(error)}).") from None
-    return items.prepared(pixels, _checked_label(classes, item))
-
-
-def _own_items(recipe: Classify, samples: Samples) -> Any:
-    dataset = planned_dataset(getattr(recipe, samples.source["option"]), samples.source)
-    return Subset(dataset, list(map(int, samples.ids)))
-
-
-def _collated_by(collate_fn: Any, classes: int, items: list[Any]) -> tuple[Tensor, None, Tensor]:
-    inputs, labels = _own_batch(collate_fn, items)
-    return inputs, None, torch.tensor(np.stack([_checked_label(classes, (None, label)) for label in labels]))
+def _dataset_of(recipe: Classify, facts: ClassifyFacts, samples: Samples, items: Items) -> Any:
+    """What the loader's workers index: `items`, or the draws of the user's own Dataset."""
+    if "option" not in samples.source:
+        return items
+    option = samples.source["option"]
+    dataset = planned_dataset(getattr(recipe, option), samples.source)
+    rows = list(map(int, samples.ids))
+    if recipe.collate_fn:
+        return Subset(dataset, rows)
+    numbers = None if recipe._has_numbers else renumbering(dataset, facts["classes"], option)
+    return DrawnItems(dataset, rows, _item_reader(recipe, facts, items, numbers))
 
 
 def classifier_batches(recipe: Classify, plan: Plan[ClassifyFacts], split: str, training: bool) -> Batches:
@@ -175,8 +148,10 @@ def classifier_batches(recipe: Classify, plan: Plan[ClassifyFacts], split: str, 
     augment = recipe.augment if training else "none"
     view: Any = preprocessing and (preprocessing.squeeze if augment in CROPPING else preprocessing.frame)
 
-    def prepare(batch: Batch) -> tuple[Tensor, Tensor]:
-        images, aspects, labels = batch
+    extra_names = plan.facts.get("extra_inputs", [])
+
+    def prepare(batch: Batch) -> tuple[Any, Tensor]:
+        images, aspects, labels, *extras = batch
         if preprocessing:
             aspects = torch.as_tensor(aspects, dtype=torch.float32, device="cpu")
             if preprocessing.is_whole:
@@ -184,7 +159,8 @@ def classifier_batches(recipe: Classify, plan: Plan[ClassifyFacts], split: str, 
             flip = training and bool(recipe.flip)
             images = augmented(augment, images, batch._host_seeds, aspects, preprocessing.size, flip)
             images = preprocessing.normalize(images)
-        return images if isinstance(recipe.model, str) else images.contiguous(), labels
+        images = images if isinstance(recipe.model, str) else images.contiguous()
+        return {IMAGES: images, **extras[0]} if extra_names else images, labels
 
     order: dict[str, Any] = {
         "batch_size": recipe.batch_size,
@@ -192,16 +168,16 @@ def classifier_batches(recipe: Classify, plan: Plan[ClassifyFacts], split: str, 
         "seed": recipe.seed if training else 0,
     }
     transform = recipe.transform if training else recipe.val_transform or recipe.transform
-    labels = np.array(samples.targets, np.float32) if samples.targets else label_array(samples.labels)
+    labels = np.array(samples.targets, np.float64) if samples.targets else label_array(samples.labels)
     classes = len(plan.facts["classes"])
     reading = ImageReader.of(dict(recipe))
-    collate = functools.partial(_collated_by, recipe.collate_fn, classes) if recipe.collate_fn else _collate
+    collating = functools.partial(collate_by, recipe.collate_fn, classes, extra_names) if recipe.collate_fn else collate
     least_side = plan.facts.get("least_decoded_side") if augment in CROPPING else None
     read: Any = None if samples.is_stream or recipe.collate_fn else read_inputs(recipe, samples, least_side)
     items = Items(read, labels, transform, view, plan.facts["input_shape"][0])
     if samples.is_stream:
-        each = None if recipe.collate_fn else functools.partial(_streamed_item, items, reading, classes)
-        return stream_batches(recipe, samples.source, training, prepare=each, transform=prepare, collate_fn=collate)
+        each = None if recipe.collate_fn else _item_reader(recipe, plan.facts, items)
+        return stream_batches(recipe, samples.source, training, prepare=each, transform=prepare, collate_fn=collating)
     kept = None
     if preprocessing and not transform and is_fixed(recipe, own.source):
         kept = kept_images(samples, read, view, [view.__name__, settings, vars(reading), least_side])
@@ -209,10 +185,10 @@ def classifier_batches(recipe: Classify, plan: Plan[ClassifyFacts], split: str, 
         batches = Batches(kept[0], kept[1].numpy(), torch.tensor(labels), **order, transform=prepare)
     else:
         batches = DatasetBatches(
-            _own_items(recipe, samples) if recipe.collate_fn else items,
+            _dataset_of(recipe, plan.facts, own, items),
             **order,
             transform=prepare,
-            collate_fn=collate,
+            collate_fn=collating,
             workers=recipe.workers,
             worker_start_method=recipe.worker_start_method,
         )

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/api/classification/07_builder.ipynb #5c8e0782
 import dataclasses
+import inspect
 from typing import Any
 
 import numpy as np
@@ -31,10 +32,10 @@ from dltoolkit.classification.recipe import Classify, ClassifyFacts, ExitHeads
 from dltoolkit.classification.task import Classification, MultiLabelClassification
 from dltoolkit.classification.tuning import TunedTask, Tuning
 from dltoolkit.data.augment import CROPPING
-from dltoolkit.data.inputs import Items
+from dltoolkit.data.inputs import Items, extra_keys
 from dltoolkit.data.preprocessing import Preprocessing
 from dltoolkit.data.samples import Samples, Splits, count_in_words, label_array
-from dltoolkit.data.sources import locate
+from dltoolkit.data.sources import first_item, locate, note_keys
 from dltoolkit.data.splits import located
 from dltoolkit.errors import InputError, name_some
 from dltoolkit.models.factory import (
@@ -46,6 +47,7 @@ from dltoolkit.models.factory import (
     head_layers,
     instantiate,
     model_card,
+    trial_model,
 )
 from dltoolkit.models.huggingface import is_hf, name_classes, processed
 from dltoolkit.options.declarations import sides, size_of
@@ -263,7 +265,7 @@ def _model_notes(recipe: Classify, plan: Plan[ClassifyFacts]) -> list[str]:
         if recipe.init_from:
             notes.append(str(start_task(recipe, task)))
     if task.has_idle_layer_decay():
-        plan.facts["warnings"].append("layer_decay has no effect, as timm finds no layers in this model. Use lr_rules.")
+        raise InputError("layer_decay would have no effect, as timm finds no layers in this model. Use lr_rules.")
     if recipe.freeze:
         total = sum(each.numel() for each in task.model.parameters())
         frozen = sum(each.numel() for each in task.model.parameters() if not each.requires_grad)
@@ -282,6 +284,18 @@ def _warn_of_cropping(spec: InputSpec, preprocessing: Preprocessing, splits: Spl
             f"A typical image is {height} × {width}, and only its middle {kept:.0%} fits {rows} × {columns}. "
             "To keep all of it, give image_size as (height, width), or resize='squeeze' or 'pad'."
         )
+
+
+def _extra_inputs(recipe: Classify, own: nn.Module | None, splits: Splits) -> list[str]:
+    """The keys of a dict item that the model's `forward` takes by name. The others are noted as not used."""
+    item = first_item(recipe, splits.samples["train"].source)
+    keys = extra_keys(recipe.collate_fn([item]) if recipe.collate_fn else item)
+    named = list(inspect.signature(own.forward).parameters)[1:] if own is not None and keys else []
+    note_keys(splits, keys, taken := [key for key in keys if key in named])
+    for name in ("mixup", "cutmix", "extra_data", "head_first"):
+        if taken and getattr(recipe, name):
+            raise InputError(f"{name} works on images alone, and this model also takes {name_some(taken)}.")
+    return taken
 
 
 def _data_note(splits: Splits, spec: InputSpec) -> str:
@@ -324,7 +338,8 @@ def plan_inputs(resolver: Resolver[Classify]) -> Plan[ClassifyFacts]:
             "extra_data holds images, but the data gives tensors that its Dataset prepared. Use transform."
         )
 
-    card = pick_model(resolver, spec)
+    own = trial_model(resolver.recipe.model, resolver.recipe.model_args, {"num_classes": len(splits.classes)})
+    card = pick_model(resolver, spec, own)
     size = sides(resolver.recipe.image_size or spec.side)
     starts_elsewhere = recipe.init_from and not recipe.init_only and earlier.get("classes") != splits.classes
     fine_tunes = bool(resolver.recipe.pretrained or starts_elsewhere)
@@ -357,7 +372,12 @@ def plan_inputs(resolver: Resolver[Classify]) -> Plan[ClassifyFacts]:
         input_shape=shape,
         preprocessing=preprocessing,
         warnings=splits.warnings,
+        val_is_cut=splits.pool is not None,
     )
+    if extras := _extra_inputs(recipe, own, splits):
+        facts["extra_inputs"] = extras
+    if synthetic := {seen.trained_on: path for path, seen in splits.seen.items() if seen.trained_on}:
+        facts["synthetic"] = synthetic
     if preprocessing and recipe.augment in CROPPING and not (recipe.transform or recipe.equalize):
         facts["least_decoded_side"] = max(size) * 8 // 7
     manifest = {split: samples.manifest() for split, samples in splits.samples.items()}

@@ -108,6 +108,10 @@ def chunks_from_job(
             file.unlink()
 
 # %% ../../nbs/api/classification/19_bulk.ipynb #0f02c653
+def _partial(file: Path) -> Path:
+    return file.with_name(f"{file.name}.partial")
+
+
 def csv_target(out: str | os.PathLike[str]) -> Path:
     """`out`, if predictions may be written there."""
     file = full_path(out)
@@ -115,17 +119,18 @@ def csv_target(out: str | os.PathLike[str]) -> Path:
         raise InputError(f"out should be a file whose name ends in .csv, not {os.fspath(out)!r}.")
     with writing_in(file.parent):
         file.parent.mkdir(parents=True, exist_ok=True)
-        if file.exists() and file.stat().st_size:
-            with file.open("rb") as earlier:
-                header = earlier.readline().strip()
-            if not (header.startswith(b"path,") and header.endswith(b",error")):
-                raise InputError(f"{file} is there already, and holds no predictions. Choose another out.")
+        for each in (file, _partial(file)):
+            if each.exists() and each.stat().st_size:
+                with each.open("rb") as earlier:
+                    header = earlier.readline().strip()
+                if not (header.startswith(b"path,") and header.endswith(b",error")):
+                    raise InputError(f"{each} is there already, and holds no predictions. Choose another out.")
     return file
 
 
 def write_predictions(file: Path, tables: Iterable[tuple[pd.DataFrame, dict[int, str]]], count: int) -> None:
     """Write the `count` rows of `tables`, each of which comes with its rows' errors."""
-    partial = file.with_name(f"{file.name}.partial")
+    partial = _partial(file)
     bad = 0
     with (
         writing_in(file.parent),

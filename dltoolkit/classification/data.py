@@ -12,22 +12,26 @@ from pathlib import Path
 from typing import Any
 
 from dltoolkit.classification.batches import EXTRA, training_sampler
+from dltoolkit.classification.outputs import positive_of
 from dltoolkit.classification.recipe import Classify
 from dltoolkit.data.checking import check_splits, settle_problems
-from dltoolkit.data.duplicates import seen_before, settle_copies
+from dltoolkit.data.duplicates import keep_in_training, settle_copies
 from dltoolkit.data.folders import folder_names, is_table
+from dltoolkit.data.groups import shared_groups, with_groups
 from dltoolkit.data.images import ImageReader
 from dltoolkit.data.named import DEFAULT_DATA_ROOT
 from dltoolkit.data.own_sampler import drawing_note
+from dltoolkit.data.provenance import sample_keys
 from dltoolkit.data.samplers import is_random, make_resampler
 from dltoolkit.data.samples import Samples, Splits
 from dltoolkit.data.sources import add_split, locate
-from dltoolkit.data.splits import SOURCES, check_apart, find_splits, shared_groups, with_groups
+from dltoolkit.data.splits import SOURCES, check_apart, check_has_validation, find_splits
 from dltoolkit.errors import InputError, name_some, suggestion
 from dltoolkit.options.declarations import mark_for
 from dltoolkit.options.loaders import dataset_of, is_loader
 from dltoolkit.recipes.recipe import Plan, Recipe
 from dltoolkit.recipes.resolver import AnyRecipe
+from dltoolkit.training.lineage import all_trained_on
 from dltoolkit.training.warm_start import starting_config
 from dltoolkit.utils.files import full_path
 from dltoolkit.utils.messages import say
@@ -43,10 +47,9 @@ def _check_collated(recipe: Classify, splits: Splits) -> None:
 def _check_labels(recipe: Classify, splits: Splits) -> None:
     if len(splits.classes) < 2 and not (splits.multi_label or recipe._has_numbers):
         raise InputError(f"The data has only the class {name_some(splits.classes)}. A classifier needs two or more.")
-    if "val" not in splits.samples:
-        unit = "groups" if splits.samples["train"].groups else "images"
-        cure = f"Give fewer folds than {recipe.folds}." if recipe.folds else "Add some, or give val_data."
-        raise InputError(f"The data has so few {unit} of each class that none is left for validation. {cure}")
+    check_has_validation(splits, recipe)
+    if recipe.positive_class is not None:
+        positive_of(splits.classes, splits.multi_label, recipe.positive_class)
     for name in ("class_weights", "pos_weights"):
         if isinstance(weights := getattr(recipe, name), list) and len(weights) != len(splits.classes):
             raise InputError(f"{name} has {len(weights)} values, but there are {len(splits.classes)} classes.")
@@ -102,6 +105,7 @@ def checked_splits(recipe: Classify) -> Splits:
     )
     settle_problems(splits, recipe.skip_bad_files)
     settle_copies(splits, recipe)
+    keep_in_training(splits, all_trained_on(recipe.init_from), recipe)
     return splits
 
 # %% ../../nbs/api/classification/05_data.ipynb #0a0f5480
@@ -147,6 +151,24 @@ def same_files(first: Samples, second: Samples) -> int:
     return max(len(places(first) & places(second)), len(likenesses(first) & likenesses(second)))
 
 # %% ../../nbs/api/classification/05_data.ipynb #0689f651
+def tell_of_other_data(splits: Splits, split: str, plan: Plan[Any]) -> None:
+    """Say what was assumed of other data, and warn if it has images or groups that the run of `plan` trained on."""
+    samples, train = splits.samples[split], Samples.from_manifest(plan.manifest["train"])
+    learnt = {key for name in ("train", EXTRA) for key in sample_keys(plan.manifest.get(name), {})}
+    copies = sum(key in learnt for key in sample_keys(samples.manifest(), {}))
+    for note in splits.notes:
+        say(note)
+    if split != "train" and (seen := max(same_files(samples, train), copies)):
+        splits.warnings.append(
+            f"{seen:,} of these images are training images, or have their name, class and size, "
+            "which flatters the scores. If the run's data has only moved, give data_root instead."
+        )
+    if split != "train":
+        splits.warnings += shared_groups(samples, train, "This data and training")
+    for warning in splits.warnings:
+        warnings.warn(warning, stacklevel=6)
+
+
 def plan_other_data(recipe: Classify, plan: Plan, split: str, data: Any, data_root: str | None) -> Plan:
     """`plan` with `split` taken from `data`, or with its own samples looked for in `data_root`."""
     root = _resolved(data_root or recipe.data_root or DEFAULT_DATA_ROOT)
@@ -169,19 +191,7 @@ def plan_other_data(recipe: Classify, plan: Plan, split: str, data: Any, data_ro
         splits = _other_split(recipe, plan.facts["classes"], split, data, root)
         splits.notes.append(f"Its images are not beside it, so they are read from the run's data_root, {root}.")
     samples = splits.samples[split]
-    train = Samples.from_manifest(manifest["train"])
-    copies = seen_before(train, samples) if samples.file_digests else 0
-    for note in splits.notes:
-        say(note)
-    if split != "train" and (seen := same_files(samples, train) or copies):
-        splits.warnings.append(
-            f"{seen:,} of these images are training images, or have their name, class and size, "
-            "which flatters the scores. If the run's data has only moved, give data_root instead."
-        )
-    if split != "train":
-        splits.warnings += shared_groups(samples, train, "This data and training")
-    for warning in splits.warnings:
-        warnings.warn(warning, stacklevel=5)
+    tell_of_other_data(splits, split, plan)
     if "option" in samples.source:
         recipe = recipe.replace(test_data=data)
     return dataclasses.replace(plan, recipe=recipe, manifest=manifest | {split: samples.manifest()})

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/classification/06_defaults.ipynb #956fdba5
+import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,7 @@ from dltoolkit.classification.recipe import Classify
 from dltoolkit.data.named import named_set
 from dltoolkit.errors import InputError
 from dltoolkit.models.convnets import stage_widths
-from dltoolkit.models.factory import CONVNET, FASTNET, SMALL_NETS, ModelCard, model_card
+from dltoolkit.models.factory import CONVNET, FASTNET, SMALL_NETS, ModelCard, model_card, own_normalisation
 from dltoolkit.models.huggingface import is_hf
 from dltoolkit.options.declarations import sides
 from dltoolkit.recipes.recipe import is_built_in
@@ -43,12 +44,14 @@ def _has_gpus() -> bool:
     return where is not None and where.uses_gpus
 
 
-def pick_model(resolver: Resolver[Classify], spec: InputSpec) -> ModelCard:
-    """Pick the model, whether it is pretrained, and the image size. Returns the model's card."""
+def pick_model(resolver: Resolver[Classify], spec: InputSpec, own: torch.nn.Module | None = None) -> ModelCard:
+    """Pick the model, whether it is pretrained, and the image size. Returns its card. `own` is the user's, built."""
     recipe = resolver.recipe
     is_small = min(spec.side, max(sides(recipe.image_size or spec.side))) <= SMALL
     if callable(recipe.model):
         card = _card_of_own(recipe.model, is_small)
+        if scaling := own_normalisation(own):
+            card = dataclasses.replace(card, mean=scaling[0], std=scaling[1])
     else:
         card = model_card(recipe.model or _usual_model(recipe, spec, is_small))
         resolver.pick(f"images of about {spec.side} px", model=card.name)

@@ -25,6 +25,7 @@ from dltoolkit.classification.trained import Classifier
 from dltoolkit.errors import InputError, name_some
 from dltoolkit.metrics.calibration import cross_entropy
 from dltoolkit.metrics.confusion import in_top_k
+from dltoolkit.metrics.ranking import is_rule
 from dltoolkit.recipes.recipe import Plan
 from dltoolkit.runs.run import short_path
 from dltoolkit.training.evaluation import Evaluation
@@ -123,6 +124,7 @@ class Ensemble(Predictor):
         targets = evaluations[0].outputs["target"]
         mean = self._mean_of_kept([each.outputs[self._kept].double() for each in evaluations])
         about = {name: scores[0][name] for name in ("split", "n", "step", "skipped") if name in scores[0]}
+        about |= {name: each[name] for each in scores for name in ("data", "model_changed") if name in each}
         about |= {"members": len(scores), "chose_checkpoint": any(each["chose_checkpoint"] for each in scores)}
         own = self._scores(mean, targets)
         return about | {"kept_as": None} | own, Evaluation(own, {self._kept: mean, "target": targets}), plans[0]
@@ -140,8 +142,7 @@ class Ensemble(Predictor):
                 f"The members have different {split} samples, as the folds of a cross-validation do. The study's own "
                 "report() scores those, and the ensemble can be scored on a test split. Nor can it pick thresholds, "
                 "as it does by default for several labels, or a temperature. Give it "
-                "thresholds=study.report().thresholds, which are for models that are not calibrated; or, for "
-                "probabilities alone, calibrate each of .members."
+                "thresholds=study.report().thresholds; or, for probabilities alone, calibrate each of .members."
             )
 
     def _is_validation(self, samples: dict[str, Any]) -> bool:
@@ -180,6 +181,14 @@ class ClassifierEnsemble(Ensemble, Classifier):
         scaled = f" The mean was then scaled by a temperature of {self.temperature:.3g}, fitted on validation."
         averaging = f"The probabilities of {len(self.members)} models were averaged."
         return averaging + scaled if "temperature" in self._facts else averaging
+
+    def _thresholds(self, given: Any, *arguments: Any, **named: Any) -> tuple[Tensor | None, list[str]]:
+        if given is not None and not is_rule(given) and any("temperature" in member._facts for member in self.members):
+            raise InputError(
+                "Calibrating each member reorders the ensemble's probabilities, so no threshold would keep its "
+                "decisions. For thresholds, load the members again, and calibrate only the ensemble."
+            )
+        return super()._thresholds(given, *arguments, **named)
 
     def _scores(self, mean: Tensor, targets: Tensor) -> dict[str, Any]:
         scores = {"loss": cross_entropy(mean, targets)}

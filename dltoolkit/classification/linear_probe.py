@@ -134,6 +134,8 @@ def with_features(
     train, val = batches
     if not (recipe.head_first or is_built_in(type(recipe))):  # a subclass may have another task, or other batches
         return batches
+    if "extra_inputs" in plan.facts:  # the plan has refused head_first
+        return batches
     head = _linear_head(task.model)
     fits = bool(recipe.head_first and fresh)
     is_long = (recipe.steps or len(train)) >= len(train) and not (recipe.max_steps_per_epoch or recipe.eval_only)

@@ -142,12 +142,42 @@ def checked_thresholds(given: Any, classes: list[str], multi_label: bool) -> str
     return float(given) if by_name is None else {name: float(value) for name, value in by_name.items()}
 
 
-def chosen_thresholds(validation: Outputs, rule: Any) -> Tensor:
-    """The log-odds that `rule` picks for each label."""
+_NEGATIVE_AND_POSITIVE = [
+    ("0", "1"),
+    ("-1", "1"),
+    ("no", "yes"),
+    ("false", "true"),
+    ("neg", "pos"),
+    ("negative", "positive"),
+]
+
+
+def positive_of(classes: list[str], multi_label: bool, named: Any = None) -> int | None:
+    """The number of the positive one of two classes: that which is `named`, or which their names show."""
+    if named is None:
+        names = [name.casefold().removesuffix(".0") for name in classes]
+        pairs = [pair for pair in _NEGATIVE_AND_POSITIVE if sorted(pair) == sorted(names)]
+        return names.index(pairs[0][1]) if pairs and not multi_label else None
+    if multi_label or len(classes) != 2:
+        kind = "labels" if multi_label else "classes"
+        raise InputError(f"positive_class is for two classes, and this data has {len(classes)} {kind}.")
+    if str(named) not in classes:
+        raise InputError(f"positive_class is {named!r}, but the classes are {name_some(classes)}.")
+    return classes.index(str(named))
+
+
+def chosen_thresholds(validation: Outputs, rule: Any, positive: int | None = None) -> Tensor:
+    """The log-odds that `rule` picks for each label. `positive` is the number of the positive one of two classes."""
+    if target_of(rule) and positive is None and not validation.multi_label:
+        first, second = validation.classes
+        raise InputError(
+            f"Is {rule} about {first!r} or {second!r}? Name the class that you want to detect, as in "
+            f"positive_class={first!r}, here or in the recipe."
+        )
     thresholds = best_thresholds(*validation.by_label(), rule).nan_to_num(0, math.inf, -math.inf)
     if not validation.multi_label:
-        rarer = int(2 * validation.targets.sum() <= len(validation.targets))
-        positive = 1 if target_of(rule) else rarer
+        if positive is None:
+            positive = int(2 * validation.targets.sum() <= len(validation.targets))
         thresholds[1 - positive] = -thresholds[positive]
     return thresholds
 
@@ -162,12 +192,15 @@ def unchosen_warnings(validations: list[Outputs], where: str = "validation") -> 
     if not names:
         return []
     labels = name_some(dict.fromkeys(names), 10)
-    return [f"For want of positives or negatives in {where}, no threshold was chosen for {labels}. A half was used."]
+    return [f"There are no positives or no negatives of {labels} in {where}, so no threshold was chosen. It is 0.5."]
 
 
-def given_thresholds(given: float | Mapping[str, float], classes: list[str], multi_label: bool) -> Tensor:
-    """Probabilities as log-odds. For two classes, a lone number is that of the second."""
-    by_name = given if isinstance(given, Mapping) else dict.fromkeys(classes if multi_label else classes[1:], given)
+def given_thresholds(
+    given: float | Mapping[str, float], classes: list[str], multi_label: bool, positive: int | None = None
+) -> Tensor:
+    """Probabilities as log-odds. For two classes, a lone number is that of the `positive` one, or else the second."""
+    meant = classes if multi_label else [classes[1 if positive is None else positive]]
+    by_name = given if isinstance(given, Mapping) else dict.fromkeys(meant, given)
     thresholds = torch.tensor([by_name.get(name, 0.5) for name in classes], dtype=torch.float64).logit()
     if not multi_label:
         named = int(classes[1] in by_name)

@@ -35,7 +35,7 @@ from dltoolkit.classification.scoring import Scorer
 from dltoolkit.data.inputs import each_image
 from dltoolkit.data.preprocessing import shuffled_blocks
 from dltoolkit.data.samples import Samples
-from dltoolkit.errors import InputError, suggestion
+from dltoolkit.errors import InputError, name_some, suggestion
 from dltoolkit.models.factory import classifier_parameters
 from dltoolkit.recipes.export import description_of, write_export
 from dltoolkit.recipes.recipe import Plan, with_defaults
@@ -157,7 +157,12 @@ class Predictor(Trained):
             return pd.concat(parts, ignore_index=True)
 
     def _each(self, images: Any) -> Any:
-        return each_image(images, None if self._facts["preprocessing"] else tuple(self._facts["input_shape"]))
+        shape = None if self._facts["preprocessing"] else tuple(self._facts["input_shape"])
+        return each_image(images, shape, takes_dicts=True)
+
+    def _check_images_suffice(self, what: str) -> None:
+        if names := self._facts.get("extra_inputs"):
+            raise InputError(f"{what} is for models of images alone, and this one also takes {name_some(names)}.")
 
     def _items(self, images: Any) -> list[Any]:
         if not (items := list(self._each(images))):
@@ -177,6 +182,7 @@ class Predictor(Trained):
             scorer = self._scorer()
             yield from (scored(scorer, paths, tta) for paths in files.chunks())
         else:
+            self._check_can_travel()
             plan = self._plan
             start = partial(side_job, self.run, plan, plan, self._task, nproc=nproc, devices=self.device.type)
             yield from chunks_from_job(start, files, tta)
@@ -192,6 +198,7 @@ class Predictor(Trained):
     def _heat_maps(
         self, items: list[Any], labels: list[int], layer: str | None = None
     ) -> tuple[list[Tensor], list[Tensor], str]:
+        self._check_images_suffice("explain")
         scorer = self._scorer()
         pictures, maps = [], []
         with scorer.seeded():
@@ -203,6 +210,7 @@ class Predictor(Trained):
         return pictures, maps, used
 
     def _from_pixels(self) -> nn.Module:
+        self._check_images_suffice("An ONNX export")
         return FromPixels(self.model, self._scorer().preprocessing)
 
     def _reader(self, samples: Samples) -> Callable[[int], Tensor]:

@@ -79,6 +79,10 @@ def _weights(value: Any, convert: Callable[[Any], Any]) -> Any:
     raise ValueError("it should be balanced, or weights of 0 or more, in the order of the classes or by name")
 
 
+def _as_name(value: Any) -> Any:
+    return str(value) if isinstance(value, int) else value
+
+
 def _regression_loss(value: Any) -> Any:
     if not callable(value) and value not in ("l2", "l1", "huber"):
         raise ValueError("it should be l2, l1, huber, or a function")
@@ -144,6 +148,9 @@ class Classify(InputOptions, DataOptions, LoaderOptions, Recipe):
     l2_to_0: Rules = Field([], description="Penalties on squared weights, as regular expression=coefficient.")
     l2_to_w0: Rules = Field([], description="The same, on their squared distance from the starting weights.")
 
+    positive_class: Annotated[str | None, BeforeValidator(_as_name)] = Field(
+        None, description="Of two classes, the one that a target for sensitivity or specificity is about."
+    )
     mixup: float = Field(0, ge=0, description="Mixup's alpha; 0 is no mixup.")
     cutmix: float = Field(0, ge=0, description="CutMix's alpha; 0 is no CutMix.")
 
@@ -199,6 +206,9 @@ class ClassifyFacts(TypedDict):
     preprocessing: dict[str, Any] | None  # None for tensors that a Dataset prepared
     warnings: list[str]
     least_decoded_side: NotRequired[int]  # for random crops, a JPEG file is decoded at a size that has this
+    extra_inputs: NotRequired[list[str]]  # the keys of a dict item that go to the model by name
+    val_is_cut: NotRequired[bool]  # whether we cut validation from training, and it did not come with the data
+    synthetic: NotRequired[dict[str, str]]  # for each list of what some images' makers trained on, one such image
     input_digests: NotRequired[dict[str, str]]
     picked: NotRequired[dict[str, str]]
 
@@ -275,6 +285,7 @@ class Regress(Classify):
         resampler_args: ClassVar = None
         class_weights: ClassVar = None
         pos_weights: ClassVar = None
+        positive_class: ClassVar = None
         mixup: ClassVar = 0
         cutmix: ClassVar = 0
         focal_gamma: ClassVar = 0

@@ -72,6 +72,7 @@ class Regression(TunedTask):
     higher_is_better_for = {"mae": False, "rmse": False, "r2": True}  # noqa: RUF012
     kept_outputs = ("target", "prediction")
     mean: Tensor
+    mean_rest: Tensor
     std: Tensor
 
     def __init__(self, model: nn.Module, recipe: Regress, facts: dict[str, Any]) -> None:
@@ -82,8 +83,11 @@ class Regression(TunedTask):
             self.loss = functools.partial(_LOSSES[recipe.loss], reduction="none")
         else:
             self.loss = movable(recipe.loss() if isinstance(recipe.loss, type) else copy.deepcopy(recipe.loss))
-        for name in ("mean", "std"):
-            self.register_buffer(name, torch.tensor(facts[f"target_{name}"]), persistent=False)
+        # A timestamp needs more digits than float32 has, and not every device has float64. So the mean is in two parts.
+        mean = torch.tensor(facts["target_mean"], dtype=torch.float64)
+        self.register_buffer("mean", mean.float(), persistent=False)
+        self.register_buffer("mean_rest", (mean - mean.float()).float(), persistent=False)
+        self.register_buffer("std", torch.tensor(facts["target_std"]), persistent=False)
 
     def forward(self, batch: Batch) -> Result:
         images, targets = batch
@@ -91,8 +95,9 @@ class Regression(TunedTask):
         if scaled.numel() != targets.numel():
             raise ValueError(f"The model should give {list(targets.shape)} numbers, not {list(scaled.shape)}.")
         scaled = scaled.reshape(targets.shape)
-        losses = per_sample(self.loss(scaled, (targets - self.mean) / self.std), batch)
-        outputs = {"prediction": scaled.detach() * self.std + self.mean, "target": targets}
+        mean = self.mean.to(targets.dtype) + self.mean_rest
+        losses = per_sample(self.loss(scaled, ((targets - mean) / self.std).float()), batch)
+        outputs = {"prediction": scaled.detach() * self.std + mean, "target": targets}
         return Result(self.penalised(losses), outputs=outputs)
 
     def meters(self, training: bool) -> dict[str, tuple[Meter, *tuple[str, ...]]]:
@@ -109,7 +114,7 @@ def make_plan(recipe: Regress) -> Plan[Any]:
     monitored(Regression, recipe)
     plan: Plan[Any] = builder.make_plan(recipe)
     targets = np.array(plan.manifest["train"]["targets"])
-    for name, is_constant in zip(plan.facts["classes"], np.ptp(targets.astype(np.float32), axis=0) == 0, strict=True):
+    for name, is_constant in zip(plan.facts["classes"], np.ptp(targets, axis=0) == 0, strict=True):
         if is_constant:
             raise InputError(f"{name!r} is the same for every training image, so there is nothing to learn.")
     scale = {"target_mean": targets.mean(0).tolist(), "target_std": targets.std(0).tolist()}
@@ -181,7 +186,10 @@ class Regressor(Predictor):
         return self._predict(images, self._table, tta, out, nproc)
 
     def _finished(self, logits: Tensor) -> Tensor:
-        return logits * logits.new_tensor(self._facts["target_std"]) + logits.new_tensor(self._facts["target_mean"])
+        means, stds = self._facts["target_mean"], self._facts["target_std"]
+        if any(abs(mean) > 1000 * std for mean, std in zip(means, stds, strict=True)):
+            logits = logits.double()  # in an ONNX file too, where float32 would round the answer away
+        return logits * logits.new_tensor(stds) + logits.new_tensor(means)
 
     def _table(self, items: list[Any], values: Tensor) -> pd.DataFrame:
         table = pd.DataFrame(values.numpy(), columns=self.targets)

@@ -27,14 +27,22 @@ from dltoolkit.metrics.calibration import calibration_error, forecasts, reliabil
 from dltoolkit.metrics.labels import RATIOS
 from dltoolkit.metrics.ranking import is_rule, target_of
 from dltoolkit.reports.plots import count_matrix, heat_grid, image_grid, label_curves, reliability_diagram
-from dltoolkit.reports.score_report import MEAN, ScoreReport, cautions, origin, with_intervals
+from dltoolkit.reports.score_report import MEAN, ScoreReport, cautions, heading, origin, with_intervals
 from dltoolkit.reports.text import telling_parts
 
 _MOST_CLASSES = 1000  # in a confusion matrix, which then has more cells than pixels
 # What holds for any part of a report.
 _ABOUT = [
     *("split", "step", "members", "folds", "seeds", "per_group", "bootstrap", "warnings"),
-    *("threshold_rule", "thresholds", "positive_class", "temperature"),
+    *(
+        "threshold_rule",
+        "thresholds",
+        "calibrated_thresholds",
+        "positive_class",
+        "temperature",
+        "data",
+        "model_changed",
+    ),
 ]
 _RULE_NAMES = {"youden": "Youden’s J", "f1": "F1"}
 _SCORES = ("auroc", "average_precision", "accuracy", "sensitivity", "specificity", "precision", "f1")
@@ -53,11 +61,13 @@ def _sentences(scores: dict[str, Any]) -> list[str]:
     groups = f" in {scores['groups']:,} groups" if scores["groups"] else ""
     skipped = f" ({scores['skipped']:,} bad files were skipped)" if scores.get("skipped") else ""
     counted = "groups, each by the mean probabilities of its images" if "per_group" in scores else f"images{groups}"
-    found = [f"{scores['split']}: {scores['n']:,} {counted}{skipped}, {origin(scores)}."]
+    found = [f"{heading(scores)}: {scores['n']:,} {counted}{skipped}, {origin(scores)}."]
     if is_rule(scores["threshold_rule"]):
         found.append(_threshold_sentence(scores))
     scaled = f", at a temperature of {scores['temperature']:.3g}" if "temperature" in scores else ""
     found.append(f"Brier score {scores['brier']:.3f} and calibration error {scores['calibration_error']:.3f}{scaled}.")
+    if "calibrated_thresholds" in scores:
+        found.append("Thresholds are of the probabilities before calibration.")
     found += cautions(scores)
     if scores["undefined"]:
         found.append(
@@ -80,13 +90,17 @@ def _on_intervals(scores: dict[str, Any], rare: list[str]) -> list[str]:
     return found
 
 
-def threshold_facts(outputs: Outputs, rule: Any, thresholds: Tensor | None) -> dict[str, Any]:
-    """What a report says of the `thresholds` [L] that came from `rule`."""
+def threshold_facts(
+    outputs: Outputs, rule: Any, thresholds: Tensor | None, positive: int | None = None, temperature: float = 1
+) -> dict[str, Any]:
+    """What a report says of the `thresholds` [L] that came from `rule`, for `outputs` at that `temperature`."""
     facts = {"threshold_rule": rule if rule is None or is_rule(rule) else "given", "thresholds": None}
     if thresholds is not None:
-        facts["thresholds"] = dict(zip(outputs.classes, thresholds.sigmoid().tolist(), strict=True))
-    if is_rule(rule) and target_of(rule) and not outputs.multi_label:
-        facts["positive_class"] = outputs.classes[1]
+        facts["thresholds"] = dict(zip(outputs.classes, (temperature * thresholds).sigmoid().tolist(), strict=True))
+        if temperature != 1:
+            facts["calibrated_thresholds"] = dict(zip(outputs.classes, thresholds.sigmoid().tolist(), strict=True))
+    if is_rule(rule) and target_of(rule) and positive is not None:
+        facts["positive_class"] = outputs.classes[positive]
     return facts
 
 
@@ -156,7 +170,7 @@ class SubgroupReport(ScoreReport):
     def _sentences(self) -> list[str]:
         sizes = ", ".join(f"{value} ({scores['n']:,})" for value, scores in self.scores.items())
         first = next(iter(self.scores.values()))
-        found = [f"{first['split']}, by {self.table.index.names[0]}, at the whole report’s thresholds: {sizes}."]
+        found = [f"{heading(first)}, by {self.table.index.names[0]}, at the whole report’s thresholds: {sizes}."]
         rare = [f"{label} in {value}" for value, part in self.scores.items() for label in part.get("rare_labels", [])]
         return found + cautions(first) + _on_intervals(first, rare)
 
@@ -182,7 +196,7 @@ class Report(ScoreReport):
 
     @property
     def thresholds(self) -> dict[str, float] | None:
-        """The probability above which each label is given, as `predict` takes them."""
+        """The probability above which each label is given, before any calibration, as `predict` takes them."""
         return self.scores["thresholds"]
 
     def by(self, column: str, table: Any = None) -> SubgroupReport:
@@ -199,7 +213,10 @@ class Report(ScoreReport):
 
     def per_group(self) -> "Report":
         """The report with each group, such as a patient, as one sample: the mean probabilities of its images."""
-        outputs, firsts = group_means(self._outputs, self._samples.groups)
+        temperature = self.scores.get("temperature", 1)  # the mean comes first, so that no decision hangs on this
+        raw = dataclasses.replace(self._outputs, logits=temperature * self._outputs.logits)
+        means, firsts = group_means(raw, self._samples.groups)
+        outputs = dataclasses.replace(means, logits=means.logits / temperature)
         report = self._part(outputs, self._samples.subset(firsts.tolist()), firsts, per_group=True)
         report._lookups = dataclasses.replace(self._lookups, column_values=self._group_values)
         return report

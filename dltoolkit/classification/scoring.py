@@ -6,7 +6,8 @@
 __all__ = []
 
 # %% ../../nbs/api/classification/18_scoring.ipynb #f2d031fa
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
@@ -14,9 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dltoolkit.classification.items import collate_extras
+from dltoolkit.data.batches import to_device
 from dltoolkit.data.datasets import HeldGenerators
 from dltoolkit.data.images import ImageError, ImageReader, in_channels
-from dltoolkit.data.inputs import as_input, transformed
+from dltoolkit.data.inputs import as_input, extra_inputs, input_of, transformed
 from dltoolkit.data.preprocessing import Preprocessing
 from dltoolkit.errors import InputError, headline
 from dltoolkit.metrics.calibration import mean_logits
@@ -66,6 +69,7 @@ class Scorer:
 
     def framed(self, item: Any) -> Tensor:
         """One image at the model's size, as uint8; or a prepared tensor, for a run that takes those."""
+        item = input_of(item) if isinstance(item, Mapping) else item
         value = self._reading.read(item) if isinstance(item, str) else as_input(item, self._reading)
         if value.dtype == torch.uint8:
             value = in_channels(value, self.facts["source_channels"])
@@ -107,13 +111,18 @@ class Scorer:
         # A transform draws from the global generators, and a PIL image loads lazily. Neither is safe in threads.
         in_threads = not self._transform and all(isinstance(item, str) for item in items)
         threads = torch.get_num_threads() if in_threads else 1
-        size = 1 if self.facts["options"].get("collate_fn") else 64  # its inputs may differ in shape
+        options = self.facts["options"]
+        size = min(64, options.get("micro_batch_size") or options["batch_size"] or 64)  # what training had room for
+        size = 1 if options.get("collate_fn") else size  # its inputs may differ in shape
+        extras = [extra_inputs(item, self.facts.get("extra_inputs", [])) for item in items]
         scores = []
         with self.seeded(), evaluating(self.model), ThreadPoolExecutor(threads) as pool:
             for start in range(0, len(items), size):
                 places = range(start, min(start + size, len(items)))
                 if framed := [each for each in pool.map(prepare, places) if each is not None]:
-                    scores.append(self._of_batch(torch.stack(framed).to(self.device), scoring or self.model, tta))
+                    named = to_device(collate_extras(extras[start : start + size]), self.device)
+                    call = functools.partial(scoring or self.model, **named)
+                    scores.append(self._of_batch(torch.stack(framed).to(self.device), call, tta))
         return torch.cat(scores) if scores else torch.empty(0, len(self.facts["classes"]))
 
     def _of_batch(self, framed: Tensor, scoring: Callable[[Tensor], Tensor], tta: bool) -> Tensor:

@@ -25,7 +25,7 @@ from dltoolkit.errors import InputError
 from dltoolkit.reports.plots import gallery_html
 from dltoolkit.reports.text import Markup, as_html, image_html
 from dltoolkit.runs.curves import to_png
-from dltoolkit.runs.folder import BEST, MANIFEST, stored_options
+from dltoolkit.runs.folder import MANIFEST, scored_checkpoint, scored_step, stored_options, whole_scores
 from dltoolkit.runs.predictions import read_arrays
 from dltoolkit.runs.run import Run
 from dltoolkit.runs.status import read_status
@@ -45,12 +45,13 @@ def _kept_arrays(folder: Path, best: int) -> dict[str, np.ndarray]:
 
 def kept_validation(run: Run) -> tuple[dict[str, np.ndarray], Samples, dict[str, Any]]:
     """The outputs of validation at the best step, or else at the last; their samples; and what a report says first."""
-    best = (read_status(run.path).best or {}).get("step", 0)
+    best = scored_step(run.path, read_status(run.path)) or 0
     kept = _kept_arrays(run.path, best)
     step = int(kept["_step"])
     samples = Samples.from_manifest(read_json(run.path / MANIFEST)["val"]).numbered(len(kept["_rows"]))
     samples = samples.subset(kept["_rows"].tolist())
-    return kept, samples, {"split": "val", "step": step, "chose_checkpoint": step == best, "n": len(samples)}
+    was_chosen = step == best and scored_checkpoint(run.path) == "best"
+    return kept, samples, {"split": "val", "step": step, "chose_checkpoint": was_chosen, "n": len(samples)}
 
 
 def stored_report(run: Run) -> Report:
@@ -68,8 +69,8 @@ def stored_report(run: Run) -> Report:
     options = stored_options(config)
     reading = ImageReader.of(options)
     lookups = Lookups(functools.partial(open_images, reading=reading), functools.partial(column_values, options))
-    whole = read_json(run.path / BEST) if (run.path / BEST).exists() else {}
-    has_exits = "exits" in whole and whole["step"] == step
+    whole = whole_scores(run.path, step)
+    has_exits = "exits" in whole
     about = (whole if has_exits else {}) | scores | threshold_facts(outputs, rule, cuts)
     return (ExitReport if has_exits else Report)(about, outputs, cuts, samples, lookups)
 

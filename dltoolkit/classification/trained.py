@@ -23,6 +23,7 @@ from dltoolkit.classification.outputs import (
     chosen_thresholds,
     decisions_table,
     given_thresholds,
+    positive_of,
     probabilities_of,
     unchosen_warnings,
 )
@@ -60,7 +61,7 @@ class Classifier(Predictor):
     def calibrate(self, *, data_root: str | os.PathLike[str] | None = None, nproc: int = 1) -> Self:
         """Fit `temperature` on validation, and return this model. `predict`, `report` and `export` then use it.
 
-        Thresholds hold only at the temperature at which they were picked, so calibrate first.
+        Thresholds are of the probabilities before calibration, so they make the same decisions after it.
         """
         kept = self._evaluate("val", None, data_root, nproc, keeps_all=True)[1].outputs
         if (temperature := best_temperature(kept["score"], kept["target"])) is None:
@@ -78,6 +79,7 @@ class Classifier(Predictor):
         images: Any,
         *,
         thresholds: str | float | Mapping[str, float] | None = None,
+        positive_class: str | None = None,
         tta: bool = False,
         out: str | os.PathLike[str] | None = None,
         nproc: int = 1,
@@ -88,7 +90,8 @@ class Classifier(Predictor):
         `tta` averages over a few views of each image. With `out`, the rows are written to that CSV file as they come,
         a bad file has its `error` in its row, and the file's path is returned.
         """
-        cuts, doubts = self._thresholds(checked_thresholds(thresholds, self.classes, self.multi_label), nproc=nproc)
+        given = checked_thresholds(thresholds, self.classes, self.multi_label)
+        cuts, doubts = self._thresholds(given, self._positive(positive_class), nproc=nproc)
         for doubt in doubts:
             warnings.warn(doubt, stacklevel=2)
         return self._predict(images, functools.partial(self._table, cuts=cuts), tta, out, nproc)
@@ -112,6 +115,7 @@ class Classifier(Predictor):
         data_root: str | os.PathLike[str] | None = None,
         nproc: int = 1,
         thresholds: str | float | Mapping[str, float] | None = None,
+        positive_class: str | None = None,
         bootstrap: int = 0,
         confidence_level: float = 0.95,
         seed: int = 0,
@@ -120,9 +124,10 @@ class Classifier(Predictor):
 
         `thresholds` is "youden", "f1", or a target such as "sensitivity=0.95", to choose them on validation; or a
         probability, or one for each label by name. By default it is "youden" for several labels, and for classes the
-        likeliest is taken.
+        likeliest is taken. Of two classes, a target is about `positive_class`, which is by default the recipe's.
         """
         thresholds = checked_thresholds(thresholds, self.classes, self.multi_label)
+        positive = self._positive(positive_class)
         settings = bootstrap_settings(bootstrap, confidence_level, seed)
         rule = "youden" if thresholds is None and self.multi_label else thresholds
         scores, evaluation, plan = self._evaluate(split, data, data_root, nproc, keeps_all=True)
@@ -130,12 +135,14 @@ class Classifier(Predictor):
         samples = Samples.from_manifest(plan.manifest[split]).numbered(scores["n"])
         is_own_val = split == "val" and data is None
         own_root = data_root if data is None else None
-        cuts, doubts = self._thresholds(rule, outputs if is_own_val else None, own_root, nproc)
+        cuts, doubts = self._thresholds(rule, positive, outputs if is_own_val else None, own_root, nproc)
         if doubts:
             scores["warnings"] = doubts
         is_validation = is_own_val if data is None else self._is_validation(plan.manifest[split])
         scores |= (
-            threshold_facts(outputs, rule, cuts) | settings | {"chose_thresholds": is_rule(rule) and is_validation}
+            threshold_facts(outputs, rule, cuts, positive, self.temperature)
+            | settings
+            | {"chose_thresholds": is_rule(rule) and is_validation}
         )
         if "temperature" in self._facts:
             scores["temperature"] = self.temperature
@@ -155,12 +162,18 @@ class Classifier(Predictor):
     def _outputs(self, kept: Mapping[str, Tensor]) -> Outputs:
         return Outputs(self._finished(kept["score"]), kept["target"], self.classes)
 
+    def _positive(self, named: Any) -> int | None:
+        named = self._facts["options"].get("positive_class") if named is None else named
+        return positive_of(self.classes, self.multi_label, named)
+
     def _thresholds(
-        self, given: Any, validation: Outputs | None = None, data_root: Any = None, nproc: int = 1
+        self, given: Any, positive: int | None, validation: Outputs | None = None, data_root: Any = None, nproc: int = 1
     ) -> tuple[Tensor | None, list[str]]:
-        """The thresholds, and any warning about them."""
+        """The thresholds, as log-odds at this model's temperature, and any warning about them."""
+        if given is None:
+            return None, []
         if not is_rule(given):
-            return None if given is None else given_thresholds(given, self.classes, self.multi_label), []
+            return given_thresholds(given, self.classes, self.multi_label, positive) / self.temperature, []
         if validation is None:
             validation = self._outputs(self._evaluate("val", None, data_root, nproc, keeps_all=True)[1].outputs)
-        return chosen_thresholds(validation, given), unchosen_warnings([validation])
+        return chosen_thresholds(validation, given, positive), unchosen_warnings([validation])

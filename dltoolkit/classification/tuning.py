@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/api/classification/02_tuning.ipynb #12580166
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -84,6 +84,16 @@ def _layer_scales(model: nn.Module, decay: float) -> dict[nn.Parameter, float]:
     return {parameter: group["lr_scale"] for group in groups for parameter in group["params"]}
 
 # %% ../../nbs/api/classification/02_tuning.ipynb #dccaabb8
+IMAGES = "(images)"  # their key, in a batch's inputs that have further ones by name
+
+
+def model_scores(model: Callable[..., Any], inputs: Tensor | dict[str, Any]) -> Any:
+    """What `model` makes of a batch's `inputs`."""
+    if not isinstance(inputs, dict):
+        return logits_of(model(inputs))
+    return logits_of(model(inputs[IMAGES], **{name: each for name, each in inputs.items() if name != IMAGES}))
+
+
 class TunedTask(Task):
     """A task whose `model` trains by the rules in `tuning`. Call `anchor` once it has its starting weights."""
 
@@ -110,7 +120,7 @@ class TunedTask(Task):
         """What the model makes of a batch's inputs."""
         if self.head_alone is not None:
             return self.model.get_submodule(self.head_alone)(inputs)
-        return logits_of(self.model(inputs))
+        return model_scores(self.model, inputs)
 
     def anchor(self) -> None:
         """Take the weights as they are now for w₀."""

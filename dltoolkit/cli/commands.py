@@ -20,15 +20,16 @@ from typing import Any
 from dltoolkit.errors import InputError
 from dltoolkit.reports.text import for_csv, prediction_cells
 from dltoolkit.runs.devices import outside_rank
-from dltoolkit.runs.folder import CONFIG, SWEEP
+from dltoolkit.runs.folder import CONFIG, SWEEP, scored_checkpoint, scored_step
 from dltoolkit.runs.housekeeping import checked_tags
 from dltoolkit.runs.progress import follow_in_terminal
 from dltoolkit.runs.run import Run, list_runs, short_path
 from dltoolkit.runs.sampling import SamplingJob, follow_sampling
 from dltoolkit.runs.status import read_status
-from dltoolkit.runs.sweep import Sweep
-from dltoolkit.utils.files import atomic_write, to_json
+from dltoolkit.runs.sweep import Sweep, monitored_score
+from dltoolkit.utils.files import to_json
 from dltoolkit.utils.messages import say
+from dltoolkit.utils.own_files import write_own_files
 
 # %% ../../nbs/api/cli/01_commands.ipynb #0f22d022
 def table(rows: Sequence[Sequence[Any]]) -> str:
@@ -122,16 +123,15 @@ def _report(run: Run) -> None:
     rows: list[list[Any]] = [["run", short_path(run)], ["state", f"{status.state} at step {status.step:,}"]]
     if status.reason:
         say(status.reason)
-    if status.best:
-        best = next(iter(History(run.path).rows(status.best["step"])), {})
+    if (step := scored_step(run.path, status)) is not None:
+        best = next(iter(History(run.path).rows(step)), {})
         rows += [
-            ["best step", status.best["step"]],
+            [f"{scored_checkpoint(run.path)} step", step],
             *([name, value] for name, value in best.items() if name.startswith("val/")),
         ]
     rows += [[name, value] for name, value in status.latest.items() if name.startswith("final/")]
-    with suppress(OSError):  # the folder may be read-only
-        with atomic_write(run.path / "curves.png") as file:
-            file.write(to_png(run.plot()))
+    with suppress(InputError):  # the folder may be read-only, or have a curves.png of the user's
+        write_own_files(run.path, {"curves.png": to_png(run.plot())})
         rows.append(["curves", Path(short_path(run), "curves.png")])
     print(table(rows))
 
@@ -179,7 +179,8 @@ def ls(folder: str | None, tag: list[str]) -> None:
                 continue
             status = read_status(run.path)
             config = run.config
-            best = f"{status.monitor} {status.best['value']:.4f}" if status.best else None
+            score = monitored_score(status, scored_checkpoint(run.path))
+            best = None if score is None else f"{status.monitor} {score:.4f}"
             started = time.strftime("%Y-%m-%d %H:%M", time.localtime(config["created"]))
             rows.append(
                 [
@@ -317,4 +318,4 @@ def _load(path: str, checkpoint: Any, ema: bool, device: str | None) -> Any:
     run = Sweep(path) if Path(path, SWEEP).exists() else Run(path)  # a wrong path is reported before the slow import
     from dltoolkit.recipes.trained import load
 
-    return load(run, checkpoint=int(checkpoint) if checkpoint.isdecimal() else checkpoint, device=device, ema=ema)
+    return load(run, checkpoint=int(checkpoint) if str(checkpoint).isdecimal() else checkpoint, device=device, ema=ema)

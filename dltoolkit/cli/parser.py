@@ -72,7 +72,7 @@ def _folder_flags(parser: argparse.ArgumentParser) -> None:
 
 def _checkpoint_flags(parser: argparse.ArgumentParser, computes: bool = True) -> None:
     parser.add_argument(
-        "--checkpoint", default="best", help="best (the default), last, or the step of one that was kept."
+        "--checkpoint", help="best, last, or the step of one that was kept. Default: best; for a study, last."
     )
     parser.add_argument("--no-ema", dest="ema", action="store_false", help="Use the weights, not their moving average.")
     if computes:
@@ -132,6 +132,8 @@ def _housekeeping_commands(command: Callable[..., argparse.ArgumentParser]) -> N
     command(housekeeping.du, takes_run=False).add_argument("folder", metavar="DIR", nargs="?", help="Default: runs.")
     command(housekeeping.rename).add_argument("name", metavar="NAME", help="A name in the same folder, or a path.")
     command(housekeeping.prune, takes_run=False).add_argument("runs", metavar="RUN", nargs="+", help="Runs or sweeps.")
+    trust = command(housekeeping.trust, takes_run=False)
+    trust.add_argument("folders", metavar="RUN", nargs="+", help="Runs, or folders that hold runs at any depth.")
     delete = command(housekeeping.delete, takes_run=False)
     delete.add_argument("runs", metavar="RUN", nargs="+", help="The runs' folders.")
     delete.add_argument("--yes", action="store_true", help="Do not ask first.")
@@ -224,6 +226,9 @@ def make_parser() -> argparse.ArgumentParser:
     _checkpoint_flags(export, computes=False)
     exported = "A .safetensors or .onnx file; or for a diffusers network, a folder."
     export.add_argument("--out", required=True, metavar="FILE", help=exported)
+    for each in (report, predict):
+        positive = "Of two classes, the one that a target in --thresholds is about."
+        each.add_argument("--positive-class", default=argparse.SUPPRESS, metavar="CLASS", help=positive)
     for each in (report, predict, export):
         each.add_argument("--calibrate", action="store_true", help="Fit a temperature on validation, and use it.")
 

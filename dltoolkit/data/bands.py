@@ -50,15 +50,36 @@ def _read_netpbm(content: bytes, most_pixels: int) -> Raster | None:
     values = np.frombuffer(content, ">u2", math.prod(shape), header.end()).reshape(shape).astype(np.uint16)
     return Raster(values if white == 2**16 - 1 else (values / white).clip(max=1))  # else it states its own depth
 
+# %% ../../nbs/api/data/17_bands.ipynb #5c683c7f
+def check_one_frame(count: int) -> None:
+    if count > 1:
+        raise ValueError(
+            f"it has {count:,} frames. To use the first alone, set frames='first'. If they are the grey bands of one "
+            "image, choose one or three, as in bands=[0]. Otherwise save each frame as a file"
+        )
 
-def _read_tiff(path: Path, most_pixels: int, wants_bands: bool) -> Raster | None:
+
+def tiff_frames(file: Any) -> int:
+    """How many frames an open `tifffile.TiffFile` has."""
+    first = file.pages.first
+    large = [each for each in file.series if 2 * each.keyframe.size > first.size > 0]
+    return sum(
+        each.size // each.keyframe.size for each in large if not (each.keyframe.is_reduced or each.keyframe.is_mask)
+    )
+
+
+def _read_tiff(path: Path, most_pixels: int, wants_bands: bool, takes_first: bool) -> Raster | None:
     import tifffile
 
     with tifffile.TiffFile(path) as file:
         page = file.pages.first
         count = page.samplesperpixel
+        if count == 1 and (stack := _from_pages(file.series[0], wants_bands)):
+            return stack
+        if not takes_first:
+            check_one_frame(tiff_frames(file))
         if count == 1:
-            return _from_pages(file.series[0], wants_bands)
+            return None
         is_plain_colour = count == 3 and page.bitspersample == 8 and page.planarconfig == tifffile.PLANARCONFIG.CONTIG
         is_light = page.photometric in (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.MINISBLACK)
         if not is_light or (is_plain_colour and page.photometric == tifffile.PHOTOMETRIC.RGB):
@@ -73,12 +94,12 @@ def _read_tiff(path: Path, most_pixels: int, wants_bands: bool) -> Raster | None
         return Raster(values, has_alpha, int(page.tags.valueof("Orientation", 1)))
 
 
-def read_raster(path: Path, most_pixels: int, wants_bands: bool = False) -> Raster | None:
+def read_raster(path: Path, most_pixels: int, wants_bands: bool = False, takes_first: bool = False) -> Raster | None:
     """The bands of a TIFF, PNG or Netpbm file that needs this reader; None for any other file."""
     with path.open("rb") as file:
         head = file.read(26)
     if head.startswith(_TIFF_MARKS):
-        return _read_tiff(path, most_pixels, wants_bands)
+        return _read_tiff(path, most_pixels, wants_bands, takes_first)
     if head.startswith((b"P5", b"P6")):
         return _read_netpbm(path.read_bytes(), most_pixels)
     is_deep_png = head.startswith(b"\x89PNG") and head[24:] in (b"\x10\2", b"\x10\4", b"\x10\6")  # bits, colour type

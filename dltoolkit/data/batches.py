@@ -176,7 +176,7 @@ class Batches:
         is_resident = in_memory and device.type != "cpu" and sum(each.nbytes for each in tensors) <= _RESIDENT_BYTES
         if is_resident and device not in self._resident:
             self._resident[device] = tuple(
-                column.to(device) if isinstance(column, Tensor) else column for column in self.columns
+                _moved(column, device) if isinstance(column, Tensor) else column for column in self.columns
             )
         columns = self._resident[device] if is_resident else self.columns
 
@@ -258,7 +258,12 @@ def to_device(data: Any, device: torch.device) -> Any:
         return data
     if device.type == "cuda" and data.is_cpu:
         return _overlapped(data, device)
-    return data.to(device)
+    return _moved(data, device)
+
+
+def _moved(data: Tensor, device: torch.device) -> Tensor:
+    is_too_wide = device.type == "mps" and data.dtype == torch.float64  # Apple's GPUs have no such type
+    return (data.float() if is_too_wide else data).to(device)
 
 
 def _read_ahead(read: Callable[[Shard], Any], shares: Iterator[Shard]) -> Iterator[Any]:

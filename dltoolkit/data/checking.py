@@ -20,7 +20,7 @@ from PIL import ImageFile
 
 from dltoolkit.data.images import ImageError, ImageReader, Verified, likely_depth, verify_image
 from dltoolkit.data.samples import Problem, Samples, Splits
-from dltoolkit.errors import InputError
+from dltoolkit.errors import InputError, name_some
 from dltoolkit.runs.data_files import file_digest, remembered, stamp_of
 from dltoolkit.runs.devices import core_count
 from dltoolkit.utils.messages import transient_bar
@@ -59,7 +59,7 @@ def _check(
         return "missing", "there is no such file"
     except OSError as error:
         return "unreadable", error.strerror
-    stamp = f"{stamp_of(info)} {reading.bands} {reading.bit_depth} {reading.legacy_pixels}"
+    stamp = f"{stamp_of(info)} {reading.bands} {reading.bit_depth} {reading.legacy_pixels} {reading.frames}"
     known, *seen = passed.get(path, [None])
     if known != stamp:
         try:
@@ -112,6 +112,8 @@ def check_splits(splits: Splits, needed: Collection[str], reading: ImageReader) 
         )
     if spare:
         splits.note(f"{len(spare):,} images have four bands, of which the first three are used. For others, set bands.")
+    if not reading.frames and (animated := [Path(path).name for path, file in splits.seen.items() if file.is_animated]):
+        splits.note(f"Of {len(animated):,} animations, only the first frame is used: {name_some(animated, 3)}.")
     bit_depth = reading.bit_depth
     splits.bit_depth = bit_depth or (likely_depth(max(peaks)) if peaks else None)
     if not bit_depth and splits.bit_depth == 16 and (dark := sum(likely_depth(peak) == 12 for peak in peaks)):

@@ -28,10 +28,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
 from dltoolkit.data.batches import Batch, Batches
+from dltoolkit.data.origins import order_digest
 from dltoolkit.data.samplers import Shard
 from dltoolkit.data.samples import Source
 from dltoolkit.errors import InputError
 from dltoolkit.runs.devices import own_cores
+from dltoolkit.usercode.fingerprint import fingerprint
 from dltoolkit.usercode.packing import Portable
 from dltoolkit.usercode.parts import Parts, is_generator, objects_in, parts_of
 from dltoolkit.usercode.sources import local_file
@@ -120,9 +122,13 @@ class _Regenerated:
         return self.function()
 
 
+def _is_function(given: Any) -> bool:
+    return isinstance(given, type) or (callable(given) and not hasattr(given, "__getitem__"))
+
+
 def as_dataset(given: Any, option: str, takes_stream: bool = False) -> Any:
     """The dataset that the value of `option` stands for."""
-    if isinstance(given, type) or (callable(given) and not hasattr(given, "__getitem__")):
+    if _is_function(given):
         with fork_rng(0):
             made = given()
         given = _Regenerated(given) if isinstance(made, Iterator) and not isinstance(made, IterableDataset) else made
@@ -163,13 +169,38 @@ def is_fixed(options: Any, source: Source) -> bool:
     return _is_arrays(given) or type(given) is TensorDataset
 
 
+_UNSEEDED = (
+    "gives other samples, or another order, each time it is called. Processes would then disagree on which "
+    "samples are held out. Seed its generator, as in np.random.default_rng(0), and sort any set that it lists."
+)
+
+
+def _item_digests(dataset: Any) -> list[str]:
+    with fork_rng(0), HeldGenerators(dataset).seeded(0):
+        return [fingerprint(dataset[index]) for index in range(0, len(dataset), -(-len(dataset) // 8))]
+
+
+def dataset_source(given: Any, dataset: Any, option: str) -> Source:
+    """The manifest's `source` for the `dataset` that `given` stands for. A function must give the same one again."""
+    source = Source(option=option, length=len(dataset))
+    if _is_function(given):
+        source["order"] = order_digest(dataset)
+        again = planned_dataset(given, source)
+        items = _item_digests(dataset)
+        if items != _item_digests(again) and items == _item_digests(dataset):  # else its augmentation has no seed
+            raise InputError(f"{option} {_UNSEEDED}")
+    return source
+
+
 def planned_dataset(given: Any, source: Source) -> Any:
-    """The dataset that a manifest's `source` describes, if it still has the length that it had."""
+    """The dataset that a manifest's `source` describes, if it still has the length and the order that it had."""
     dataset = as_dataset(given, source["option"])
     if len(dataset) != source["length"]:
         raise InputError(
             f"{source['option']} has {len(dataset):,} samples, but had {source['length']:,} when this run was launched."
         )
+    if "order" in source and order_digest(dataset) != source["order"]:
+        raise InputError(f"{source['option']} {_UNSEEDED}")
     return dataset
 
 # %% ../../nbs/api/data/10_datasets.ipynb #e797f58b

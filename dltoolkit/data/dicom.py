@@ -13,6 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from dltoolkit.data.bands import check_one_frame
+from dltoolkit.runs.data_files import remembered, stamp_of
+
 DICOM = (".dcm", ".dicom", ".ima")
 DICOM_CURE = 'DICOM needs an extra: pip install "dltoolkit[dicom]"'
 READS_DICOM = importlib.util.find_spec("pydicom") is not None
@@ -50,8 +53,8 @@ def _grey(values: np.ndarray, dataset: Any) -> np.ndarray:
     return 1 - shares if dataset.PhotometricInterpretation == "MONOCHROME1" else shares
 
 
-def read_dicom(path: Path, most_pixels: int) -> np.ndarray:
-    """The first frame, as uint8 [H, W] or [H, W, 3]."""
+def read_dicom(path: Path, most_pixels: int, takes_first: bool = False) -> np.ndarray:
+    """The image, as uint8 [H, W] or [H, W, 3]. A file of several frames is refused, unless the reader `takes_first`."""
     if not READS_DICOM:
         raise ValueError(DICOM_CURE)
     import pydicom
@@ -62,6 +65,8 @@ def read_dicom(path: Path, most_pixels: int) -> np.ndarray:
         raise ValueError("it is damaged, or a DICOM file with no image")
     if dataset.Rows * dataset.Columns > most_pixels:
         raise ValueError(f"it is {dataset.Columns}×{dataset.Rows}, above the limit of {most_pixels:,} pixels")
+    if not takes_first:
+        check_one_frame(int(dataset.get("NumberOfFrames") or 1))
     values = pixel_array(dataset, index=0)
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
         colours = apply_color_lut(values, dataset)[..., :3]
@@ -71,3 +76,31 @@ def read_dicom(path: Path, most_pixels: int) -> np.ndarray:
     else:
         shares = _grey(values, dataset)
     return (255 * shares).round().clip(0, 255).astype(np.uint8)
+
+# %% ../../nbs/api/data/18_dicom.ipynb #f5f92753
+_IDENTITY = ["PatientID", "StudyInstanceUID", "SeriesInstanceUID"]
+
+
+def _identity(file: Path) -> list[str]:
+    import pydicom
+
+    with suppress(Exception):  # the check of the files names a damaged one
+        header = pydicom.dcmread(file, stop_before_pixels=True, force=True, specific_tags=[*_IDENTITY])
+        return [str(header.get(name) or "").strip() for name in _IDENTITY]
+    return [""] * len(_IDENTITY)
+
+
+def dicom_identities(folder: str, paths: list[str]) -> list[list[str]] | None:
+    """The patient, the study and the series of each file, which are empty if unknown. None if no file is DICOM."""
+    usual = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp")
+    scans = [
+        path for path in paths if READS_DICOM and not path.lower().endswith(usual) and is_dicom(Path(folder, path))
+    ]
+    if not scans:
+        return None
+    with remembered("dicom", folder) as known:
+        for path in scans:
+            with suppress(OSError):
+                if known.get(path, [None])[0] != (stamp := stamp_of(Path(folder, path).stat())):
+                    known[path] = [stamp, *_identity(Path(folder, path))]
+        return [known[path][1:] if path in known else [""] * len(_IDENTITY) for path in paths]

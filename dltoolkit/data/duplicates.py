@@ -118,6 +118,25 @@ def _keep_together(splits: Splits, pool: Samples, options: DataOptions) -> None:
         note_absent_classes(splits)
 
 
+def keep_in_training(splits: Splits, keys: set[str], options: DataOptions) -> None:
+    """Move what starting weights have learnt from out of our own cut, as after some images were added to the data.
+
+    If that is most of validation, the cut is simply another one. It is left as it is, for the launch to refuse.
+    """
+    train, val = splits.samples["train"], splits.samples["val"]
+    if not (keys and splits.pool and val.file_digests) or options.folds:
+        return
+    units = val.groups or val.file_digests
+    seen = {unit for unit, digest in zip(units, val.file_digests, strict=True) if digest in keys}
+    held_out = {path for path, unit in zip(val.paths, units, strict=True) if unit not in seen}
+    if seen and 2 * len(held_out) >= len(val):
+        splits.samples["train"], splits.samples["val"] = _dealt_again(train, val, splits.pool, held_out)
+        splits.note(
+            f"{len(val) - len(held_out):,} images stay out of validation, as the starting weights trained on them."
+        )
+        note_absent_classes(splits)
+
+
 def settle_copies(splits: Splits, options: DataOptions) -> None:
     """Keep exact copies on one side of our own cut, and warn of those that remain in two splits or classes."""
     if splits.pool and "val" in splits.samples:
@@ -194,15 +213,3 @@ def near_pairs(splits: Splits, reading: ImageReader) -> list[Pair]:
             functools.partial(_compared, reading.read), [(pictures[one], pictures[other]) for one, other in rows]
         )
         return [pair for pair in transient_bar("Comparing", found, total=len(rows), unit=" pairs") if pair]
-
-# %% ../../nbs/api/data/19_duplicates.ipynb #d51da298
-def seen_before(trained: Samples, held_out: Samples) -> int:
-    """How many of `held_out` are among the samples that an earlier run `trained` on."""
-    if trained.file_digests and held_out.file_digests:
-        digests = set(trained.file_digests)
-        return sum(digest in digests for digest in held_out.file_digests)
-    if "folder" in trained.source:
-        return len(set(trained.whole_paths) & set(held_out.whole_paths))
-    if {**trained.source, "root": None} != {**held_out.source, "root": None}:
-        return 0
-    return len(set(trained.ids) & set(held_out.ids))

@@ -111,11 +111,12 @@ def _formats() -> list[str]:
 @contextmanager
 def _opened(path: str | os.PathLike[str], reading: "ImageReader") -> Iterator[Image.Image]:
     bit_depth, bands = reading.bit_depth, reading.bands
+    takes_first = reading.frames == "first"
     file = Path(path).expanduser()
     try:
         if is_dicom(file):
-            yield _with_bands(Image.fromarray(read_dicom(file, MOST_PIXELS)), bit_depth, bands)
-        elif not reading.legacy_pixels and (raster := read_raster(file, MOST_PIXELS, wants_bands=bool(bands))):
+            yield _with_bands(Image.fromarray(read_dicom(file, MOST_PIXELS, takes_first)), bit_depth, bands)
+        elif not reading.legacy_pixels and (raster := read_raster(file, MOST_PIXELS, bool(bands), takes_first)):
             yield _from_raster(raster, bit_depth, bands)
         else:
             with Image.open(file, formats=_formats()) as image:
@@ -144,12 +145,16 @@ class ImageReader:
     bands: tuple[int, ...] = ()
     legacy_pixels: bool = False
     least_side: int | None = None
+    frames: str | None = None
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Self:
         """The reader of a recipe's or a run's `options`."""
         bands = tuple(options.get("bands") or ())
-        return cls(options.get("bit_depth"), options.get("center_crop"), bands, bool(options.get("legacy_pixels")))
+        legacy_pixels = bool(options.get("legacy_pixels"))
+        return cls(
+            options.get("bit_depth"), options.get("center_crop"), bands, legacy_pixels, frames=options.get("frames")
+        )
 
     def read(self, path: str | os.PathLike[str]) -> Tensor:
         with _opened(path, self) as image:
@@ -180,25 +185,35 @@ def centre(images: Tensor, height: int, width: int) -> Tensor:
     return images[..., top : top + height, left : left + width]
 
 # %% ../../nbs/api/data/01_images.ipynb #89647403
-def read_image(path: str | os.PathLike[str], *, bit_depth: int | None = None, bands: Sequence[int] = ()) -> Tensor:
-    """The image in a file, as uint8 [3, H, W]. Of an animation or a stack, the first frame.
+def read_image(
+    path: str | os.PathLike[str], *, bit_depth: int | None = None, bands: Sequence[int] = (), frames: str | None = None
+) -> Tensor:
+    """The image in a file, as uint8 [3, H, W]. A TIFF or DICOM stack is refused, unless `frames` is "first".
 
     `bit_depth` is how many bits of a 16-bit file are in use: by default 12 if its values allow that, else 16.
     `bands` are the one or three bands to show, counted from 0.
     """
-    return ImageReader(bit_depth, bands=tuple(bands)).read(path)
+    return ImageReader(bit_depth, bands=tuple(bands), frames=frames).read(path)
 
 # %% ../../nbs/api/data/01_images.ipynb #01a7b91e
 THUMBNAIL = 8
 
 
+TRAINED_ON = "dltoolkit-trained-on"  # in the text of a PNG file that a model drew
+
+
 class Verified(NamedTuple):
-    """The `peak` value of a 16-bit image, a `digest` of the pixels, and a grey `thumbnail` as hexadecimal text."""
+    """The `peak` value of a 16-bit image, a `digest` of the pixels, and a grey `thumbnail` as hexadecimal text.
+
+    A synthetic image names the list of what its makers were `trained_on`.
+    """
 
     peak: int | None
     digest: str
     thumbnail: str
     has_spare_band: bool
+    is_animated: bool = False
+    trained_on: str | None = None
 
 
 def verify_image(path: str | os.PathLike[str], reading: ImageReader) -> Verified:
@@ -206,6 +221,7 @@ def verify_image(path: str | os.PathLike[str], reading: ImageReader) -> Verified
     bit_depth = reading.bit_depth
     with _opened(path, reading) as image:
         size = image.size
+        is_animated = image.format in ("GIF", "WEBP", "PNG") and getattr(image, "is_animated", False)
         drafted = image.draft(None, (32, 32))
         shown = _upright_rgb(image, bit_depth)
         peak = int(np.asarray(image).max()) if image.mode.startswith("I") else image.info.get("peak")
@@ -214,7 +230,14 @@ def verify_image(path: str | os.PathLike[str], reading: ImageReader) -> Verified
         digest = hashlib.sha256(str(shown.size).encode() + shown.tobytes() + detail).hexdigest()[:16]
         box = drafted[1] if drafted and shown.size == image.size else None  # a draft's last pixels hang over the edge
         thumbnail = shown.convert("L").resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BILINEAR, box)
-        return Verified(peak, digest, thumbnail.tobytes().hex(), bool(image.info.get("has_spare_band")))
+        return Verified(
+            peak,
+            digest,
+            thumbnail.tobytes().hex(),
+            bool(image.info.get("has_spare_band")),
+            is_animated,
+            image.info.get(TRAINED_ON),
+        )
 
 # %% ../../nbs/api/data/01_images.ipynb #ab0d6ad2
 def channels_first(array: Tensor) -> Tensor:

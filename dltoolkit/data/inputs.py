@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/api/data/15_inputs.ipynb #9fd5dc17
 import io
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -86,6 +86,22 @@ def part_of(item: Mapping[Any, Any], part: str) -> Any:
     return item[keys[0]]
 
 
+def extra_keys(item: Any) -> list[str]:
+    """The keys of an `item` that are neither its input nor its label, nor a WebDataset's own bookkeeping."""
+    keys = [key for key in item if isinstance(key, str)] if isinstance(item, Mapping) else []
+    return [key for key in keys if key.lower() not in (*_KEYS["input"], *_KEYS["label"]) and not key.startswith("__")]
+
+
+def extra_inputs(item: Any, names: Sequence[str]) -> dict[str, Any]:
+    """What the model takes of `item` beside its image, by those `names`."""
+    if missing := [name for name in names if not isinstance(item, Mapping) or name not in item]:
+        raise InputError(
+            f"The model was given {name_some(missing)} beside each image, and this sample has none. "
+            f"Give dicts such as {{'image': ..., {missing[0]!r}: ...}}."
+        )
+    return {name: item[name] for name in names}
+
+
 def input_of(item: Any) -> Any:
     """The input of a pair, or of a dict."""
     value = part_of(item, "input") if isinstance(item, Mapping) else item[0]
@@ -102,7 +118,7 @@ def transformed(transform: Callable[..., Any], value: Tensor) -> Tensor:
     return as_input(image)
 
 # %% ../../nbs/api/data/15_inputs.ipynb #6ee7406c
-def each_image(given: Any, prepared_shape: tuple[int, ...] | None) -> Iterator[str | Image.Image | Tensor]:
+def each_image(given: Any, prepared_shape: tuple[int, ...] | None, takes_dicts: bool = False) -> Iterator[Any]:
     is_place = isinstance(given, str | os.PathLike)
     if folder := unpacked(str(Path(given).expanduser().absolute()) if is_place else given):
         yield from map(str, filter(is_image, files_under(folder)))
@@ -113,7 +129,7 @@ def each_image(given: Any, prepared_shape: tuple[int, ...] | None) -> Iterator[s
         )
     if isinstance(given, str | os.PathLike):
         yield from _image_files(Path(given).expanduser())
-    elif isinstance(given, Image.Image):
+    elif isinstance(given, Image.Image) or (takes_dicts and isinstance(given, Mapping)):
         yield given
     elif isinstance(given, Tensor) or (isinstance(given, np.ndarray) and given.dtype.kind not in "OU"):
         array = given.cpu() if isinstance(given, Tensor) else torch.from_numpy(given.copy())
@@ -124,7 +140,7 @@ def each_image(given: Any, prepared_shape: tuple[int, ...] | None) -> Iterator[s
             yield from map(channels_first, array if array.ndim == 4 or is_grey_batch else [array])
     elif isinstance(given, Iterable) and not isinstance(given, bytes):
         for item in given:
-            yield from each_image(item, prepared_shape)
+            yield from each_image(item, prepared_shape, takes_dicts)
     else:
         raise InputError(f"Cannot predict on a {type(given).__name__}. Give paths, PIL images or uint8 arrays.")
 

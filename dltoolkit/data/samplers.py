@@ -80,6 +80,8 @@ class ShardedBatchSampler:
     _resumed = (0, 0)  # the epoch and the batch that `job.restore` has gone on from
     _epochs: int | None = None
     _before_loader: Tensor | None = None
+    _is_set = False  # whether the loop has chosen the epoch itself
+    _is_used = False  # whether the next pass is of the next epoch
 
     def __init__(
         self,
@@ -113,7 +115,7 @@ class ShardedBatchSampler:
         self.shuffle = shuffle
         self.seed = seed
         self._edges = _batch_edges(size, batch_size)
-        self.set_epoch(0)
+        self._go_to(0, 0)
 
     def epochs(self, count: int) -> Iterator[int]:
         """The numbers of the epochs that are left of `count`, each of which is set as it comes."""
@@ -123,20 +125,31 @@ class ShardedBatchSampler:
             yield epoch
 
     def set_epoch(self, epoch: int, start: int = 0) -> None:
-        """Iterate over `epoch` from now on, beginning with its batch number `start`."""
+        """Make the next pass that of `epoch`, from its batch number `start`. Otherwise each pass is the next epoch."""
         if epoch < self._resumed[0]:
             raise InputError(
                 f"This job goes on in epoch {self._resumed[0]}, but the loop asks for epoch {epoch}. "
                 "Write it as `for epoch in sampler.epochs(count)`."
             )
+        self._go_to(epoch, self._resumed[1] if epoch == self._resumed[0] and not start else start)
+        self._is_set = True
+
+    def _go_to(self, epoch: int, start: int) -> None:
         self._epoch = epoch
-        self._start = self._resumed[1] if epoch == self._resumed[0] and not start else start
+        self._start = start
         self._before_loader = None
+        if self._is_used:
+            self._is_used = False
+
+    def _rewind(self) -> None:
+        """Forget the passes before the loop, such as a look at the first batch."""
+        if not self._is_set:
+            self._go_to(0, 0)
 
     def _resume(self, step: int) -> None:
         """Go on after that many batches."""
         self._resumed = divmod(step, self.steps_per_epoch)
-        self.set_epoch(*self._resumed)
+        self._go_to(*self._resumed)
 
     def _shares(self, epoch: int, start: int = 0) -> Iterator[Shard]:
         """This process's share of each batch of `epoch`, from batch number `start`."""
@@ -156,6 +169,9 @@ class ShardedBatchSampler:
 
     def __iter__(self) -> Iterator[list[int]]:
         """Index lists for a DataLoader. It cannot collate an empty share, so those are left out."""
+        if self._is_used:
+            self._go_to(self._epoch + 1, 0)
+            self._is_set = False
         if self._start and self._before_loader is None:
             self._before_loader = torch.get_rng_state()
         return self._lists(self._shares(self._epoch, self._start))
@@ -164,10 +180,14 @@ class ShardedBatchSampler:
         if self._before_loader is not None:
             _take_back_loader_seed(self._before_loader)
             self._before_loader = None
+        # A plain loop may break out of each pass. In one that sets its epochs, a part of a pass is only a look.
+        self._is_used = not self._is_set
         yield from (share.indices.tolist() for share in shares if len(share.indices))
+        self._is_used = self._epochs is None
 
     def __len__(self) -> int:
-        return sum(end - begin > self.rank for begin, end in itertools.pairwise(self._edges[self._start :]))
+        start = 0 if self._is_used else self._start
+        return sum(end - begin > self.rank for begin, end in itertools.pairwise(self._edges[start:]))
 
     @property
     def steps_per_epoch(self) -> int:

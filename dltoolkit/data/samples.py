@@ -52,6 +52,7 @@ class Source(TypedDict, total=False):
     lsun: Any
     option: str  # for a Dataset: the recipe's option that holds it, and its `length`
     length: int
+    order: str  # for a Dataset that a function makes: a digest of the order of its samples
     is_stream: bool  # for a stream in an option: it lists no samples, and has that many `items`, if that is known
     items: int | None
     parts: tuple["Samples", "Samples"]  # for real and extra samples together; never stored

@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/api/data/11_sources.ipynb #177c74ad
 import dataclasses
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
-from dltoolkit.data.datasets import as_dataset, is_stream
+from dltoolkit.data.datasets import as_dataset, dataset_source, is_stream
 from dltoolkit.data.folders import TABLES, is_table
 from dltoolkit.data.inputs import part_of
 from dltoolkit.data.layouts.listing import list_folder
@@ -32,7 +32,8 @@ from dltoolkit.data.named import (
     set_name,
 )
 from dltoolkit.data.names import split_in
-from dltoolkit.data.samples import Samples, Splits, marks_of
+from dltoolkit.data.origins import listed_labels, repeats_as_groups
+from dltoolkit.data.samples import Samples, Source, Splits, marks_of
 from dltoolkit.data.streams import MOST_COUNTED, head_of, needs_length, stream_source
 from dltoolkit.data.unpacking import PACKED, unpacked
 from dltoolkit.errors import InputError, name_some, suggestion
@@ -71,43 +72,51 @@ def _label(dataset: Any, index: int, option: str) -> int | str:
     return label_of(dataset[index], f"{option}[{index}]")
 
 
-def _listed_labels(dataset: Any) -> list[Any] | None:
-    if isinstance(dataset, Subset):
-        inner = _listed_labels(dataset.dataset)
-        return inner and [inner[index] for index in dataset.indices]
-    listed = (
-        dataset.tensors[-1]
-        if isinstance(dataset, TensorDataset)
-        else getattr(dataset, "targets", getattr(dataset, "labels", None))
-    )
-    if listed is not None and hasattr(listed, "__len__") and len(listed) == len(dataset):
-        return np.asarray(listed).tolist()
-    return None
+def numbers_of(item: Any) -> np.ndarray:
+    """The numbers that a regressor is to predict for `item`."""
+    _, given = (None, part_of(item, "label")) if isinstance(item, Mapping) else item
+    return np.asarray(given, float).ravel()
 
 
-def dataset_samples(dataset: Any, option: str) -> Samples:
-    """The samples of `dataset`, which is the value of `option`. Their ids are their indices."""
+def unlabelled_dataset_samples(given: Any, dataset: Any, option: str) -> Samples:
+    """The samples of the `dataset` that `given`, the value of `option`, stands for. Their ids are their indices."""
+    ids = [str(index) for index in range(len(dataset))]
+    return Samples(dataset_source(given, dataset, option), ids, [0] * len(ids), groups=repeats_as_groups(dataset))
+
+
+def _dataset_labels(dataset: Any, option: str) -> list[Any]:
     count = len(dataset)
-    labels = [_as_label(label) for label in _listed_labels(dataset) or []]
+    labels = [_as_label(label) for label in listed_labels(dataset) or []]
+    one_of_each = {label: index for index, label in enumerate(labels) if isinstance(label, int)}
+    tried = {*range(0, count, -(-count // 16)), *one_of_each.values()}
     with fork_rng(0):
-        if not (
-            labels
-            and None not in labels
-            and all(_label(dataset, i, option) == labels[i] for i in range(0, count, -(-count // 16)))
-        ):
+        if not labels or None in labels or any(_label(dataset, index, option) != labels[index] for index in tried):
             labels = [_label(dataset, index, option) for index in transient_bar(f"Labels of {option}", range(count))]
     if len({len(label) if isinstance(label, str) else 0 for label in labels}) > 1:
         raise InputError(
             f"The labels in {option} differ in length. Give each sample one class, or one vector of labels."
         )
-    return Samples({"option": option, "length": count}, [str(index) for index in range(count)], labels)
+    return labels
+
+
+def _own_classes(dataset: Any) -> list[str] | None:
+    """The dataset's `classes`, unless a `target_transform` has given them other numbers."""
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    if (named := getattr(dataset, "classes", None)) is None:
+        return None
+    listed = {label for label in listed_labels(dataset) or [] if isinstance(label, int)}
+    if getattr(dataset, "target_transform", None) and listed and 0 <= min(listed) <= max(listed) == len(named) - 1:
+        with fork_rng(0):
+            moved = {label: _as_label(dataset.target_transform(label)) for label in listed}
+        if any(isinstance(new, int) and new != old for old, new in moved.items()):
+            return None
+    return [str(name) for name in named]
 
 
 def class_names(dataset: Any, labels: list[Any]) -> list[str]:
     """The dataset's own `classes`, or else the numbers up to the highest label."""
-    while isinstance(dataset, Subset):
-        dataset = dataset.dataset
-    named = getattr(dataset, "classes", None)
+    named = _own_classes(dataset)
     count = len(labels[0]) if isinstance(labels[0], str) else max(labels) + 1
     fits = named is not None and (len(named) == count if isinstance(labels[0], str) else len(named) >= count)
     return [str(name) for name in (named if named is not None and fits else range(count))]
@@ -156,16 +165,42 @@ def _agree(splits: Splits, data: str, classes: list[str], multi_label: bool = Fa
         raise InputError(f"{data} has the classes {name_some(classes)}, but training has {name_some(splits.classes)}.")
 
 
-def _renumbered(samples: Samples, own: list[str], classes: list[str], option: str) -> Samples:
-    """An ImageFolder numbers the classes that it has, which may be fewer than training's."""
+def renumbering(dataset: Any, classes: list[str], option: str) -> list[int] | None:
+    """Training's number for each of the dataset's classes, if it has its own. An ImageFolder numbers those it has."""
+    own = None if option == "data" else _own_classes(dataset)
+    if not own or own in (classes, list(map(str, range(len(own))))) or not set(own) & set(classes):
+        return None
     if unknown := [name for name in own if name not in classes]:
         raise InputError(f"Training has no class {name_some(unknown)}, which {option} has.")
-    numbers = [classes.index(name) for name in own]
-    places = [own.index(name) for name in classes if name in own]
-    labels = [
-        numbers[label] if isinstance(label, int) else "".join(label[at] for at in places) for label in samples.labels
-    ]
-    return dataclasses.replace(samples, labels=labels)
+    return [classes.index(name) for name in own]
+
+
+def renumbered(label: int | str, numbers: list[int] | None) -> int | str:
+    """`label` by those `numbers`."""
+    if numbers is None:
+        return label
+    if isinstance(label, str):
+        return "".join(mark for _, mark in sorted(zip(numbers, label, strict=True)))
+    if label >= len(numbers):
+        raise InputError(f"An item has the class {label}, but its Dataset names only {len(numbers)} classes.")
+    return numbers[label]
+
+
+def first_item(options: Any, source: Source) -> Any:
+    """The first item of a Dataset or a stream of the user's; None for any other `source`."""
+    if "option" not in source:
+        return None
+    data = as_dataset(getattr(options, source["option"]), source["option"], takes_stream=True)
+    with fork_rng(0):
+        return next(iter(head_of(data, 1))) if is_stream(data) else data[0]
+
+
+def note_keys(splits: Splits, keys: list[str], taken: Sequence[str] = ()) -> None:
+    """Say which of the further `keys` of a dict item the model has `taken`, and which are not used."""
+    if taken:
+        splits.note(f"The model gets {name_some(taken, 10)} of each item, by name.")
+    if unused := [key for key in keys if key not in taken]:
+        splits.note(f"Not used, as the model does not take them by name: the keys {name_some(unused, 10)}.")
 
 
 def _declared_classes(stream: Any) -> list[str] | None:
@@ -195,18 +230,20 @@ def _add_dataset(splits: Splits, split: str, data: Any, option: str, options: Da
     if is_stream(dataset):
         _add_stream(splits, split, dataset, option, options)
         return
-    samples = splits.samples[split] = dataset_samples(dataset, option)
+    samples = unlabelled_dataset_samples(data, dataset, option)
+    samples = splits.samples[split] = dataclasses.replace(samples, labels=_dataset_labels(dataset, option))
     is_multi = isinstance(samples.labels[0], str)
     if not splits.classes:
         _agree(splits, option, class_names(dataset, samples.labels), is_multi)
     if is_multi != splits.multi_label or (is_multi and len(samples.labels[0]) != len(splits.classes)):
         wanted = f"a vector of {len(splits.classes)} labels" if splits.multi_label else "one class"
         raise InputError(f"{option} should have {wanted} for each sample, as training has.")
-    own = class_names(dataset, samples.labels)
-    if own != splits.classes and own != list(map(str, range(len(own)))) and set(own) & set(splits.classes):
+    if numbers := renumbering(dataset, splits.classes, option):
         if getattr(options, "collate_fn", None):
             raise InputError(f"{option} numbers its classes in another way than training, and collate_fn would too.")
-        splits.samples[split] = _renumbered(samples, own, splits.classes, option)
+        splits.samples[split] = dataclasses.replace(
+            samples, labels=[renumbered(each, numbers) for each in samples.labels]
+        )
     elif not is_multi and (highest := max(samples.labels)) >= len(splits.classes):
         raise InputError(f"{option} has the class {highest}, but training has only 0 to {len(splits.classes) - 1}.")
 
@@ -244,7 +281,7 @@ def _add_numbers(splits: Splits, split: str, data: Any, options: DataOptions, op
     if is_table(data):
         _add_table(splits, split, data, options)
     elif not isinstance(data, str):
-        _add_numbered_dataset(splits, split, as_dataset(data, option), option)
+        _add_numbered_dataset(splits, split, data, option)
     elif not Path(data).is_absolute() or not Path(data).is_dir():
         raise InputError(f"{option} should be a table of images and numbers, or a folder that has one, not {data!r}.")
     elif options.label_pattern:
@@ -253,7 +290,12 @@ def _add_numbers(splits: Splits, split: str, data: Any, options: DataOptions, op
         files = pd.DataFrame({"path": list_folder(Path(data)).images})
         _add_table(splits, split, files, options.replace(data_root=data))
     else:
-        tables = list_folder(Path(data)).tables()
+        from dltoolkit.data.layouts.tables import FolderTables
+
+        listing = list_folder(Path(data))
+        predictions = FolderTables(listing, listing.tables(), options).predictions if len(listing.tables()) > 1 else []
+        splits.ignore(None, listing.root, [file.name for file in predictions], "a model's predictions")
+        tables = [table for table in listing.tables() if table not in predictions]
         named = [table for table in tables if split_in(table.stem) == split]
         if len(chosen := named or tables) != 1:
             held = name_some(table.name for table in tables) if tables else "none"
@@ -266,18 +308,16 @@ def _add_numbers(splits: Splits, split: str, data: Any, options: DataOptions, op
     return set()
 
 
-def _add_numbered_dataset(splits: Splits, split: str, dataset: Any, option: str) -> None:
-    def numbers(item: Any) -> list[float]:
-        _, given = (None, part_of(item, "label")) if isinstance(item, Mapping) else item
-        return np.asarray(given, float).ravel().tolist()
-
+def _add_numbered_dataset(splits: Splits, split: str, data: Any, option: str) -> None:
+    dataset = as_dataset(data, option)
+    samples = unlabelled_dataset_samples(data, dataset, option)
     count = len(dataset)
     with fork_rng(0):
         items = (dataset[index] for index in transient_bar(f"Targets of {option}", range(count)))
         targets = list[list[float]]()
         for item in items:
             with suppress(TypeError, ValueError):
-                values = numbers(item)
+                values = numbers_of(item).tolist()
                 splits.classes = splits.classes or list(map(str, range(len(values))))
                 if len(values) == len(splits.classes) and np.isfinite(values).all():
                     targets.append(values)
@@ -285,8 +325,7 @@ def _add_numbered_dataset(splits: Splits, split: str, dataset: Any, option: str)
             raise InputError(
                 f"{option}[{len(targets)}] should be an input and its numbers, finite and as many as the rest."
             )
-    ids = list(map(str, range(count)))
-    splits.samples[split] = Samples({"option": option, "length": count}, ids, [0] * count, targets=targets)
+    splits.samples[split] = dataclasses.replace(samples, targets=targets)
 
 # %% ../../nbs/api/data/11_sources.ipynb #03a297b0
 def packed_source(samples: Samples, data: Any, options: DataOptions) -> Samples:

@@ -8,12 +8,12 @@ __all__ = []
 # %% ../../nbs/api/data/12_splits.ipynb #f04907c9
 import dataclasses
 import itertools
-import re
 from collections import defaultdict
 from typing import Any, TypeVar
 
 import numpy as np
 
+from dltoolkit.data.groups import shared_groups, with_groups
 from dltoolkit.data.named import DEFAULT_DATA_ROOT, named_set
 from dltoolkit.data.samples import Samples, Splits, UnlabelledError, fold_cut, label_array, stratified_cut
 from dltoolkit.data.sources import add_split, locate
@@ -22,7 +22,6 @@ from dltoolkit.options.data import DataOptions
 from dltoolkit.utils.files import full_path
 
 SOURCES = ("data", "val_data", "test_data")
-_PATIENT = r"(?:^|/)(patient\d+)/"
 _Options = TypeVar("_Options", bound=DataOptions)
 
 # %% ../../nbs/api/data/12_splits.ipynb #361b6f50
@@ -32,32 +31,6 @@ def located(options: _Options) -> _Options:
     downloads = any((known := named_set(place)) and known.torchvision_class for place in places.values())
     root = options.data_root or (DEFAULT_DATA_ROOT if downloads else None)
     return options.replace(**places, data_root=root and str(full_path(root)))._with_preset()
-
-# %% ../../nbs/api/data/12_splits.ipynb #e5deb0ea
-def with_groups(splits: Splits, options: DataOptions) -> None:
-    """Give groups to the samples whose paths hold them."""
-    for split, samples in splits.samples.items():
-        if options.group_column == "none":
-            splits.samples[split] = dataclasses.replace(samples, groups=None)
-        elif options.group_pattern or (not samples.groups and re.search(_PATIENT, samples.ids[0])):
-            pattern = re.compile(options.group_pattern or _PATIENT)
-            found = [match and match[min(1, pattern.groups)] for match in map(pattern.search, samples.ids)]
-            if options.group_pattern and None in found:
-                raise InputError(f"group_pattern finds no group in {samples.ids[found.index(None)]!r}.")
-            groups = [group or name for group, name in zip(found, samples.ids, strict=True)]
-            if not options.group_pattern and groups[0] in splits.classes:
-                continue
-            splits.samples[split] = dataclasses.replace(samples, groups=groups)
-            if split == "train":
-                splits.notes.append(f"Groups are taken from the paths, such as {groups[0]!r}.")
-
-
-def shared_groups(first: Samples, second: Samples, names: str) -> list[str]:
-    """A warning, if two splits have a group in common."""
-    shared = sorted(set(first.groups or ()) & set(second.groups or ()))
-    if not shared:
-        return []
-    return [f"{names} share {len(shared):,} groups, which flatters the scores: {name_some(shared)}."]
 
 # %% ../../nbs/api/data/12_splits.ipynb #d818da36
 def check_apart(splits: dict[str, Samples]) -> list[str]:
@@ -74,7 +47,9 @@ def check_apart(splits: dict[str, Samples]) -> list[str]:
 
 # %% ../../nbs/api/data/12_splits.ipynb #f2a4f63f
 def _pooled(train: Samples, val: Samples) -> Samples:
-    if train.source != val.source or bool(train.groups) != bool(val.groups) or bool(train.weights) != bool(val.weights):
+    if train.groups or val.groups:  # one may have too few samples for its groups to show
+        train, val = (dataclasses.replace(each, groups=each.groups or each.ids) for each in (train, val))
+    if train.source != val.source or bool(train.weights) != bool(val.weights):
         raise InputError("folds cannot join this data's train and val splits. Give the training data alone.")
     joined: dict[str, Any] = {
         name: getattr(train, name) + getattr(val, name)
@@ -165,6 +140,20 @@ def note_absent_classes(splits: Splits) -> None:
             counts = class_counts(splits.samples[split], splits.classes)
             if absent := [name for name, count in counts.items() if not count]:
                 splits.note(f"No sample in {split} has {name_some(absent)}, which therefore cannot be {effect}.")
+
+
+def check_has_validation(splits: Splits, options: DataOptions) -> None:
+    """Raise `InputError` if the data was too small to cut a validation split from."""
+    if "val" in splits.samples:
+        return
+    cure = f"Give fewer folds than {options.folds}." if options.folds else "Add some, or give val_data."
+    of_each = " of each class" if len(splits.classes) > 1 and not splits.samples["train"].targets else ""
+    if groups := splits.samples["train"].groups:
+        raise InputError(
+            f"The data has so few groups{of_each} ({name_some(dict.fromkeys(groups), 3)}) that none is left for "
+            f"validation. {cure} If a group's images are independent, set group_column='none'."
+        )
+    raise InputError(f"The data has so few images{of_each} that none is left for validation. {cure}")
 
 
 def class_counts(samples: Samples, classes: list[str]) -> dict[str, int]:

@@ -27,7 +27,7 @@ from dltoolkit.data.layouts.reader import Download
 from dltoolkit.data.named import named_set
 from dltoolkit.data.preprocessing import as_pixels
 from dltoolkit.data.samples import UNLABELLED, Samples, Splits
-from dltoolkit.data.sources import add_split, locate, packed_source
+from dltoolkit.data.sources import add_split, locate, packed_source, unlabelled_dataset_samples
 from dltoolkit.data.splits import find_splits, settle_splits
 from dltoolkit.data.unpacking import unpacked
 from dltoolkit.errors import InputError, name_some
@@ -102,8 +102,7 @@ def unlabelled_samples(data: Any, split: str, option: str, options: DataOptions,
         if split not in found and len(found) > 1:
             raise InputError(f"{data} has splits, but no {split} folder. Name one of its folders itself.")
         return found if split in found else {split: found["train"]}
-    count = len(as_dataset(data, option))
-    return {split: Samples({"option": option, "length": count}, list(map(str, range(count))), [0] * count)}
+    return {split: unlabelled_dataset_samples(data, as_dataset(data, option), option)}
 
 # %% ../../nbs/api/data/14_unlabelled.ipynb #cf95ab17
 def unlabelled_splits(options: DataOptions) -> Splits:
@@ -133,7 +132,10 @@ def open_pixels(options: DataOptions, samples: Samples) -> Callable[[int], Tenso
 
 
 def first_of_item(dataset: Any, samples: Samples, reading: ImageReader, index: int) -> Tensor:
-    item = dataset[int(samples.ids[index])]
+    return _first_of(dataset[int(samples.ids[index])], samples, reading)
+
+
+def _first_of(item: Any, samples: Samples, reading: ImageReader) -> Tensor:
     image = input_of(item) if isinstance(item, tuple | list | Mapping) else item
     if isinstance(image, Mapping | str | os.PathLike):
         raise InputError(
@@ -144,7 +146,12 @@ def first_of_item(dataset: Any, samples: Samples, reading: ImageReader, index: i
 
 
 def _pixels_of_item(dataset: Any, samples: Samples, reading: ImageReader, index: int) -> Tensor:
-    value = first_of_item(dataset, samples, reading, index)
+    return pixels_of(dataset[int(samples.ids[index])], samples, reading, index)
+
+
+def pixels_of(item: Any, samples: Samples, reading: ImageReader, index: int) -> Tensor:
+    """The image of the Dataset's `item` that is number `index` of `samples`."""
+    value = _first_of(item, samples, reading)
     if value.dtype == torch.uint8:
         return value
     if not value.is_floating_point() or not value.abs().max() <= 1.001:

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/api/data/21_unpacking.ipynb #75a4ce6b
 import functools
+import gzip
 import lzma
 import os
 import shutil
@@ -16,7 +17,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path, PureWindowsPath
-from typing import IO, Any
+from typing import IO, Any, Self
 
 from dltoolkit.data.arrays import arrow_digest, arrow_entries, holds_images, hub_splits, npz_entries, parquet_splits
 from dltoolkit.data.folders import files_under, is_image, is_table
@@ -24,7 +25,7 @@ from dltoolkit.data.samples import Samples
 from dltoolkit.errors import InputError
 from dltoolkit.options.declarations import is_hub_dataset
 from dltoolkit.runs.data_files import can_be_unpacked, file_digest, remembered
-from dltoolkit.utils.files import cache_file
+from dltoolkit.utils.files import cache_file, read_json, write_json
 from dltoolkit.utils.lock import Lock
 from dltoolkit.utils.messages import transient_bar
 
@@ -82,9 +83,22 @@ def _zip_entries(file: Path, encoding: str | None) -> Iterator[tuple[str, IO[byt
                 yield member.filename, content
 
 
+class _TarMember(tarfile.TarInfo):
+    """tarfile takes a header that is missing or damaged for the archive's end. Only a block of zeros is that."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ == "EOFHeaderError":
+                raise
+            raise tarfile.ReadError from error
+
+
 def _tar_entries(file: Path, encoding: str | None) -> Iterator[tuple[str, IO[bytes]]]:
     size = 0
-    with tarfile.open(file, encoding=encoding or "utf-8", errors="strict") as archive:
+    with tarfile.open(file, encoding=encoding or "utf-8", errors="strict", tarinfo=_TarMember) as archive:
         for count, member in enumerate(archive):
             size += member.size
             _check_size(size, count, file)
@@ -94,6 +108,8 @@ def _tar_entries(file: Path, encoding: str | None) -> Iterator[tuple[str, IO[byt
                 raise ValueError(f"its member {member.name!r} is a link to something outside it") from None
             if content:
                 yield member.name, content
+        while archive.fileobj.read(2**20):  # a compressed file's checksum is at its very end
+            pass
 
 
 def _entries(path: Path, files: list[Path], encoding: str | None) -> _Entries:
@@ -121,22 +137,44 @@ def _write(entries: _Entries, folder: Path) -> None:
         _check_size(size)
 
 
+def _sizes(folder: Path) -> dict[str, int]:
+    return {file.relative_to(folder).as_posix(): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
+
+
+def _is_whole(folder: Path) -> bool:
+    with suppress(InputError, OSError):
+        listed = read_json(folder.with_suffix(".json"))
+        return folder.is_dir() and all(os.path.getsize(f"{folder}/{name}") == listed[name] for name in listed)  # noqa: PTH202
+    return False
+
+
+def _put_in_place(draft: Path, folder: Path) -> None:
+    sizes = _sizes(draft)
+    if folder.exists():  # a job may be reading the files that are still there
+        for name, _ in sizes.items() - _sizes(folder).items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft / name).replace(folder / name)
+    else:
+        draft.rename(folder)
+    write_json(folder.with_suffix(".json"), sizes, indent=None)
+
+
 def _made(key: Any, entries: Callable[[], _Entries]) -> Path:
     folder = cache_file("unpacked", key, "")
     folder.parent.mkdir(0o700, parents=True, exist_ok=True)  # the images may be private
     folder = folder.resolve()
-    if folder.exists():
+    if _is_whole(folder):
         return folder
     if not (turn := Lock.take(folder.with_suffix(".lock"), patience=24 * 3600)):
         raise ValueError("another process has been unpacking it for a day")
     draft = folder.with_suffix(".tmp")
     with turn:
         try:
-            if not folder.exists():
+            if not _is_whole(folder):
                 shutil.rmtree(draft, ignore_errors=True)
                 draft.mkdir()
                 _write(entries(), draft)
-                draft.rename(folder)
+                _put_in_place(draft, folder)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
     return folder
@@ -182,10 +220,10 @@ def _unpacked_once(data: Any, encoding: str | None) -> Path | None:
         raise
     except UnicodeError:
         reason = "the names in it are not Unicode. Set encoding to theirs, such as cp866 or gbk"
+    except (EOFError, zipfile.BadZipFile, gzip.BadGzipFile, tarfile.TarError, zlib.error, lzma.LZMAError):
+        reason = "it is damaged, or its download was cut short"
     except (OSError, ValueError, RuntimeError) as error:
         reason = getattr(error, "strerror", None) or str(error)
-    except (EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError):
-        reason = "it is damaged, or its download was cut short"
     else:
         return folder
     raise InputError(f"Cannot unpack {data if isinstance(data, str) else 'the dataset'}: {reason.rstrip('.')}.")
@@ -198,6 +236,6 @@ def unpacked(data: Any, encoding: str | None = None) -> Path | None:
 
 
 def restore(samples: Samples) -> None:
-    """Unpack a run's data again, if it has gone from the cache."""
+    """Unpack a run's data again, if any of it has gone from the cache."""
     if can_be_unpacked(vars(samples)):
         unpacked(samples.source["packed"], samples.source.get("encoding"))

@@ -188,7 +188,9 @@ class AutoencoderTask(Task):
         means = AverageMeter()
         squares = AverageMeter()
         for number, batch in enumerate(batches, 1):
-            for images in batch[0].split(sampling_batch_size(batch[0].shape)):
+            for images in batch[0].split(
+                sampling_batch_size(batch[0].shape, getattr(self.options, "micro_batch_size", None))
+            ):
                 mean, log_variance = self.model.encode(images)
                 means.update(mean)
                 squares.update(mean**2 + log_variance.exp())

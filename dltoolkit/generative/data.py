@@ -16,19 +16,28 @@ import torch
 from torch import Tensor
 
 from dltoolkit.classification.data import plan_other_data
+from dltoolkit.classification.items import checked_label
 from dltoolkit.data.augment import random_flip
 from dltoolkit.data.batches import Batch, Batches
 from dltoolkit.data.cache import file_stamps, kept_images
 from dltoolkit.data.checking import check_splits, settle_problems
-from dltoolkit.data.datasets import DatasetBatches, is_fixed
+from dltoolkit.data.datasets import DatasetBatches, is_fixed, planned_dataset
 from dltoolkit.data.duplicates import settle_copies
 from dltoolkit.data.images import ImageReader, centre, in_channels
-from dltoolkit.data.inputs import Items
+from dltoolkit.data.inputs import Items, extra_keys
 from dltoolkit.data.preprocessing import Preprocessing
 from dltoolkit.data.samplers import WeightedBatchSampler
 from dltoolkit.data.samples import Samples, Splits
-from dltoolkit.data.splits import SOURCES, find_splits, located
-from dltoolkit.data.unlabelled import is_folders, located_folders, open_pixels, unlabelled_samples, unlabelled_splits
+from dltoolkit.data.sources import first_item, note_keys, renumbering
+from dltoolkit.data.splits import SOURCES, check_has_validation, find_splits, located
+from dltoolkit.data.unlabelled import (
+    is_folders,
+    located_folders,
+    open_pixels,
+    pixels_of,
+    unlabelled_samples,
+    unlabelled_splits,
+)
 from dltoolkit.errors import InputError
 from dltoolkit.generative.recipe import ImageFacts, ImageRecipe, several_folders
 from dltoolkit.recipes.recipe import Plan
@@ -62,8 +71,8 @@ def splits_of(recipe: ImageRecipe) -> Splits:
 
 def image_splits(recipe: ImageRecipe) -> Splits:
     """The splits to train on, with every file that training needs found readable."""
-    if "val" not in (splits := splits_of(recipe)).samples:
-        raise InputError("The data has so few images that none is left for validation. Add some, or give val_data.")
+    check_has_validation(splits := splits_of(recipe), recipe)
+    note_keys(splits, extra_keys(first_item(recipe, splits.samples["train"].source)))
     if recipe.debug:
         splits.samples = {split: each.spread(4 * (recipe.batch_size or 8)) for split, each in splits.samples.items()}
     check_splits(splits, splits.samples if recipe.skip_bad_files else ("train", "val"), ImageReader.of(dict(recipe)))
@@ -73,7 +82,10 @@ def image_splits(recipe: ImageRecipe) -> Splits:
 
 # %% ../../nbs/api/generative/05_data.ipynb #aa2a156c
 def _patch(read: Callable[[int], Tensor], size: int, anywhere: bool, index: int) -> Tensor:
-    image = read(index)
+    return _patch_of(read(index), size, anywhere)
+
+
+def _patch_of(image: Tensor, size: int, anywhere: bool) -> Tensor:
     side = min(size, *image.shape[1:])
     if not anywhere:
         return centre(image, side, side)
@@ -107,6 +119,28 @@ def weighted(batches: Batches, recipe: ImageRecipe, samples: Samples, training: 
     return batches.drawn_by(WeightedBatchSampler(samples.weights, int(recipe.batch_size or 1), seed=recipe.seed))
 
 
+class _DrawnPairs:
+    """A Dataset's images, each with the class that came with that very draw."""
+
+    def __init__(self, recipe: ImageRecipe, samples: Samples, items: Items, classes: list[str], training: bool) -> None:
+        option = samples.source["option"]
+        self._dataset = planned_dataset(getattr(recipe, option), samples.source)
+        self._numbers = renumbering(self._dataset, classes, option)
+        self._reading = ImageReader.of(dict(recipe))
+        self._patch_size = recipe.image_size if recipe.resize == "patch" else None
+        self._samples, self._items, self._classes, self._training = samples, items, len(classes), training
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor, Any]:
+        item = self._dataset[int(self._samples.ids[index])]
+        image = pixels_of(item, self._samples, self._reading, index)
+        if self._patch_size:
+            image = _patch_of(image, self._patch_size, self._training)
+        return self._items.prepared(image, checked_label(item, self._classes, self._numbers))
+
+
 def pixel_batches(
     recipe: ImageRecipe,
     plan: Plan[ImageFacts],
@@ -133,7 +167,9 @@ def pixel_batches(
     ):
         batches = Batches(kept[0], torch.tensor(samples.labels), **order)
     else:
-        items = Items(read, samples.labels, None, view, preprocessing.channels)
+        items: Any = Items(read, samples.labels, None, view, preprocessing.channels)
+        if "option" in samples.source and recipe._needs_classes():
+            items = _DrawnPairs(recipe, samples, items, plan.facts["classes"], training)
         batches = DatasetBatches(items, **order, workers=recipe.workers, worker_start_method=recipe.worker_start_method)
     return weighted(batches, recipe, samples, training)
 

@@ -59,9 +59,9 @@ def sampler_for(options: SamplingOptions) -> tuple[Callable[..., Tensor], set[st
     return sampler, takes
 
 
-def sampling_batch_size(shape: Sequence[int]) -> int:
-    """How many states of `shape` to take at once, when there are no gradients to keep."""
-    return max(4, min(256, 2**17 // (shape[-1] * shape[-2])))
+def sampling_batch_size(shape: Sequence[int], most: int | None = None) -> int:
+    """How many states of `shape` to take at once, when there are no gradients to keep; no more than `most`."""
+    return min(max(4, 2**17 // (shape[-1] * shape[-2])), most or 256, 256)
 
 
 def image_seeds(seed: int, numbers: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from torch.nn import functional
 from dltoolkit.data.inputs import to_pil
 from dltoolkit.errors import InputError
 from dltoolkit.utils.files import atomic_write
+from dltoolkit.utils.own_files import write_own_files
 
 _MOST_SHOWN, _SHOWN_WIDTH = 200, 720
 
@@ -32,15 +33,20 @@ def grid(images: Tensor, columns: int) -> Tensor:
     return cells.unflatten(0, (rows, columns)).permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2)[:, :-1, :-1]
 
 
-def write_png(path: Path, image: Tensor, text: dict[str, str] | None = None) -> None:
-    """Save uint8 [C, H, W], whole or not at all."""
+def _png(image: Tensor, text: dict[str, str] | None = None) -> bytes:
     info = PngInfo()
     for key, value in (text or {}).items():
         info.add_text(key, value)
+    to_pil(image).save(buffer := io.BytesIO(), format="png", pnginfo=info)
+    return buffer.getvalue()
+
+
+def write_png(path: Path, image: Tensor, text: dict[str, str] | None = None) -> None:
+    """Save uint8 [C, H, W], whole or not at all."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(path) as file:
-            to_pil(image).save(file, format="png", pnginfo=info)
+            file.write(_png(image, text))
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
 
@@ -78,7 +84,8 @@ class Generated(Tensor):
         if self.trajectory is None:
             raise InputError("These samples have no trajectory. Draw them with trajectory=True.")
         for number, frames in enumerate(self.trajectory):
-            write_frames(Path(out, f"{number:06d}").expanduser(), frames)
+            files = {f"{place:03d}.png": _png(frame) for place, frame in enumerate(frames)}
+            write_own_files(Path(out, f"{number:06d}").expanduser(), files)
 
     def _repr_png_(self) -> bytes:
         picture = self.grid(_MOST_SHOWN if self.trajectory is None else 16)

@@ -208,7 +208,7 @@ class GuideModel(ImageModel):
         """What the last layer reads of each image, as [N, D]. `images` are paths, PIL images or uint8 arrays."""
         with evaluating(self.model):
             states = self._states(images)
-            parts = states.split(sampling_batch_size(states.shape))
+            parts = states.split(sampling_batch_size(states.shape, self._facts["options"]["micro_batch_size"]))
             return torch.cat([self.model(part, part.new_zeros(len(part)))[1] for part in parts]).cpu()
 
     def _reader(self, samples: Samples) -> Callable[[int], Tensor]:

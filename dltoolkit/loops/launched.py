@@ -25,11 +25,13 @@ from dltoolkit.loops.recording import LoopRecorder
 from dltoolkit.loops.state import collect_state, plain_weights, restore_state
 from dltoolkit.loops.values import Entry, Sum, on_host
 from dltoolkit.runs.attempt import Lease
+from dltoolkit.runs.contents import is_loop_checkpoint
 from dltoolkit.runs.events import append_event
 from dltoolkit.training.checkpoints import read_checkpoint, save_checkpoint
 from dltoolkit.training.trainer import Pacer
 from dltoolkit.utils.distributed import gather
 from dltoolkit.utils.messages import say
+from dltoolkit.utils.own_files import move_aside
 
 # %% ../../nbs/api/loops/09_launched.ipynb #5e411abe
 _TICK_SECONDS = 0.5
@@ -87,14 +89,25 @@ class LoopCheckpoints:
             best = recorder.best.best()
             scores = {best["step"]: recorder.best.scores[best["step"]]} if best else {}
             weights = recorder.best.weights.get(best["step"]) if best else None
-            if best and weights is not None and weights is not self._written:
-                save_checkpoint(self.last.with_name("best.pt"), _with_model(best["step"], {"modules": weights}))
-                self._written = weights
+            if best and weights is not None:
+                self._save_best(best["step"], weights, is_final=state.get("is_final", False))
+            if self.last.exists() and not is_loop_checkpoint(self.last):
+                move_aside(self.last)
             is_first = not self.last.exists()
             history = {"scores": scores, "seconds": recorder.seconds, "logged_step": recorder.step}
             save_checkpoint(self.last, _with_model(step, state) | history)
             if is_first:
                 append_event(self._lease.folder, "saved")
+
+    def _save_best(self, step: int, weights: Any, is_final: bool) -> None:
+        file = self.last.with_name("best.pt")
+        if file.exists() and not is_loop_checkpoint(file):
+            if not is_final:  # the loop may yet read its own file back
+                return
+            move_aside(file)
+        if weights is not self._written or not file.exists():
+            save_checkpoint(file, _with_model(step, {"modules": weights}))
+            self._written = weights
 
 
 def _with_model(step: int, state: dict[str, Any]) -> dict[str, Any]:
@@ -188,6 +201,11 @@ class LaunchedJob(CurrentJob):
         if time.monotonic() >= self._next_tick:
             self._tick()
 
+    @property
+    def has_checkpoints(self) -> bool:
+        """Whether the loop has reached `checkpoint`, in this attempt or an earlier one."""
+        return self._calls > 0 or self._counts_from_0 is not None
+
     def _tick(self) -> None:
         self._next_tick = time.monotonic() + _TICK_SECONDS
         self._advanced()
@@ -199,8 +217,7 @@ class LaunchedJob(CurrentJob):
             recorder.progress = {"total_steps": whole_step(total) if total else None, "steps_per_epoch": per_epoch}
 
     def _modules(self) -> dict[str, Any]:
-        objects = self._objects or {}
-        return {name: plain_weights(each) for name, each in objects.items() if isinstance(each, nn.Module)}
+        return {name: plain_weights(each) for name, each in self._stateful.items() if isinstance(each, nn.Module)}
 
     def _keep_weights(self, step: int) -> None:
         if (recorder := self._logbook.recorder) and self._objects and step != self._last_validated:
@@ -221,7 +238,7 @@ class LaunchedJob(CurrentJob):
             self._meeting = None
         saved = self._load() if self._checkpoints.last.exists() else {}
         if not saved:
-            self._counting.watch(objects.values())
+            self._counting.watch(self._stateful.values())
         self._tick()
         if recorder := self._logbook.recorder:
             with self._logbook.lock:
@@ -302,7 +319,7 @@ class LaunchedJob(CurrentJob):
                     "batches, in a loop over sampler.epochs(count)."
                 )
         self._logbook.settle(self._group)
-        state = collect_state(self._objects or {}, self.device, self._group)
+        state = collect_state(self._objects or {}, self.device, self._group, self._stateful)
         self._checkpoints.save(self._step, state | {"counts_from_0": self._counts_from_0})
         gather(None, self._group)  # nobody stops until it is written
         self._is_due = False

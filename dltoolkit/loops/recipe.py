@@ -21,9 +21,10 @@ from pydantic import BeforeValidator, Field, model_validator
 from dltoolkit.errors import InputError, name_some, suggestion
 from dltoolkit.options.declarations import Code, Count, Location, Seed
 from dltoolkit.recipes.recipe import BaseRecipe, Plan, as_stored
+from dltoolkit.runs.directions import direction_by_name
 from dltoolkit.runs.folder import OWN_LOOP
 from dltoolkit.usercode.packing import PackedCode, pack, pack_script
-from dltoolkit.usercode.parts import is_plain
+from dltoolkit.usercode.parts import is_plain, texts_in
 from dltoolkit.utils.files import full_path
 
 # %% ../../nbs/api/loops/01_recipe.ipynb #3b39fb89
@@ -55,11 +56,8 @@ class Loop(BaseRecipe):
         """Check what can be checked without running the loop."""
         if self.monitor_mode and not self.monitor:
             raise InputError("monitor_mode needs a monitor: the name of a score that the loop logs.")
-        if self.monitor and not self.monitor_mode:
-            from dltoolkit.training.monitor import direction_by_name
-
-            if direction_by_name(self.monitor) is None:
-                raise InputError(f"Is a higher {self.monitor!r} better? Set monitor_mode to 'max' or 'min'.")
+        if self.monitor and not self.monitor_mode and direction_by_name(self.monitor) is None:
+            raise InputError(f"Is a higher {self.monitor!r} better? Set monitor_mode to 'max' or 'min'.")
         # A plan only stores its recipe, for which it needs none of the trainer's options.
         return Plan(cast(Any, self._resolved()), {OWN_LOOP: True, "cwd": str(Path.cwd())})
 
@@ -67,6 +65,10 @@ class Loop(BaseRecipe):
         raise NotImplementedError
 
     def _pack(self, must_travel: bool) -> PackedCode:
+        raise NotImplementedError
+
+    def _possible_paths(self) -> list[str]:
+        """The texts that may name a file or a folder for the loop to read."""
         raise NotImplementedError
 
 # %% ../../nbs/api/loops/01_recipe.ipynb #0d1a3b7d
@@ -129,6 +131,12 @@ class Function(Loop):
 
     def _pack(self, must_travel: bool) -> PackedCode:
         return pack({"function": self.function, "args": self.args}, must_travel)
+
+    def _possible_paths(self) -> list[str]:
+        defaults = [each.default for name, each in named_parameters(self.function).items() if name not in self.args]
+        # A word in the code, such as "data", may be a folder's name by chance. A file's name is seldom there by chance.
+        files = [text for text in texts_in(self.function) if "." in text and os.path.isfile(text)]  # noqa: PTH113
+        return texts_in([list(self.args.values()), defaults]) + files
 
     def _stored(self) -> dict[str, Any]:
         return super()._stored() | {"args": {name: _shown(value) for name, value in self.args.items()}}
@@ -205,6 +213,9 @@ class Script(Loop):
 
     def _pack(self, must_travel: bool) -> PackedCode:
         return pack_script(Path(self.path), self.args)
+
+    def _possible_paths(self) -> list[str]:
+        return [part for word in self.args for part in (word, *re.split("[=,@]", word))]
 
     def _varied(self, point: Mapping[str, Any]) -> Self:
         """A grid may name flags, as in {"--lr": [0.1, 0.01]}. They go last, where they override earlier ones."""

@@ -15,12 +15,13 @@ from dltoolkit.errors import name_some
 from dltoolkit.loops.merging import PATIENCE, Merger, Parcels, Row
 from dltoolkit.loops.scalars import ScalarReader
 from dltoolkit.loops.values import Entry, Picture
+from dltoolkit.runs.directions import direction_by_name
 from dltoolkit.runs.events import append_event, append_events
 from dltoolkit.runs.folder import BEST
 from dltoolkit.runs.history import History
-from dltoolkit.training.monitor import direction_by_name
-from dltoolkit.training.observers import save_preview
-from dltoolkit.utils.files import make_parent, write_json
+from dltoolkit.training.observers import preview_file
+from dltoolkit.utils.files import to_json
+from dltoolkit.utils.own_files import write_own_files
 
 # %% ../../nbs/api/loops/05_recording.ipynb #5d6b906e
 class BestStep:
@@ -125,7 +126,7 @@ class LoopRecorder:
                 self._scalars = None  # a loop that logs to both would have each curve twice
             for step, _, name, picture in self._merger.add(rank, entries):
                 if isinstance(picture, Picture):
-                    save_preview(self._folder, name.removeprefix("train/"), step, picture.images)
+                    self._save(*preview_file(self._folder, name.removeprefix("train/"), step, picture.images))
         if self._scalars:
             self._scalar_merger.add(0, self._scalars.read())
             self._write(self._scalar_merger.rows())
@@ -173,8 +174,10 @@ class LoopRecorder:
         self.best.drop_losers()
         if best := self._told["best"]:
             scores = {name.removeprefix("val/"): value for name, value in self.best.scores[best["step"]].items()}
-            make_parent(self._folder / BEST)
-            write_json(self._folder / BEST, scores | {"step": best["step"]})
+            self._save(self._folder / BEST, to_json(scores | {"step": best["step"]}, indent=2).encode())
+
+    def _save(self, file: Path, content: bytes) -> None:
+        write_own_files(file.parent, {file.name: content}, moves_aside=True)
 
     def conclude(self) -> str | None:
         """Let a loop with no validation be ranked by its last loss. Returns what the user should know, if anything."""

@@ -24,13 +24,16 @@ from dltoolkit.errors import InputError, JobError, headline
 from dltoolkit.loops.job import LAUNCHED, CurrentJob
 from dltoolkit.loops.launched import LaunchedJob, Logbook, Stopped
 from dltoolkit.loops.merging import Parcels
+from dltoolkit.loops.outputs import OutputWatcher
 from dltoolkit.loops.recipe import RUN_FOLDER
 from dltoolkit.loops.recording import BestStep, LoopRecorder
 from dltoolkit.loops.scalars import ScalarReader
 from dltoolkit.loops.state import plain_weights
 from dltoolkit.runs.attempt import Lease
+from dltoolkit.runs.contents import is_loop_checkpoint
 from dltoolkit.runs.events import append_event
-from dltoolkit.runs.folder import CONFIG, read_config
+from dltoolkit.runs.folder import CONFIG, MANIFEST, read_config
+from dltoolkit.runs.named_files import check_named_files
 from dltoolkit.runs.results import RESULT, storable, write_result
 from dltoolkit.runs.resuming import check_last_checkpoint
 from dltoolkit.runs.run import Job
@@ -39,33 +42,37 @@ from dltoolkit.training.checkpoints import read_checkpoint
 from dltoolkit.training.observers import Pulse
 from dltoolkit.utils.files import atomic_write
 from dltoolkit.utils.messages import say
+from dltoolkit.utils.own_files import aside, move_aside
 from dltoolkit.utils.signals import Flag
 
 # %% ../../nbs/api/loops/10_running.ipynb #b8a03a91
 class ConfigGuard:
-    """Keeps the `config.json` that is in `folder` now."""
+    """Keeps the `config.json` and the `manifest.json` that are in `folder` now."""
 
     def __init__(self, folder: Path) -> None:
-        self._file = folder / CONFIG
-        self._content = self._file.read_bytes()
+        self._contents = {file: file.read_bytes() for file in (folder / CONFIG, folder / MANIFEST)}
 
     def check(self) -> None:
-        with suppress(FileNotFoundError):  # the lease sees to a run that was deleted
-            if self._file.read_bytes() == self._content:
-                return
-            try:
-                read_config(self._file.parent)
-            except InputError:
-                theirs = self._file.with_name("config.own.json")
-                theirs.unlink(missing_ok=True)
-                theirs.hardlink_to(self._file)  # so that a write that is under way is not cut short
-                with atomic_write(self._file) as file:
-                    file.write(self._content)
-                say(f"The loop's {CONFIG} is kept as {theirs.name}, as the run has one. Save in a sub-folder instead.")
+        for file, content in self._contents.items():
+            with suppress(FileNotFoundError):  # the lease sees to a run that was deleted
+                if file.read_bytes() != content and not (file.name == CONFIG and _is_run(file.parent)):
+                    aside(file).unlink(missing_ok=True)
+                    aside(file).hardlink_to(file)  # so that a write that is under way is not cut short
+                    with atomic_write(file) as stream:
+                        stream.write(content)
+                    say(f"The loop's {file.name} is kept as {aside(file).name}, as the run needs that name.")
+
+
+def _is_run(folder: Path) -> bool:
+    with suppress(InputError):
+        return bool(read_config(folder))
+    return False
 
 # %% ../../nbs/api/loops/10_running.ipynb #7262615c
 _GRACE_SECONDS = {"ours": 2, "theirs": 10}  # for our handler of the signal, and for the loop's own way out
 _FIRST_MEETING_SECONDS = 120
+_FIRST_CHECKPOINT_SECONDS = 30  # that a stop waits for a loop that has never called job.checkpoint
+_SETTINGS_FILES = (".yaml", ".yml", ".toml", ".ini", ".cfg")
 _STARTS_AGAIN = "It has no checkpoint from job.checkpoint, so a resume will start it again."
 
 
@@ -85,6 +92,7 @@ class LoopRun:
         recorder = None
         if place.rank == 0:
             check_last_checkpoint(folder)
+            check_named_files(folder, _SETTINGS_FILES)  # one may have been edited for the next launch, as this waited
             parcels.clear(keep_own=True)
             logdir = options["logdir"] and Path(options["logdir"].replace(RUN_FOLDER, str(folder))).expanduser()
             family = os.getppid() if is_detached else os.getpid()
@@ -94,6 +102,8 @@ class LoopRun:
         self._logbook = Logbook(place.rank, parcels, recorder)
         self.job = LaunchedJob(place, lease, options, self._logbook, self._wants_checkpoint, self._advanced)
         self._guard = ConfigGuard(folder)
+        self._outputs = OutputWatcher(folder)
+        self._stop_asked_at: float | None = None
         self._stacks = stacks_file(folder, lease.attempt, place.rank)
         self._pulse: Pulse | None = None
         self._error: Exception | None = None
@@ -112,6 +122,13 @@ class LoopRun:
 
     def _is_asked_to_stop(self) -> bool:
         return self._interrupted.is_set() or stop_file(self._lease.folder, self._lease.attempt).exists()
+
+    def _must_be_cut_short(self) -> bool:
+        """Whether a stop was asked for, and no checkpoint can be expected to end the loop."""
+        if self.job.has_checkpoints or not self._is_asked_to_stop():
+            return False
+        self._stop_asked_at = self._stop_asked_at or time.monotonic()
+        return self.job._pacer is None or time.monotonic() - self._stop_asked_at > _FIRST_CHECKPOINT_SECONDS
 
     def _wants_checkpoint(self) -> bool:
         return self._is_asked_to_stop() or pause_file(self._lease.folder, self._lease.attempt).exists()
@@ -132,7 +149,7 @@ class LoopRun:
         thread = threading.Thread(target=self._attend, name="dltoolkit-loop", daemon=True)
         LAUNCHED.append(self.job)
         try:
-            with self._stacks.open("ab") as self._log, self._handling_signals():
+            with self._stacks.open("ab") as self._log, self._handling_signals(), self._outputs.listening():
                 thread.start()
                 self._returned = loop()
         except Stopped:
@@ -148,7 +165,7 @@ class LoopRun:
         """Raise what the loop ended with, unless that is a clean exit, or comes of a stop."""
         if isinstance(error, SystemExit) and error.code in (None, 0):
             return
-        if self._interrupted.is_set() or (self.job._pacer is None and self._is_asked_to_stop()):
+        if self._interrupted.is_set() or self._must_be_cut_short():
             say(f"Stopped, with {headline(error)}.")  # the signal may have ended a loader's workers, or a peer
             self._cut_at = time.monotonic()
             return
@@ -166,7 +183,7 @@ class LoopRun:
     def _has_finished_before(self) -> bool:
         """Whether an earlier attempt was killed after saving its end, and before saying so."""
         last = self.job._checkpoints.last
-        if not ((self._lease.folder / RESULT).exists() and last.exists()):
+        if not ((self._lease.folder / RESULT).exists() and is_loop_checkpoint(last)):
             return False
         self._was_finished = bool(read_checkpoint(last).get("is_final"))
         return self._was_finished
@@ -206,13 +223,14 @@ class LoopRun:
                 try:
                     if self._logbook.recorder:
                         self._guard.check()
+                        self._outputs.look_at_weights()
                     self._logbook.pass_on()
                 except Exception as error:
                     self._error = self._error or error
                 self._check_meeting()
                 if self._cut_at or self.job._has_stopped or (self._has_returned and self._is_asked_to_stop()):
                     self._end_after_grace()
-                elif self._handler and not self._has_returned and self.job._pacer is None and self._is_asked_to_stop():
+                elif self._handler and not self._has_returned and self._must_be_cut_short():
                     self._cut_at = time.monotonic()
                     self._is_signalled = True
                     _signal_main_thread()
@@ -289,6 +307,8 @@ class LoopRun:
         notes = [recorder.conclude()]
         returned = self._returned
         modules = self.job._modules() or _weights_in(returned)
+        if (self._lease.folder / RESULT).exists():
+            move_aside(self._lease.folder / RESULT)
         try:
             write_result(self._lease.folder, None if isinstance(returned, nn.Module) else storable(returned))
         except TypeError as error:

@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils.data import random_split
 
 from dltoolkit.loops.job import CurrentJob
 from dltoolkit.loops.recipe import RUN_FOLDER, Function
@@ -43,10 +44,23 @@ def _run_script(folder: Path, options: dict[str, Any]) -> None:
     exec(compile(copy.text, copy.filename, "exec", dont_inherit=True), vars(main))
 
 
+@contextmanager
+def _splitting_alike(seed: int) -> Iterator[None]:
+    """Each process has a seed of its own. With that, `random_split` would hold out what the others train on."""
+    usual = random_split.__defaults__
+    if world_size() > 1:
+        random_split.__defaults__ = (torch.Generator().manual_seed(seed),)
+    try:
+        yield
+    finally:
+        random_split.__defaults__ = usual
+
+
 def _run_function(folder: Path, seed: int, device: torch.device) -> Any:
     objects = unpack(folder / "code")
-    seed_globals(seed, device)
-    return objects["function"](**objects["args"])
+    seed_globals(seed + rank(), device)
+    with _splitting_alike(seed):
+        return objects["function"](**objects["args"])
 
 # %% ../../nbs/api/loops/11_starting.ipynb #9940845c
 def run_launched(
@@ -81,7 +95,7 @@ def run_launched(
             dist.init_process_group(
                 backend_for(device), store=dist.PrefixStore("job", store), rank=own_rank, world_size=size
             )
-            run.call(lambda: _run_function(folder, run.options["seed"] + own_rank, device))
+            run.call(lambda: _run_function(folder, run.options["seed"], device))
 
 
 def _close(run: LoopRun, _server: Any) -> None:
@@ -114,6 +128,6 @@ def run_here(lease: Lease, recipe: Function, device: torch.device, interrupted: 
             stack.enter_context(meeting_in(store, 0, 1))
         place = CurrentJob(rank(), world_size(), device, lease.folder)
         run = LoopRun(lease, place, gather(uuid.uuid4().hex[:8])[0], interrupted, is_detached=False)
-        with fork_rng(recipe.seed + rank(), device):
+        with fork_rng(recipe.seed + rank(), device), _splitting_alike(recipe.seed):
             run.call(lambda: recipe.function(**recipe.args))
         run.close()

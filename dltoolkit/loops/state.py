@@ -10,7 +10,7 @@ import hashlib
 import io
 import pickle
 import random
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import cloudpickle
@@ -19,10 +19,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from dltoolkit.data.datasets import generator_state, restore_generator
+from dltoolkit.data.samplers import ShardedBatchSampler
 from dltoolkit.errors import InputError, headline, name_some
 from dltoolkit.metrics.meters import Meter
+from dltoolkit.runs.trusting import state_pickles
 from dltoolkit.usercode.parts import is_generator
 from dltoolkit.usercode.pickling import cannot_travel, without_spare_storage
+from dltoolkit.usercode.trust import signature
 from dltoolkit.utils.distributed import gather, rank, world_size
 from dltoolkit.utils.rng import derive_seed, rng_state, seed_globals, set_rng_state
 
@@ -53,17 +56,37 @@ def _load_weights(module: nn.Module, weights: dict[str, Any]) -> None:
     plain.load_state_dict(state)
 
 # %% ../../nbs/api/loops/06_state.ipynb #293d6679
+def _has_state(thing: Any) -> bool:
+    has_state_dict = hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict") and not isinstance(thing, type)
+    is_trained = isinstance(thing, Tensor) and thing.requires_grad and thing.is_leaf
+    return has_state_dict or is_trained or isinstance(thing, Meter) or is_generator(thing)
+
+
+def stateful_objects(objects: Any, prefix: str = "") -> dict[str, Any]:
+    """All that must be restored in place, in dicts and lists at any depth, by names such as `state.model`."""
+    found = {}
+    for key, thing in objects.items() if isinstance(objects, dict) else enumerate(objects):
+        if type(thing) in (float, int, str):  # a list of losses may be long
+            continue
+        if isinstance(thing, ShardedBatchSampler):
+            raise InputError(f"{prefix}{key} is a sampler. Name it by itself, as in job.restore(sampler=sampler, ...).")
+        if _has_state(thing):
+            found[f"{prefix}{key}"] = thing
+        elif isinstance(thing, dict | list | tuple):
+            found |= stateful_objects(thing, f"{prefix}{key}.")
+    return found
+
+
 def check_saveable(objects: Mapping[str, Any]) -> None:
     """Raise `InputError` unless each of `objects` can be saved, and restored in place."""
     for name, thing in objects.items():
-        has_state = hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict") and not isinstance(thing, type)
-        if not (has_state or isinstance(thing, Meter | dict) or is_generator(thing)):
+        if not (_has_state(thing) or isinstance(thing, dict)):
             raise InputError(
                 f"job.restore cannot restore {name}, which is a {type(thing).__name__}. It takes anything with a "
                 "state_dict and a load_state_dict, a dl.data sampler, a meter, a generator, or a dict of other values."
             )
 
-
+# %% ../../nbs/api/loops/06_state.ipynb #63ec17d8
 def _state_of(thing: Any) -> Any:
     if isinstance(thing, nn.Module):
         return plain_weights(thing)
@@ -71,7 +94,18 @@ def _state_of(thing: Any) -> Any:
         return generator_state(thing)
     if isinstance(thing, Meter):
         return thing.state()
-    return thing.state_dict() if hasattr(thing, "state_dict") else dict(thing)
+    return thing.detach() if isinstance(thing, Tensor) else thing.state_dict()
+
+
+def _saved(thing: Any, stateful: Collection[int]) -> Any:
+    """`thing`, with a state in the place of each object whose id is among `stateful`."""
+    if id(thing) in stateful:
+        return _state_of(thing)
+    if not (isinstance(thing, dict | list | tuple) and stateful_objects(thing)):
+        return thing
+    if isinstance(thing, dict):
+        return {key: _saved(each, stateful) for key, each in thing.items()}
+    return [_saved(each, stateful) for each in thing]
 
 
 def _load(thing: Any, state: Any) -> None:
@@ -82,11 +116,27 @@ def _load(thing: Any, state: Any) -> None:
     elif isinstance(thing, Meter):
         thing.reset()
         thing.merge(state)
-    elif hasattr(thing, "state_dict"):
-        thing.load_state_dict(state)
+    elif isinstance(thing, Tensor):
+        thing.detach().copy_(state)
     else:
+        thing.load_state_dict(state)
+
+
+def _restored(thing: Any, saved: Any) -> Any:
+    """`thing` with its `saved` state loaded; or for a plain value, the saved one."""
+    if _has_state(thing):
+        _load(thing, _state_of(saved) if _has_state(saved) else saved)  # one that the loop replaced was saved whole
+    elif isinstance(thing, dict) and isinstance(saved, dict):
+        values = {key: _restored(thing.get(key), each) for key, each in saved.items()}
         thing.clear()
-        thing.update(state)
+        thing.update(values)
+    elif isinstance(thing, list) and isinstance(saved, list):
+        thing[:] = [*map(_restored, thing, saved), *saved[len(thing) :]]
+    elif isinstance(thing, tuple) and stateful_objects(thing):
+        return tuple(map(_restored, thing, saved))
+    else:
+        return saved
+    return thing
 
 # %% ../../nbs/api/loops/06_state.ipynb #9cd62677
 class _Packer(cloudpickle.Pickler):
@@ -115,9 +165,15 @@ class _Unpacker(pickle.Unpickler):
         return self._tensors[digest].to("cpu" if is_cpu else self._device, copy=True)  # equal ones must not be one
 
 # %% ../../nbs/api/loops/06_state.ipynb #75d4b9aa
-def collect_state(objects: Mapping[str, Any], device: torch.device, group: Any = None) -> dict[str, Any]:
-    """The `modules`' weights by name, and under `updaters`, all that a resume needs. Every process must call this."""
-    states = {name: _state_of(thing) for name, thing in objects.items()}
+def collect_state(
+    objects: dict[str, Any], device: torch.device, group: Any = None, stateful: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """The `modules`' weights by name, and under `updaters`, all that a resume needs. Every process must call this.
+
+    `stateful` are the `stateful_objects` that there were before the loop, and that a resume will therefore have.
+    """
+    stateful = stateful_objects(objects) if stateful is None else stateful
+    states = {name: _saved(thing, set(map(id, stateful.values()))) for name, thing in objects.items()}
     tensors: dict[str, Tensor] = {}
     pickled = io.BytesIO()
     try:
@@ -129,8 +185,13 @@ def collect_state(objects: Mapping[str, Any], device: torch.device, group: Any =
     for _, others in parts:
         tensors |= others
     ranks = [torch.frombuffer(bytearray(own), dtype=torch.uint8) for own, _ in parts]
-    modules = {name: states[name] for name, thing in objects.items() if isinstance(thing, nn.Module)}
-    return {"modules": modules, "updaters": {"tensors": tensors, "ranks": ranks}}
+    modules = {
+        name: states[name] if name in states else plain_weights(thing)
+        for name, thing in stateful.items()
+        if isinstance(thing, nn.Module)
+    }
+    updaters = {"tensors": tensors, "ranks": ranks}
+    return {"modules": modules, "updaters": updaters | {"signature": signature(state_pickles(updaters))}}
 
 
 def restore_state(objects: Mapping[str, Any], saved: dict[str, Any], device: torch.device) -> None:
@@ -140,12 +201,13 @@ def restore_state(objects: Mapping[str, Any], saved: dict[str, Any], device: tor
     if states.keys() != objects.keys():
         raise InputError(f"The checkpoint holds {name_some(states)}, but job.restore was given {name_some(objects)}.")
     for name, thing in objects.items():
-        if isinstance(thing, Meter) and rank() and not is_same_size:
-            continue  # or process 0's counts would count twice
         try:
-            _load(thing, states[name])
+            _restored(thing, states[name])
         except Exception as error:
             raise InputError(f"The checkpoint's {name} does not fit the loop's ({headline(error)}).") from error
     set_rng_state(generators, device)
     if rank() and not is_same_size:
+        for thing in stateful_objects(objects).values():
+            if isinstance(thing, Meter):
+                thing.reset()  # or process 0's counts would count twice
         seed_globals(derive_seed(random.getrandbits(63), rank()), device)

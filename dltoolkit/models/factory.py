@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/api/models/02_factory.ipynb #aa5d0a03
 import copy
 import inspect
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +19,7 @@ from dltoolkit.errors import InputError, headline, suggestion
 from dltoolkit.models.convnets import FIXUP_DEPTHS, ConvNet, FastNet, FixupResNet
 from dltoolkit.models.huggingface import create_hf_model, full_name, is_hf, logits_of, preprocessing_of
 from dltoolkit.options.declarations import Size, sides
+from dltoolkit.utils.rng import fork_rng
 
 CONVNET = "convnet"
 FASTNET = "fastnet"
@@ -194,6 +196,28 @@ def instantiate(given: Any, arguments: dict[str, Any], offer: dict[str, Any] | N
             f"{getattr(given, '__name__', given)} should return an nn.Module, not {type(module).__name__}."
         )
     return module
+
+
+def trial_model(given: Any, arguments: dict[str, Any], offer: dict[str, Any]) -> nn.Module | None:
+    """The user's model, built to be looked at. None if that fails: the job will show the error with its traceback."""
+    if isinstance(given, nn.Module):
+        return given
+    with suppress(Exception), fork_rng(0):
+        return instantiate(given, arguments, offer) if callable(given) else None
+    return None
+
+
+def own_normalisation(model: nn.Module | None) -> tuple[tuple[float, ...], tuple[float, ...]] | None:
+    """The mean and the deviation that the first timm or transformers network inside `model` was made for."""
+    for part in model.modules() if model is not None else ():
+        config = getattr(part, "pretrained_cfg", None)
+        if isinstance(config, dict) and config.keys() >= {"mean", "std"}:
+            return tuple(config["mean"]), tuple(config["std"])
+        if name := getattr(getattr(part, "config", None), "name_or_path", None):
+            with suppress(InputError):  # it has no image processor
+                card = model_card(f"hf:{name}")
+                return card.mean, card.std
+    return None
 
 
 def _arguments_for(given: Any, arguments: dict[str, Any], offer: dict[str, Any]) -> dict[str, Any]:

@@ -121,6 +121,9 @@ class DataOptions(Options):
     bands: Annotated[list[NonNegativeInt], BeforeValidator(_bands), AfterValidator(_one_or_three)] = Field(
         [], description="The bands of a multi-band file to show as red, green and blue, or one as grey; from 0."
     )
+    frames: Literal["first"] | None = Field(
+        None, description="first, to read only the first frame of a TIFF or DICOM file that has several."
+    )
     legacy_pixels: bool = Field(
         False, description="Read deep colour and multi-band files as the first release did. Its runs have this."
     )

@@ -9,7 +9,6 @@ __all__ = ['RunBrowser']
 import os
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +17,12 @@ from dltoolkit.panels.panel import Panel
 from dltoolkit.panels.table import Column, Row, Table
 from dltoolkit.panels.theme import error_html, set_shown, text_box
 from dltoolkit.reports.text import as_text
-from dltoolkit.runs.folder import BEST, CONFIG, shown_options
+from dltoolkit.runs.directions import direction_by_name
+from dltoolkit.runs.folder import CONFIG, scored_checkpoint, shown_options, whole_scores
 from dltoolkit.runs.housekeeping import describe_size, disk_usage, find_renamed, identity, read_notes
 from dltoolkit.runs.run import Run, RunSummary, survey
 from dltoolkit.usercode.packing import is_placeholder
-from dltoolkit.utils.files import full_path, read_json
+from dltoolkit.utils.files import full_path
 
 _MOST_IN_STILL = 30
 
@@ -30,11 +30,10 @@ _MOST_IN_STILL = 30
 def _scores(entry: RunSummary, is_whole: bool) -> dict[str, float]:
     status = entry.status
     scores = {name: value for name, value in status.latest.items() if name.startswith("final/")}
-    if status.best and is_whole:
-        with suppress(InputError):  # an older run has none
-            if (whole := read_json(entry.run.path / BEST)).get("step") == status.best["step"]:
-                scores |= whole
-    if status.best:
+    if status.best and scored_checkpoint(entry.run.path) == "last":
+        scores |= {name.removeprefix("val/"): value for name, value in status.latest.items() if name.startswith("val/")}
+    elif status.best:
+        scores |= whole_scores(entry.run.path, status.best["step"]) if is_whole else {}
         scores[str(status.monitor)] = status.best["value"]
     return {name: value for name, value in scores.items() if isinstance(value, float)}
 
@@ -98,7 +97,7 @@ def _columns(entries: list[RunSummary], rows: list[Row], options: list[str]) -> 
         name = key.removeprefix("score/")
         descends = rises.get(name)
         if descends is None:
-            descends = not any(word in name for word in ("loss", "distance", "error", "fid", "kid"))
+            descends = direction_by_name(name) is not False
         columns.append(Column(key, name, "number", "Validation scores, at the best step", name in rises, descends))
     usual = [name for name in options if name in given and not name.endswith(("data", "data_root"))][:3]
     columns += [Column(f"option/{name}", name, group="Options that differ", is_shown=name in usual) for name in options]

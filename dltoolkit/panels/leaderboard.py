@@ -39,7 +39,7 @@ def _title(board: pd.DataFrame) -> str:
 
 
 def _table(board: pd.DataFrame, descends: bool) -> tuple[list[Column], list[Row]]:
-    options = [*board.attrs["options"], *(["score_group"] if "score_group" in board else [])]
+    options = [*board.attrs["options"], *board.attrs["following"], *(["score_group"] if "score_group" in board else [])]
     columns = [Column("place", "Place", "name"), *(Column(f"option/{name}", name, group="Options") for name in options)]
     columns += [
         Column("mean", _title(board), "number", "Scores", descends=descends),
@@ -141,8 +141,7 @@ class SweepPanel(Panel):
         if statuses:
             board = self.sweep._leaderboard()
             self._members = {members[0]: members for members in board.attrs["members"]}
-            best = next((status.best for status in statuses.values() if status.best), {})
-            self._table.show(*_table(board, best.get("higher_is_better", board.attrs["monitor"] != "loss")))
+            self._table.show(*_table(board, board.attrs["higher_is_better"]))
             failures = [f"{name}: {status.reason}" for name, status in statuses.items() if status.state == "failed"]
             self._troubles.value = "".join([*map(notice_html, board.attrs["warnings"]), *map(error_html, failures[:5])])
             self._is_plotted = bool(board.attrs["options"] and board["scored"].any())

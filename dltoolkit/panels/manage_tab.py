@@ -39,7 +39,7 @@ class ManageTab:
         self._panel = panel
         self._runs = runs
         self._changed = changed
-        self._stored: dict[Any, str] = {}
+        self._stored: dict[Any, str] = {}  # what each field held before the user typed in it
         self._prunable: list[Run] = []
         self._ended: list[Run] = []
         self._measured_for: object = None
@@ -65,9 +65,8 @@ class ManageTab:
         if hasattr(self, "name"):
             stored = {self.note: runs[0].note, self.tags: ", ".join(runs[0].tags), self.name: runs[0].path.name}
             for field, text in stored.items():
-                if field.value == self._stored.get(field, ""):
-                    field.value = text
-            self._stored = stored
+                if field.value in (text, self._stored.get(field, "")):
+                    field.value = self._stored[field] = text
             self.rename.disabled = statuses[0].is_live
         if self._measured_for != (state := [(each.state, each.step) for each in statuses]):
             self._measured_for = state
@@ -91,9 +90,16 @@ class ManageTab:
 
     def _save(self) -> None:
         run = self._runs[0]
-        run.tags = self.tags.value
-        run.note = self.note.value
+        # Only what was changed here is saved, as a cell or a command may have changed the rest meanwhile.
+        before, typed = (set(checked_tags(text)) for text in (self._stored.get(self.tags, ""), self.tags.value))
+        run.tags = (set(run.tags) - (before - typed)) | (typed - before)
+        if self.note.value != (shown := self._stored.get(self.note, "")):
+            if (elsewhere := run.note) not in (shown, self.note.value):
+                self._stored[self.note] = elsewhere
+                raise InputError(f"The note was changed elsewhere, to {elsewhere!r:.200}. Save again to replace it.")
+            run.note = self.note.value
         self.tags.value = ", ".join(run.tags)
+        self.note.value = run.note
         self._done("Saved.")
 
     def _rename(self) -> None:

@@ -22,6 +22,7 @@ from dltoolkit.reports.text import Markup, as_html, pre_html
 from dltoolkit.runs.folder import shown_options
 from dltoolkit.runs.run import Run
 from dltoolkit.utils.files import atomic_write
+from dltoolkit.utils.own_files import write_own_files
 
 _STYLE = """
 body { font: 14px/1.5 system-ui, sans-serif; max-width: 920px; margin: 24px auto; padding: 0 16px; color: #222 }
@@ -81,11 +82,13 @@ def save_html(run: Run | str | os.PathLike[str], out: str | os.PathLike[str] | N
     ]
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
     head += f"<title>{escape(run.path.name)}</title>"
+    content = f"<!doctype html>{head}<style>{_STYLE}</style>{as_html(map(Markup, parts))}".encode(errors="replace")
+    if out is None:
+        write_own_files(run.path, {file.name: content})
+        return file
     try:
         with atomic_write(file) as page:
-            page.write(
-                f"<!doctype html>{head}<style>{_STYLE}</style>{as_html(map(Markup, parts))}".encode(errors="replace")
-            )
+            page.write(content)
     except OSError as error:
         raise InputError(f"Cannot write {file}: {error.strerror}.") from None
     return file

@@ -199,7 +199,8 @@ function render({ model, el }) {
     const isLong = matching.length > data.page;
     const range = isLong ? `${first + 1}–${first + onPage.length} of ` : "";
     const noun = matching.length === 1 ? data.noun : `${data.noun}s`;
-    const total = `${range}${matching.length} ${noun}${selected.size ? `, ${selected.size} ticked` : ""}`;
+    const unseen = selected.size > ticked ? ` (${selected.size - ticked} hidden by the filter)` : "";
+    const total = `${range}${matching.length} ${noun}${selected.size ? `, ${selected.size} ticked${unseen}` : ""}`;
     if (count.textContent !== total) count.textContent = total;
     back.hidden = forth.hidden = !isLong;
     back.disabled = !page;
@@ -225,7 +226,8 @@ function render({ model, el }) {
   back.onclick = () => turnTo(page - 1);
   forth.onclick = () => turnTo(page + 1);
   clear.onclick = () => select([]);
-  tickAll.onchange = () => tick(matching.map((row) => row.id), tickAll.checked);
+  // Ticks that the filter hides are dropped, or an action on "all that match" would reach other runs too.
+  tickAll.onchange = () => select(tickAll.checked ? matching.map((row) => row.id) : []);
   choose.onclick = () => {
     choices.hidden = !choices.hidden;
     choose.ariaExpanded = String(!choices.hidden);

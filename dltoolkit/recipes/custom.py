@@ -108,7 +108,7 @@ class Custom(LoaderOptions, Recipe):
         return Plan(recipe, manifest={split: recipe._listing("test_data")})
 
     def _listing(self, option: str) -> dict[str, Any]:
-        from dltoolkit.data.datasets import as_dataset, is_stream
+        from dltoolkit.data.datasets import as_dataset, dataset_source, is_stream
         from dltoolkit.data.streams import needs_length, stream_source
 
         dataset = as_dataset(getattr(self, option), option, takes_stream=True)
@@ -116,7 +116,7 @@ class Custom(LoaderOptions, Recipe):
             return {"source": stream_source(dataset, option, needs_length(self, option)), "ids": [], "groups": None}
         count = len(dataset)
         return {
-            "source": {"option": option, "length": count},
+            "source": dataset_source(getattr(self, option), dataset, option),
             "ids": [str(index) for index in range(count)],
             "groups": None,
         }

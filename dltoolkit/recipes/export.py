@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/api/recipes/04_export.ipynb #d25dc069
 import json
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -26,12 +27,39 @@ from dltoolkit.utils.files import atomic_write, to_json
 _FORMAT = 1
 _OPTIONS = [
     *("model", "model_args", "task", "task_args"),
-    *("transform", "val_transform", "center_crop", "bit_depth", "bands", "legacy_pixels", "resize", "channels"),
+    *(
+        "transform",
+        "val_transform",
+        "center_crop",
+        "bit_depth",
+        "bands",
+        "frames",
+        "legacy_pixels",
+        "resize",
+        "channels",
+    ),
     *("latent_channels", "pooling", "width", "multipliers", "blocks", "attention", "dropout", "scale_shift"),
     *("backbone", "noise_steps", "heads", "resampling", "stem_stride", "layout"),
     *("spike_steps", "spike_threshold", "spike_decay", "spike_reset", "surrogate", "surrogate_sharpness"),
     *("schedule", "timesteps", "beta_start", "beta_end", "objective", "conditioning"),
 ]
+
+
+def _is_path(value: Any) -> bool:
+    """Whether `value` names a place on this machine, or at a URL, which may hold a user's name or a token."""
+    if not isinstance(value, str):
+        return False
+    place = re.sub(r"^(hf|local-dir):", "", value)
+    is_relative = bool(re.search(r"[/\\.]", place)) and os.path.lexists(place)
+    return is_relative or bool(re.match(r"[/\\~]|\.\.?[/\\]|[A-Za-z]:[/\\]|\w+://", place))
+
+
+def _without_paths(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_paths(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_without_paths(each) for each in value]
+    return None if _is_path(value) else value
 
 
 def description_of(config: dict[str, Any], step: int) -> dict[str, Any]:
@@ -47,11 +75,13 @@ def description_of(config: dict[str, Any], step: int) -> dict[str, Any]:
         "step": step,
         **{name: config.get(name) for name in ("classes", "preprocessing", "input_shape", "latent_shape")},
         **{
-            name: config[name] for name in ("target_mean", "target_std", "mask_coding", "temperature") if name in config
+            name: config[name]
+            for name in ("target_mean", "target_std", "mask_coding", "temperature", "extra_inputs")
+            if name in config
         },
         "multi_label": bool(options.get("multi_label")),
-        "timm": timm,
-        "options": {name: options[name] for name in _OPTIONS if name in options},
+        "timm": _without_paths(timm),
+        "options": _without_paths({name: options[name] for name in _OPTIONS if name in options}),
     }
 
 # %% ../../nbs/api/recipes/04_export.ipynb #73fa8081

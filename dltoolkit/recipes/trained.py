@@ -26,9 +26,11 @@ from dltoolkit.recipes.export import export_model
 from dltoolkit.recipes.methods import methods_paragraph
 from dltoolkit.recipes.recipe import BUILT_IN, BaseRecipe, Plan, Recipe, recipe_named, with_defaults
 from dltoolkit.recipes.side_jobs import REQUEST, RESULT, WEIGHTS, side_job
+from dltoolkit.runs.contents import is_loop_checkpoint
 from dltoolkit.runs.devices import one_device
 from dltoolkit.runs.events import append_event
-from dltoolkit.runs.folder import OWN_LOOP, SWEEP, chosen_checkpoint
+from dltoolkit.runs.folder import OWN_LOOP, SWEEP, chosen_checkpoint, scored_checkpoint
+from dltoolkit.runs.named_files import check_named_files
 from dltoolkit.runs.predictions import evaluation_name
 from dltoolkit.runs.run import Run, short_path
 from dltoolkit.runs.status import read_status, repair_status
@@ -37,6 +39,9 @@ from dltoolkit.training.checkpoints import kept_steps, load_task_weights, read_c
 from dltoolkit.training.evaluation import MOST_KEPT, Evaluation, evaluate
 from dltoolkit.training.observers import keep_outputs
 from dltoolkit.training.task import Progress, Task
+from dltoolkit.usercode.fingerprint import fingerprint
+from dltoolkit.usercode.packing import placeholder
+from dltoolkit.usercode.trust import is_excused, trusting
 from dltoolkit.utils.distributed import gather, rank
 from dltoolkit.utils.files import read_json
 from dltoolkit.utils.messages import say
@@ -83,6 +88,26 @@ def _given_model(model: Any, config: dict[str, Any], checkpoint: dict[str, Any],
     return model
 
 # %% ../../nbs/api/recipes/05_trained.ipynb #5f74563d
+def _structure(model: nn.Module) -> str:
+    """A digest of a model's layers, their plain settings and their hooks."""
+
+    def described(layer: nn.Module) -> Any:
+        settings = {name: value for name, value in vars(layer).items() if type(value) in (bool, int, float, str)}
+        hooks = len(layer._forward_hooks) + len(layer._forward_pre_hooks)
+        return type(layer).__qualname__, id(vars(layer).get("forward")), hooks, settings | {"training": None}
+
+    return fingerprint(repr([(name, described(layer)) for name, layer in model.named_modules()]))
+
+
+def _weights(model: nn.Module) -> str:
+    tensors = [each for each in model.state_dict().values() if isinstance(each, torch.Tensor)]
+    return fingerprint([each.dequantize() if each.is_quantized else each for each in tensors])
+
+
+def _name_of(data: Any) -> str:
+    return Path(data).name if isinstance(data, str) else f"a {type(data).__name__}"
+
+
 class Trained:
     """What `dl.load` returns. `model` is the plain network, in evaluation mode; `step` is its checkpoint's.
 
@@ -106,6 +131,7 @@ class Trained:
         self._facts = with_defaults(run.config)
         self._checkpoint = checkpoint
         self._ema = ema
+        self._trusted = run.path if is_excused(run.path) else None
         self._is_averaged = ema or "ema" not in checkpoint
         self._is_best = "updaters" not in checkpoint and self.step == (read_status(run.path).best or {}).get("step")
         self._was_chosen = self._is_best or self._facts["options"].get("patience") is not None
@@ -114,6 +140,10 @@ class Trained:
             self._plan = plan
         loaded = self._task if self._given is None else self._given
         self.model = loaded.plain_model() if isinstance(loaded, Task) else loaded
+        self._as_loaded = _structure(self.model), _weights(self.model)
+        stored = self._facts["options"].get("task" if isinstance(self._given, Task) else "model")
+        # Another class may give other scores with the same weights.
+        self._is_other_class = model is not None and stored not in (placeholder(model), placeholder(type(self._given)))
 
     @property
     def plan(self) -> Plan:
@@ -130,7 +160,8 @@ class Trained:
     def _plan(self) -> Plan:
         if self.run.config["id"] != self._facts["id"]:
             raise InputError(f"{self.run.path} holds another run since this model was loaded. Load it again.")
-        return Plan._read(self.run.path, **{"task" if isinstance(self._given, Task) else "model": self._given})
+        with trusting(self._trusted):
+            return Plan._read(self.run.path, **{"task" if isinstance(self._given, Task) else "model": self._given})
 
     @functools.cached_property
     def _task(self) -> Task:
@@ -173,24 +204,45 @@ class Trained:
         plan = self._plan
         if data is not None or data_root is not None:
             plan = plan.recipe._with_other_data(plan, split, path_as_text(data), path_as_text(data_root))
+        elif self.run.config["id"] == self._facts["id"]:
+            check_named_files(self.run.path)
+        if self._task.plain_model() not in (self.model, self._task):  # the user has put another in its place
+            self._task.model = self.model
+        is_changed = self._as_loaded != (_structure(self.model), _weights(self.model))
         if nproc == 1:
             evaluation = _evaluate_here(plan, self._task, split, self.device, keeps_all)
+            if not is_changed:  # a model may note things on itself as it runs
+                self._as_loaded = _structure(self.model), self._as_loaded[1]
         else:
+            self._check_can_travel()
             request = {"kind": "evaluate", "split": split, "keeps_all": keeps_all}
             with side_job(self.run, self._plan, plan, self._task, request, nproc, self.device.type) as job:
                 result = read_checkpoint(job.wait().path / RESULT)
             evaluation = Evaluation(result["scores"], result["outputs"], indices=result["indices"])
         samples = plan.manifest.get(split, {})
         scores = {"split": split, "n": evaluation.scores["n"], "step": self.step} | evaluation.scores
+        if data is not None:
+            scores |= {"split": "other" if split == "val" else split, "data": _name_of(path_as_text(data))}
+        if is_changed:
+            scores["model_changed"] = True
         if "skipped" in samples:
             scores["skipped"] = len(samples["skipped"])
         scores["chose_checkpoint"] = self._was_chosen and (
             split == "val" if data is None else self._is_validation(samples)
         )
-        scores["kept_as"] = self._keep(split, evaluation, None if data is None else samples)
+        scores["kept_as"] = self._keep(
+            split, evaluation, None if data is None else samples, is_changed or self._is_other_class
+        )
         return dict(sorted(scores.items(), key=lambda item: isinstance(item[1], dict))), evaluation, plan
 
-    def _keep(self, split: str, evaluation: Evaluation, other: dict[str, Any] | None) -> str | None:
+    def _check_can_travel(self) -> None:
+        """Other processes build the model again, and are sent only its weights."""
+        if _structure(self.model) != self._as_loaded[0]:
+            raise InputError(
+                "The model's layers were changed after it was loaded, and only this process has them. Use nproc=1."
+            )
+
+    def _keep(self, split: str, evaluation: Evaluation, other: dict[str, Any] | None, is_changed: bool) -> str | None:
         """Save each sample's outputs in the run, and return their name there. `other` data brings its own ids."""
         is_too_large = any(values.nbytes > MOST_KEPT for values in evaluation.outputs.values())
         if not evaluation.outputs or is_too_large:
@@ -202,7 +254,9 @@ class Trained:
         with suppress(OSError, InputError):  # a read-only run can still be evaluated
             if self.run.config["id"] == self._facts["id"]:  # or another run has taken its folder
                 best = read_status(self.run.path).best or {}
-                name = evaluation_name(data, self.step, best.get("step", self.step) == self.step, self._is_averaged)
+                name = evaluation_name(
+                    data, self.step, best.get("step", self.step) == self.step, self._is_averaged, is_changed
+                )
                 keep_outputs(self.run.path, name, self.step, evaluation, **columns)
                 return name
         return None
@@ -249,33 +303,40 @@ def serve_request(folder: Path, device: torch.device) -> None:
 def load(
     run: Run | Sweep | str | os.PathLike[str] | Sequence[Any],
     *,
-    checkpoint: Literal["best", "last"] | int = "best",
+    checkpoint: Literal["best", "last"] | int | None = None,
     device: torch.device | str | None = None,
     model: Any = None,
     ema: bool = True,
     wait: bool = True,
+    trust: bool = False,
 ) -> Any:
     """The trained model of `run`, with `.model`, `.evaluate`, and `.predict` or `.sample`.
 
     It waits for the run to end, unless `wait` is False. `device` is by default a GPU, if there is one.
-    `checkpoint` may be the step of one that was kept. If the run has a moving average, that is loaded, unless `ema` is
-    False. A run with code from cells unpickles it; give its `model` (a class, function or module) to avoid that.
+    `checkpoint` is by default "best", and "last" for a cross-validation; or it is the step of one that was kept.
+    If the run has a moving average, that is loaded, unless `ema` is False.
+    A run with code from cells unpickles it, which needs `trust` unless you launched it yourself. Give its `model`
+    (a class, function or module) to load only the weights.
     A list of runs or of loaded models gives their ensemble, and a sweep gives that of its `best` runs.
     """
     if isinstance(run, str | os.PathLike) and (Path(run).expanduser() / SWEEP).is_file():
         run = (Sweep(run).wait() if wait else Sweep(run)).best
     if not isinstance(run, str | os.PathLike):
-        load_one = functools.partial(load, checkpoint=checkpoint, device=device, model=model, ema=ema, wait=wait)
+        load_one = functools.partial(
+            load, checkpoint=checkpoint, device=device, model=model, ema=ema, wait=wait, trust=trust
+        )
         return _ensemble_of(run, load_one, model)
     run = Run(run)
     repair_status(run.path)
+    checkpoint = scored_checkpoint(run.path) if checkpoint is None else checkpoint
     if checkpoint not in ("best", "last") and not isinstance(checkpoint, int):
         raise InputError(f"checkpoint cannot be {checkpoint!r}. {suggestion(str(checkpoint), ['best', 'last'])}")
     placed = one_device(device)
     best, last = (run.path / "checkpoints" / name for name in ("best.pt", "last.pt"))
     if wait:
         _wait_for(run, can_do_without=last.exists)
-    path = best if checkpoint == "best" and best.exists() else last
+    has_best = is_loop_checkpoint(best) if run.config.get(OWN_LOOP) else best.exists()
+    path = best if checkpoint == "best" and has_best else last
     if isinstance(checkpoint, int) and not (path := last.with_name(f"step-{checkpoint:08d}.pt")).exists():
         kept = list(kept_steps(last.parent))
         raise InputError(
@@ -291,7 +352,7 @@ def load(
         )
     if checkpoint == "best" and path == last:
         say(f"{short_path(run)} has no best checkpoint, so this is its last.")
-    with keeping_registry():
+    with keeping_registry(), trusting(run.path if trust else None):
         plan: Plan | None = None
         kind: type[BaseRecipe]
         if model is None and not run.config.get(OWN_LOOP):

@@ -20,7 +20,7 @@ from dltoolkit.errors import InputError, name_some
 from dltoolkit.reports.text import Markup, as_html, diff_html, notice_html
 from dltoolkit.runs.comparability import ValidationSet, differing, frechet_settings, loss_settings, validation_set
 from dltoolkit.runs.curves import draw_overlay, to_png
-from dltoolkit.runs.folder import SWEEP, shown_options
+from dltoolkit.runs.folder import SWEEP, scored_step, shown_options
 from dltoolkit.runs.run import Run
 from dltoolkit.runs.status import read_status
 from dltoolkit.runs.sweep import Sweep
@@ -110,17 +110,18 @@ class Comparison:
 
     @property
     def scores(self) -> pd.DataFrame:
-        """A row for each run, with its state and its validation scores at its best step."""
+        """A row for each run, with its state and its validation scores at its best step; for a study's, its last."""
         rows = {}
         for name, run in self._runs.items():
             status = read_status(run.path)
             columns = run._columns()
-            at = columns["step"] == (status.best or {}).get("step")
+            step = scored_step(run.path, status)
+            at = columns["step"] == step
             best = {key: values[at][0] for key, values in columns.items() if key.startswith("val/") and at.any()}
             rows[name] = {
                 "state": status.label,
                 "step": status.step,
-                "best_step": (status.best or {}).get("step"),
+                "best_step": step,
             } | best
         return pd.DataFrame(list(rows.values()), list(rows)).astype({"best_step": "Int64"})
 

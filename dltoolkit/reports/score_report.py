@@ -20,17 +20,28 @@ from dltoolkit.errors import InputError, suggestion
 from dltoolkit.reports.text import as_html, for_csv
 from dltoolkit.reports.typesetting import latex_table, markdown_table
 from dltoolkit.runs.curves import to_png
-from dltoolkit.utils.files import atomic_write, to_json
+from dltoolkit.utils.files import to_json
+from dltoolkit.utils.own_files import write_own_files
 
 MEAN = "(mean)"
 
 # %% ../../nbs/api/reports/05_score_report.ipynb #360a1719
+def heading(scores: dict[str, Any]) -> str:
+    """Which samples `scores` are of."""
+    if "data" not in scores:
+        return scores["split"]
+    return f"Other data ({scores['data']})" if scores["split"] == "other" else f"{scores['split']} of {scores['data']}"
+
+
 def origin(scores: dict[str, Any]) -> str:
     """Which weights gave `scores`."""
     if "folds" in scores:
         seeds = f", and averaged over {scores['seeds']} seeds" if scores["seeds"] > 1 else ""
         return f"each by the last checkpoint of the run that held it out, pooled over {scores['folds']} folds{seeds}"
-    return f"by an ensemble of {scores['members']}" if "members" in scores else f"at step {scores['step']:,}"
+    changed = ", changed since it was loaded" if scores.get("model_changed") else ""
+    if "members" in scores:
+        return f"by an ensemble of {scores['members']}{changed}"
+    return f"{'by the model of' if changed else 'at'} step {scores['step']:,}{changed}"
 
 
 def cautions(scores: dict[str, Any]) -> list[str]:
@@ -100,21 +111,14 @@ class ScoreReport:
     def save(self, out: str | os.PathLike[str], *, figures: str = "png") -> Path:
         """Write `report.json`, `.csv`, `.tex`, `.md` and the plots into `out`, and return it.
 
-        `figures` is "png", or for vector graphics "pdf" or "svg".
+        `figures` is "png", or for vector graphics "pdf" or "svg". Only an earlier report's files are replaced.
         """
         if figures not in ("png", "pdf", "svg"):
             raise InputError(f"figures cannot be {figures!r}. Give png, pdf or svg.")
         files = self._files()
         for name in self._plots:
             files[f"{name}.{figures}"] = _figure_bytes(getattr(self, f"plot_{name}")(), figures)
-        try:
-            path = Path(out).expanduser()
-            path.mkdir(parents=True, exist_ok=True)
-            for name, content in files.items():
-                with atomic_write(path / name) as file:
-                    file.write(content)
-        except OSError as error:
-            raise InputError(f"Cannot write the report in {out}: {error.strerror}.") from None
+        write_own_files(path := Path(out).expanduser(), files)
         return path
 
     def _files(self) -> dict[str, bytes]:
@@ -128,7 +132,7 @@ class ScoreReport:
     def _sentences(self) -> list[str]:
         scores = self.scores
         skipped = f" ({scores['skipped']:,} bad files were skipped)" if scores.get("skipped") else ""
-        found = [f"{scores['split']}: {scores['n']:,} images{skipped}, {origin(scores)}."]
+        found = [f"{heading(scores)}: {scores['n']:,} images{skipped}, {origin(scores)}."]
         return found + cautions(scores)
 
     def _readable(self) -> pd.DataFrame:

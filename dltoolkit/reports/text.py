@@ -23,7 +23,9 @@ def for_csv(text: str, prefix: str = "'") -> str:
 # %% ../../nbs/api/reports/01_text.ipynb #5570079f
 def prediction_cells(path: str, *values: Any) -> list[str]:
     """A row of predictions for a CSV file: a path, and then names and numbers."""
-    cells = [for_csv(value) if isinstance(value, str) else f"{value:.8g}" for value in values]
+    cells = [
+        for_csv(value) if isinstance(value, str) else f"{value:.{8 if abs(value) <= 1 else 15}g}" for value in values
+    ]
     return [for_csv(path, "./"), *cells]
 
 # %% ../../nbs/api/reports/01_text.ipynb #8edfff44

@@ -6,25 +6,31 @@
 __all__ = []
 
 # %% ../../nbs/api/runs/15_contents.ipynb #7a25615c
+import pickletools
 import re
 import shutil
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from dltoolkit.errors import InputError
-from dltoolkit.runs.folder import CLAIM, CONFIG, INPUTS, SWEEP, read_config
+from dltoolkit.runs.folder import CLAIM, CONFIG, INPUTS, OWN_LOOP, SWEEP, read_config
+from dltoolkit.runs.results import RESULT
+from dltoolkit.runs.status import read_status
 from dltoolkit.utils.files import read_json, temporary_for, temporary_path
 from dltoolkit.utils.lock import LOCK
+from dltoolkit.utils.own_files import LIST, written_files
 
 # For each sub-folder, the names that a run writes there.
 _NAMES = {
-    "": r"(config|manifest|status|run_notes)\.json|events\.jsonl|curves\.png|report\.html|result\.pt",
+    "": r"(config|manifest|status|run_notes|named_files)\.json|events\.jsonl|curves\.png|report\.html|result\.pt",
     "checkpoints": r"(best|last|step-\d{8,})\.pt",
-    "evaluations": r"(best|final)\.json|(train|val|test|other-[0-9a-f]{10})(-at-\d+(-no-ema)?)?(-\d{8,})?\.npz",
+    "evaluations": r"(best|last|final)\.json|"
+    r"(train|val|test|other-[0-9a-f]{10})(-at-\d+(-no-ema|-changed)?)?(-\d{8,})?\.npz",
     "samples": r".+-\d{8,}\.png",
-    "logs": r"pulse|\d+\.(log|stop|kill|pause|rank\d+\.stacks\.log|rank\d+\.error\.json|.+\.lock|.+\.values)",
+    "logs": r"pulse|written|\d+\.(log|stop|kill|pause|rank\d+\.stacks\.log|rank\d+\.error\.json|.+\.lock|.+\.values)",
     "tensorboard": r"events\.out\.tfevents\..+",
     "wandb": r"latest-run|debug(-internal)?\.log",
 }
@@ -45,6 +51,28 @@ def _code_files(code: Path) -> list[Path]:
     return [code / name for name in names if (code / name).resolve().is_relative_to(code.resolve())]
 
 
+def is_loop_checkpoint(file: Path) -> bool:
+    """Whether a loop's job wrote the checkpoint `file`. Its keys are read without unpickling it."""
+    with suppress(OSError, ValueError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
+        texts = (
+            value for _, value, _ in pickletools.genops(archive.read("archive/data.pkl")) if isinstance(value, str)
+        )
+        return next(texts, None) == "format" and "modules" in texts
+    return False
+
+
+def _is_ours(path: Path, folder: Path, is_loop: bool, written: set[Path]) -> bool:
+    """Whether the run in `folder` wrote `path`, which has one of a run's names."""
+    part = path.parent.name if path.parent != folder else ""
+    if path.name in ("curves.png", "report.html"):
+        return path in written
+    if path.name == RESULT:
+        return is_loop and read_status(folder).state == "finished"
+    if not is_loop or part in ("", "logs"):
+        return True
+    return is_loop_checkpoint(path) if part == "checkpoints" else path in written
+
+
 def own_files(folder: Path) -> Iterator[Path]:
     """All that the run in `folder` has written, with its `config.json` last."""
     config = read_config(folder)
@@ -55,9 +83,13 @@ def own_files(folder: Path) -> Iterator[Path]:
             yield from own_files(copy) if copy.is_dir() and not copy.is_symlink() else [copy]
     yield from (path for path in _entries(folder, "wandb") if path.name.endswith(f"-{config['id']}"))
     for part, names in _NAMES.items():
-        for path in _entries(folder, part):
-            if re.fullmatch(names, path.name) and path != folder / CONFIG and (path.is_file() or path.is_symlink()):
-                yield path
+        entries = [path for path in _entries(folder, part) if path.is_file() or path.is_symlink()]
+        written = set(written_files(folder / part)) if entries else set()
+        named = [path for path in entries if re.fullmatch(names, path.name) and path != folder / CONFIG]
+        ours = [path for path in named if _is_ours(path, folder, bool(config.get(OWN_LOOP)), written)]
+        yield from ours
+        if folder / part / LIST in entries and written <= set(ours):
+            yield folder / part / LIST
     yield folder / CONFIG
 
 

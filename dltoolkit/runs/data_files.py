@@ -54,9 +54,13 @@ def file_digest(folder: str, path: str, known: dict[str, Any], info: os.stat_res
 
 # %% ../../nbs/api/runs/14_data_files.ipynb #4a67fa17
 def can_be_unpacked(split: dict[str, Any]) -> bool:
-    """Whether a split's files have gone from the cache, but what they were unpacked from is still there."""
+    """Whether some of a split's files have gone from the cache, but what they were unpacked from is still there."""
     source = split.get("source", {})
-    return "packed" in source and not Path(source["folder"]).exists() and Path(source["packed"]).exists()
+    if "packed" not in source or not Path(source["packed"]).exists():
+        return False
+    masks = [target[0] for target in split.get("targets") or [] if isinstance(target[0], str)]
+    paths = [*(split.get("files") or split["ids"]), *masks]
+    return not all(os.path.exists(f"{source['folder']}/{path}") for path in paths)  # noqa: PTH110
 
 
 def check_files(split: dict[str, Any]) -> None:

@@ -12,18 +12,18 @@ import shutil
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from dltoolkit.errors import InputError
-from dltoolkit.runs.status import STATUS, read_status
+from dltoolkit.runs.status import STATUS, Status, read_status
 from dltoolkit.utils.files import atomic_write, full_path, read_json, write_json
 from dltoolkit.utils.lock import LOCK, Lock
 
 FORMAT = 1
 CONFIG, MANIFEST = "config.json", "manifest.json"
-BEST, FINAL = "evaluations/best.json", "evaluations/final.json"
+BEST, LAST, FINAL = "evaluations/best.json", "evaluations/last.json", "evaluations/final.json"
 CLAIM = ".claim"
 SWEEP = "sweep.json"
 NOTES = "run_notes.json"
@@ -57,9 +57,13 @@ def write_run(folder: Path, config: dict[str, Any], manifest: dict[str, Any]) ->
 
 
 def stored_options(config: dict[str, Any]) -> dict[str, Any]:
-    """A run's options. One of the first release goes on getting the pixels that it was trained on."""
-    reads_images_as_then = "data_reader" not in config and "bit_depth" in config["options"]
-    return config["options"] | ({"legacy_pixels": True} if reads_images_as_then else {})
+    """A run's options. One of an earlier release goes on getting the pixels that it was trained on."""
+    options = dict(config["options"])
+    if "bit_depth" in options:
+        options.setdefault("frames", "first")
+        if "data_reader" not in config:
+            options["legacy_pixels"] = True
+    return options
 
 
 def shown_options(config: dict[str, Any], key: str = "options") -> dict[str, Any]:
@@ -69,6 +73,31 @@ def shown_options(config: dict[str, Any], key: str = "options") -> dict[str, Any
         arguments = options.pop("args", {})
         options = {f"{name} (job)" if name in arguments else name: value for name, value in options.items()} | arguments
     return options
+
+
+def scored_checkpoint(folder: Path) -> Literal["best", "last"]:
+    """Which checkpoint stands for the run in `folder`: "last" for a fold of a cross-validation, and else "best"."""
+    with suppress(InputError, KeyError):
+        record = read_json(folder.parent / SWEEP)
+        if any(entry["name"] == folder.name for entry in record["runs"]):
+            return record["checkpoint"]
+    return "best"
+
+
+def scored_step(folder: Path, status: Status) -> int | None:
+    """The step of that checkpoint, if the run has been scored."""
+    if not status.best:
+        return None
+    return status.step if scored_checkpoint(folder) == "last" else status.best["step"]
+
+
+def whole_scores(folder: Path, step: int) -> dict[str, Any]:
+    """All the validation scores of `step`, if the run has kept them; otherwise nothing."""
+    for name in (BEST, LAST):
+        with suppress(InputError):
+            if (scores := read_json(folder / name)).get("step") == step:
+                return scores
+    return {}
 
 
 def amend_options(folder: Path, note: str, **values: Any) -> None:

@@ -27,8 +27,13 @@ if TYPE_CHECKING:
 MOST_EARLIER = 2**26  # bytes of training's evaluations, beside its best and its last
 
 # %% ../../nbs/api/runs/07_predictions.ipynb #73f1227d
-def evaluation_name(split: str, step: int, is_best: bool, is_averaged: bool = True) -> str:
-    """The name for an evaluation that was asked for. Unless it `is_averaged`, it passed over a moving average."""
+def evaluation_name(split: str, step: int, is_best: bool, is_averaged: bool = True, is_changed: bool = False) -> str:
+    """The name for an evaluation that was asked for. Unless it `is_averaged`, it passed over a moving average.
+
+    That of a model which `is_changed` since it was loaded never stands for the run's own.
+    """
+    if is_changed:
+        return f"{split}-at-{step}-changed"
     if split != "val" and is_best and is_averaged:
         return split
     return f"{split}-at-{step}" if is_averaged else f"{split}-at-{step}-no-ema"

@@ -44,11 +44,11 @@ def write_result(folder: Path, value: Any) -> None:
         torch.save(value, file)
 
 
-def read_result(folder: Path) -> Any:
-    """That value."""
+def read_plain(file: Path) -> Any:
+    """What a torch file holds, if that is only tensors and plain data."""
     import torch
 
     try:
-        return torch.load(folder / RESULT, weights_only=True)
+        return torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged pickle can raise almost anything
-        raise InputError(f"Cannot load {folder / RESULT} ({headline(error)}).") from error
+        raise InputError(f"Cannot load {file} ({headline(error)}).") from error

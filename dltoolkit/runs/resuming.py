@@ -14,7 +14,9 @@ from dltoolkit.errors import InputError, suggestion
 from dltoolkit.runs.data_files import can_be_unpacked, check_files
 from dltoolkit.runs.events import EVENTS, EventReader
 from dltoolkit.runs.folder import ADJUSTABLE, CONFIG, MANIFEST, OWN_LOOP, read_config
+from dltoolkit.runs.named_files import check_named_files
 from dltoolkit.runs.status import Status
+from dltoolkit.runs.trusting import check_trusted
 from dltoolkit.utils.files import read_json
 
 _LENGTH = ("epochs", "steps")
@@ -91,7 +93,10 @@ def check_last_checkpoint(folder: Path) -> None:
 
 
 def check_resumable(folder: Path, config: dict[str, Any], is_here: bool = False) -> None:
-    """Raise `InputError` if the run's checkpoint, data or code has gone. A run that `is_here` has its objects."""
+    """Raise `InputError` unless the run's checkpoint, data and code are fit to go on with.
+
+    A run that `is_here` has its objects already.
+    """
     if config.get("pruned"):
         raise InputError(
             f"{folder} was pruned of its optimiser's state, so it cannot go on. "
@@ -105,3 +110,5 @@ def check_resumable(folder: Path, config: dict[str, Any], is_here: bool = False)
         raise InputError(
             "This run has no code/objects.pkl for other processes. Go on in this one: dl.fit(..., if_exists='resume')."
         )
+    check_named_files(folder)
+    check_trusted(folder, needs_code=not is_here)

@@ -22,7 +22,7 @@ from dltoolkit.runs.events import EVENTS
 from dltoolkit.runs.folder import CONFIG, FINAL, MANIFEST, NOTES, OWN_LOOP, launch_lock, lock_folder, read_config
 from dltoolkit.runs.housekeeping import delete_run, disk_usage, read_notes, rename_run, write_notes
 from dltoolkit.runs.launcher import check_launch, join_job, start_job
-from dltoolkit.runs.results import RESULT, read_result
+from dltoolkit.runs.results import RESULT, read_plain
 from dltoolkit.runs.resuming import check_resumable, resumed_options
 from dltoolkit.runs.slurm import SlurmOptions, cancel
 from dltoolkit.runs.status import STATUS, State, Status, log_file, read_status, repair_status, stacks_file, stop_file
@@ -125,7 +125,8 @@ class Run(Job):
         if (state := self.status) != "finished":
             say(f"{short_path(self)} has no result, as its status is {state!r}. run.wait() waits for one.")
             return None
-        return read_result(self.path) if self.config["recipe"] == "function" and (self.path / RESULT).exists() else None
+        has_result = self.config["recipe"] == "function" and (self.path / RESULT).exists()
+        return read_plain(self.path / RESULT) if has_result else None
 
     @property
     def note(self) -> str:

@@ -23,6 +23,7 @@ from dltoolkit.runs.events import EVENTS, EventReader
 from dltoolkit.runs.slurm import ENDED, GONE, SlurmJob, job_state
 from dltoolkit.utils.files import read_json, write_json
 from dltoolkit.utils.lock import LOCK, Lock, is_locked
+from dltoolkit.utils.own_files import move_aside
 
 STATUS = "status.json"
 SILENCE_LIMIT = 120.0
@@ -88,6 +89,9 @@ class Status:
         self.latest.update(event.get("values", {}) | event.get("final", {}))
 
     def save(self, folder: Path) -> None:
+        with suppress(InputError, OSError):
+            if not read_json(folder / STATUS).keys() >= {"state", "attempt"}:  # a loop has saved its own
+                move_aside(folder / STATUS)
         write_json(folder / STATUS, dataclasses.asdict(self))
 
 # %% ../../nbs/api/runs/02_status.ipynb #4222d6ff

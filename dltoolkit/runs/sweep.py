@@ -20,7 +20,8 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from dltoolkit.errors import InputError, JobError
 from dltoolkit.runs.comparability import ValidationSet, differing, frechet_settings, loss_settings, validation_set
 from dltoolkit.runs.devices import Devices, Placement, core_count, placement
-from dltoolkit.runs.folder import CONFIG, FORMAT, SWEEP, launch_lock, lock_folder, read_config
+from dltoolkit.runs.directions import direction_by_name
+from dltoolkit.runs.folder import CONFIG, FORMAT, SWEEP, launch_lock, lock_folder, read_config, shown_options
 from dltoolkit.runs.launcher import check_launch, enqueue
 from dltoolkit.runs.resuming import check_resumable
 from dltoolkit.runs.run import Job, Run, short_path
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 MOST_RUNS = 200  # each waiting run is an open file, and macOS allows 256
 _CUTS = ("fold", "split_seed")
 _REPEATS = ("seed", *_CUTS)
+_COLUMNS = ("score_group", "mean", "std", "min", "max", "scored", "runs")
 
 # %% ../../nbs/api/runs/13_sweep.ipynb #9f2d2ecd
 def _is_loss(monitor: str | None) -> bool:
@@ -87,6 +89,25 @@ def setting_key(values: dict[str, Any]) -> str:
     return json.dumps(values, sort_keys=True)
 
 
+def following_options(options: list[dict[str, Any]], points: list[dict[str, Any]]) -> list[str]:
+    """The `options` that differ between the runs at a grid's `points`, although the grid does not name them."""
+    has_flags = any(name.startswith("-") for name in points[0])  # a script's flags are among its args
+    named = {*points[0], *(["args"] if has_flags else [])}
+    return [name for name in differing(options) if name not in named]
+
+
+def _options_of(folder: Path) -> dict[str, Any]:
+    with suppress(InputError):  # it is damaged
+        return shown_options(read_config(folder))
+    return {}
+
+
+def _shared(values: list[Any]) -> Any:
+    """The one value that a row's runs have, or all of them as text."""
+    texts = dict.fromkeys(map(str, values))
+    return values[0] if len(texts) == 1 else ", ".join(texts)
+
+
 def leaderboard(
     folder: Path, entries: list[dict[str, Any]], statuses: dict[str, Status], checkpoint: str = "best"
 ) -> "pd.DataFrame":
@@ -109,13 +130,18 @@ def leaderboard(
     members: dict[str, list[str]] = {}
     for run, values in runs.items():
         members.setdefault(repr([group_of[run], *(values[name] for name in names)]), []).append(run)
+    options = {run: _options_of(folder / run) for run in runs}
+    following = following_options(list(options.values()), [entries[0]["values"]])
+    # An option may have the name of a score's column, as the normalisation's mean does.
+    labels = {f"{name} (option)" if name in _COLUMNS else name: name for name in following}
     rows = []
     for same in members.values():
         spread = _spread([statuses[run] for run in same], checkpoint)
-        rows.append([*(runs[same[0]][name] for name in names), group_of[same[0]], *spread])
-    rises = (scored.best or {}).get("higher_is_better", scored.monitor != "loss")
-    table = pd.DataFrame(rows, columns=[*names, "score_group", "mean", "std", "min", "max", "scored", "runs"])
-    for place, name in enumerate(names):
+        followed = [_shared([options[run].get(name) for run in same]) for name in following]
+        rows.append([*(runs[same[0]][name] for name in names), *followed, group_of[same[0]], *spread])
+    rises = (scored.best or {}).get("higher_is_better", direction_by_name(scored.monitor or ""))
+    table = pd.DataFrame(rows, columns=[*names, *labels, *_COLUMNS])
+    for place, name in enumerate([*names, *labels]):
         if any(row[place] is None for row in rows):  # or None would become NaN, and 16 would become 16.0
             table[name] = pd.Series([row[place] for row in rows], dtype=object)
     table = table.sort_values(["score_group", "mean"], ascending=[True, not rises])
@@ -123,19 +149,26 @@ def leaderboard(
     table = table.reset_index(drop=True)
     if not reasons:
         table = table.drop(columns="score_group")
-    table.attrs = {"monitor": scored.monitor, "warnings": _warnings(reasons, names, scored.monitor)}
-    table.attrs |= {"checkpoint": checkpoint, "options": names, "members": runs_by_row}
+    table.attrs = {
+        "monitor": scored.monitor,
+        "higher_is_better": bool(rises),
+        "warnings": _warnings(reasons, names, scored.monitor),
+    }
+    table.attrs |= {"checkpoint": checkpoint, "options": names, "following": list(labels), "members": runs_by_row}
     return table
+
+
+def monitored_score(status: Status, checkpoint: str) -> float | None:
+    """A run's monitored score at its "best" or its "last" `checkpoint`, if it has one."""
+    if not status.best:
+        return None
+    return status.best["value"] if checkpoint == "best" else status.latest.get(f"val/{status.monitor}")
 
 
 def _spread(statuses: list[Status], checkpoint: str) -> list[Any]:
     import pandas as pd
 
-    found = [
-        each.best["value"] if checkpoint == "best" else each.latest.get(f"val/{each.monitor}")
-        for each in statuses
-        if each.best and each.state != "failed"
-    ]
+    found = [monitored_score(each, checkpoint) for each in statuses if each.state != "failed"]
     scores = pd.Series(found, dtype=float).dropna()
     return [scores.mean(), scores.std(), scores.min(), scores.max(), len(scores), tally(statuses)]
 
@@ -207,6 +240,7 @@ class Sweep:
     def leaderboard(self) -> "pd.DataFrame":
         """A row for each setting, best first, with the `mean` and spread of its runs' best validation scores.
 
+        There is a column for each option that differs, also for those that were picked to suit the grid's.
         Runs that differ only in `seed`, `fold` or `split_seed` share a row. Failed runs have no score. If some scores
         do not compare, a warning says why, and `score_group` keeps them apart. `cross_validate` counts each run's last
         score, not its best.
@@ -214,7 +248,7 @@ class Sweep:
         table = self._leaderboard()
         for warning in table.attrs["warnings"]:
             warnings.warn(warning, stacklevel=2)
-        del table.attrs["checkpoint"], table.attrs["options"], table.attrs["members"]
+        del table.attrs["checkpoint"], table.attrs["options"], table.attrs["following"], table.attrs["members"]
         return table
 
     @property
@@ -235,14 +269,20 @@ class Sweep:
         return pkgutil.resolve_name("dltoolkit.studies.cross_validation:predictions")(self)
 
     def report(
-        self, *, thresholds: Any = None, bootstrap: int = 1000, confidence_level: float = 0.95, seed: int = 0
+        self,
+        *,
+        thresholds: Any = None,
+        positive_class: str | None = None,
+        bootstrap: int = 1000,
+        confidence_level: float = 0.95,
+        seed: int = 0,
     ) -> Any:
         """The report of those predictions, pooled. Its `folds` has each fold's scores, with their mean and spread.
 
         The arguments are those of a classifier's `report`. A rule picks each fold's thresholds on the other folds.
         """
         reporting = pkgutil.resolve_name("dltoolkit.studies.cross_validation:report")
-        return reporting(self, thresholds, bootstrap, confidence_level, seed)
+        return reporting(self, thresholds, positive_class, bootstrap, confidence_level, seed)
 
     def plot(self) -> "Figure":
         """The leaderboard's scores against each option of the grid."""

@@ -25,7 +25,7 @@ from dltoolkit.errors import InputError, headline, name_some
 from dltoolkit.generative.diffusion.builder import NOISE_OPTIONS, unet_of
 from dltoolkit.generative.diffusion.task import schedule_of
 from dltoolkit.generative.options import NoiseOptions, UNetOptions
-from dltoolkit.models.factory import check_arguments, instantiate, model_card
+from dltoolkit.models.factory import check_arguments, instantiate, model_card, own_normalisation, trial_model
 from dltoolkit.options.declarations import sides
 from dltoolkit.recipes.recipe import Builder, Plan, with_defaults
 from dltoolkit.recipes.resolver import Resolver, steps_per_epoch
@@ -92,7 +92,9 @@ def build_task(recipe: Segment, plan: Plan[SegmentFacts], fresh: bool) -> Segmen
     colours = class_colours(MaskCoding(**plan.facts["mask_coding"]))
     is_timm = recipe.model is None and "denoiser" not in plan.facts
     network = _network(recipe, plan, fresh)
-    return Segmentation(network, plan.facts["classes"], preprocessing, recipe.loss, colours, examples, is_timm)
+    task = Segmentation(network, plan.facts["classes"], preprocessing, recipe.loss, colours, examples, is_timm)
+    task.micro_batch_size = recipe.micro_batch_size
+    return task
 
 # %% ../../nbs/api/segmentation/09_builder.ipynb #3b7b9d1b
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -196,9 +198,12 @@ def make_plan(given: Segment) -> Plan[SegmentFacts]:
         preprocessing={},
         input_digests={},
         warnings=splits.warnings,
+        val_is_cut=splits.pool is not None,
     )
     inputs: dict[str, Path] = {}
     mean, std = _pick_backbone(resolver, facts, inputs)
+    own = trial_model(recipe.model, recipe.model_args, {"num_classes": len(splits.classes)})
+    mean, std = own_normalisation(own) or (mean, std)
     train = splits.samples["train"]
     typical = [statistics.median_low(sizes) for sizes in zip(*(each[3:] for each in mask_records(train)), strict=True)]
     _pick_training(resolver, train, typical)

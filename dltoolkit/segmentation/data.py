@@ -8,7 +8,6 @@ __all__ = []
 # %% ../../nbs/api/segmentation/04_data.ipynb #5db0a082
 import dataclasses
 import functools
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,14 +16,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from dltoolkit.classification.data import plan_other_data, same_files
+from dltoolkit.classification.data import plan_other_data, tell_of_other_data
 from dltoolkit.data.cache import open_images
 from dltoolkit.data.checking import check_splits, settle_problems
-from dltoolkit.data.duplicates import settle_copies
+from dltoolkit.data.duplicates import keep_in_training, settle_copies
+from dltoolkit.data.groups import with_groups
 from dltoolkit.data.images import ImageError, ImageReader
 from dltoolkit.data.samples import UNLABELLED, Problem, Samples, Splits
 from dltoolkit.data.sources import locate
-from dltoolkit.data.splits import settle_splits
+from dltoolkit.data.splits import check_has_validation, settle_splits
 from dltoolkit.errors import InputError, name_some
 from dltoolkit.recipes.recipe import Plan
 from dltoolkit.runs.data_files import check_files, file_digest, remembered, stamp_of
@@ -41,8 +41,9 @@ from dltoolkit.segmentation.masks import (
 )
 from dltoolkit.segmentation.pairs import add_pairs
 from dltoolkit.segmentation.recipe import Segment, SegmentFacts
+from dltoolkit.training.lineage import all_trained_on
 from dltoolkit.utils.files import full_path
-from dltoolkit.utils.messages import say, transient_bar
+from dltoolkit.utils.messages import transient_bar
 
 # %% ../../nbs/api/segmentation/04_data.ipynb #44ccb6e2
 class MaskRecord(NamedTuple):
@@ -70,9 +71,9 @@ def _surveyed(recipe: Segment, folder: str, known: dict[str, Any], image: str, m
     allows_specks = isinstance(recipe.classes, dict)
     try:
         infos = [Path(folder, path).stat() for path in (image, mask)]
-        stamp = [mask, *map(stamp_of, infos), recipe.mask_threshold, allows_specks]
+        stamp = [mask, *map(stamp_of, infos), recipe.mask_threshold, allows_specks, recipe.frames]
         if known.get(image, [None])[0] != stamp:
-            survey = survey_mask(Path(folder, mask), recipe.mask_threshold, allows_specks)
+            survey = survey_mask(Path(folder, mask), recipe.mask_threshold, allows_specks, bool(recipe.frames))
             size = list(ImageReader.of(dict(recipe)).read(Path(folder, image)).shape[1:])
             if size != survey.size:
                 turned = " One may be turned by its EXIF orientation." if size == survey.size[::-1] else ""
@@ -149,13 +150,13 @@ def checked_pairs(recipe: Segment) -> tuple[Splits, MaskCoding]:
         if data is not None:
             add_pairs(splits, split, data, recipe)
     unpaired = _unpaired(splits, recipe)
-    if "val" not in settle_splits(splits, recipe).samples:
-        raise InputError("The data has so few images that none is left for validation. Add some, or give val_data.")
+    check_has_validation(settle_splits(splits, recipe), recipe)
     surveys = _settle(splits, recipe, unpaired)
     settle_copies(splits, recipe)
+    keep_in_training(splits, all_trained_on(recipe.init_from), recipe)
 
     defining = [path for split in ("train", "val")[: 1 + bool(splits.pool)] for path in _paths(splits.samples[split])]
-    coding, splits.classes, notes = find_coding(recipe, [surveys[path] for path in defining])
+    coding, splits.classes, notes = find_coding(recipe, [surveys[path] for path in defining], list(surveys.values()))
     splits.notes += notes
     counts = {split: _pixel_counts(samples, surveys, coding) for split, samples in splits.samples.items()}
     if len(counts["train"].keys() - {IGNORED}) < 2:
@@ -181,15 +182,9 @@ def with_other_data(recipe: Segment, plan: Plan[SegmentFacts], split: str, data:
     found = Splits([UNLABELLED])
     add_pairs(found, split, locate(data) if isinstance(data, str) else data, other)
     found.samples = {split: found.samples[split]}
+    with_groups(found, other)
     surveys = _settle(found, other, _unpaired(found, other))
     samples = found.samples[split]
     _pixel_counts(samples, surveys, MaskCoding(**plan.facts["mask_coding"]))
-    if split != "train" and (seen := same_files(samples, Samples.from_manifest(plan.manifest["train"]))):
-        found.warn(
-            f"{seen:,} of these images are training images, or have their name and size, which flatters the scores."
-        )
-    for note in found.notes:
-        say(note)
-    for warning in found.warnings:
-        warnings.warn(warning, stacklevel=5)
+    tell_of_other_data(found, split, plan)
     return dataclasses.replace(plan, manifest=plan.manifest | {split: samples.manifest()})

@@ -7,7 +7,9 @@ __all__ = []
 
 # %% ../../nbs/api/segmentation/02_masks.ipynb #3f35dda6
 import functools
+import hashlib
 import io
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,11 +17,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import tifffile
 import torch
 from PIL import Image, ImageOps
 from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
+from dltoolkit.data.bands import check_one_frame, tiff_frames
 from dltoolkit.data.images import MOST_PIXELS
 from dltoolkit.errors import InputError, headline, name_some
 from dltoolkit.segmentation.recipe import Segment
@@ -99,9 +103,19 @@ class MaskSurvey(NamedTuple):
     colours: list[int] | None
 
 
-def survey_mask(path: Path, threshold: int | None = None, allows_specks: bool = False) -> MaskSurvey:
-    """Raises `ValueError` as `open_mask` does, and for a mask with noise."""
+def survey_mask(
+    path: Path, threshold: int | None = None, allows_specks: bool = False, takes_first: bool = False
+) -> MaskSurvey:
+    """Raises `ValueError` as `open_mask` does, and for a mask with noise, with several frames, or that we predicted."""
     mask = open_mask(path)
+    if predicted_from(path) is not None:
+        raise ValueError(
+            "it is a mask that dltoolkit predicted, and no label. To use it as one, save it again, "
+            "as PIL.Image.open(path).save(path) does"
+        )
+    if path.suffix.lower() in (".tif", ".tiff") and not takes_first:
+        with tifffile.TiffFile(path) as file:
+            check_one_frame(tiff_frames(file))
     codes = mask.codes if threshold is None else _thresholded(mask, threshold)
     found, counts = np.unique(codes, return_counts=True)
     if threshold is None and mask.is_jpeg and len(found) > 1:
@@ -152,8 +166,8 @@ class MaskCoding:
         """The first code of each class."""
         return [self.codes[self.numbers.index(number)] for number in sorted(set(self.numbers) - {IGNORED})]
 
-    def png(self, classes: Tensor) -> bytes:
-        """A file of `classes` [H, W], coded as the data's own masks are."""
+    def png(self, classes: Tensor, source: Sequence[str] = ()) -> bytes:
+        """A file of `classes` [H, W], coded as the data's own masks are. `source` are words that tell its image."""
         highest = max(self.class_codes)
         if highest >= _COLOUR:
             table = np.array([colour_of(code) for code in self.class_codes], np.uint8)
@@ -164,15 +178,22 @@ class MaskCoding:
             image.putpalette([part for code in self.palette for part in colour_of(code)])
         mark = PngInfo()
         mark.add_text(*_MARK)
+        mark.add_text("dltoolkit-source", " ".join(source))
+        mark.add_text("dltoolkit-pixels", _pixels_digest(image))
         image.save(file := io.BytesIO(), "png", pnginfo=mark)
         return file.getvalue()
 
 
-def is_predicted(path: Path) -> bool:
-    """Whether `path` is a file that `MaskCoding.png` made."""
+def _pixels_digest(image: Image.Image) -> str:
+    return hashlib.sha256(image.tobytes()).hexdigest()[:16]
+
+
+def predicted_from(path: Path) -> list[str] | None:
+    """The `source` of a file that `MaskCoding.png` made; None for any other, and for one that was corrected since."""
     with suppress(OSError, ValueError, Image.DecompressionBombError), Image.open(path) as image:
-        return _MARK in image.info.items()
-    return False
+        if _MARK in image.info.items() and image.info.get("dltoolkit-pixels") in (None, _pixels_digest(image)):
+            return image.info.get("dltoolkit-source", "").split()
+    return None
 
 
 def unknown_value(path: Path | str, code: int) -> str:
@@ -201,6 +222,18 @@ def codes_in(survey: MaskSurvey, palette: list[int] | None) -> list[int]:
     return survey.codes if palette or survey.colours is None else survey.colours
 
 # %% ../../nbs/api/segmentation/02_masks.ipynb #ab0a2870
+def _void_or_last_class(names: list[str], others: set[int]) -> int | None:
+    """With a name for each value, 255 may be the last class. Or it is void, and the masks lack one of the classes."""
+    if max(others) >= len(names):
+        return None
+    if max(others) == len(names) - 1:  # that index has the last name already
+        return 255
+    raise InputError(
+        f"The masks have 0 to {max(others)}, and 255. If 255 is {names[-1]!r}, set ignore_value='none'. "
+        "If it marks pixels to leave out, set ignore_value=255."
+    )
+
+
 def _ignored_code(recipe: Segment, files: list[set[int]], is_indexed: bool) -> int | None:
     if recipe.ignore_value is not None:
         return None if recipe.ignore_value == "none" else code_of(recipe.ignore_value)
@@ -208,8 +241,10 @@ def _ignored_code(recipe: Segment, files: list[set[int]], is_indexed: bool) -> i
     others = found - {255}
     if isinstance(recipe.classes, dict):
         return None if "255" in recipe.classes else 255
-    if 255 not in found or len(others) < 2 or len(recipe.classes) == len(found):
+    if 255 not in found or len(others) < 2:
         return None
+    if len(recipe.classes) == len(found):
+        return _void_or_last_class(recipe.classes, others)
     if others == {0, 1} and not any({1, 255} <= codes for codes in files):
         raise InputError(
             "Some masks have 0 and 1, and others 0 and 255. If both mean the foreground, set mask_threshold=1. "
@@ -225,19 +260,37 @@ def _names(recipe: Segment, found: set[int], ignored: int | None) -> dict[int, s
         return {code_of(value): name for value, name in given.items() if code_of(value) != ignored}
     if not given:
         return {code: value_of(code) for code in sorted(codes)}
+    if max(codes, default=0) < len(given):
+        return {code: name for code, name in enumerate(given) if code != ignored}
     for named in (codes, found):
         if len(given) == len(named):
             return {code: name for code, name in zip(sorted(named), given, strict=True) if code != ignored}
-    if max(codes, default=0) < len(given):
-        return {code: name for code, name in enumerate(given) if code != ignored}
     values = name_some(map(value_of, sorted(codes)), 12)
     raise InputError(f"classes has {len(given)} names, but the masks have the {len(codes)} values {values}.")
 
 # %% ../../nbs/api/segmentation/02_masks.ipynb #482b95b3
-def find_coding(recipe: Segment, surveys: Sequence[MaskSurvey]) -> tuple[MaskCoding, list[str], list[str]]:
+_MOST_STRAYS = 50  # pixels of one value, in all the masks together
+
+
+def _stray_codes(recipe: Segment, surveys: Sequence[MaskSurvey], palette: list[int] | None) -> dict[int, int]:
+    """The values that have too few pixels to be a class, with their counts. The two commonest never do."""
+    counts = Counter[int]()
+    for survey in surveys:
+        for code, count in zip(codes_in(survey, palette), survey.counts, strict=True):
+            counts[code] += count
+    if isinstance(recipe.classes, list) and len(recipe.classes) == len(counts):
+        return {}
+    most = min(_MOST_STRAYS, counts.total() / 1000)
+    return {code: count for code, count in counts.most_common()[2:] if count <= most}
+
+
+def find_coding(
+    recipe: Segment, surveys: Sequence[MaskSurvey], of_all_splits: Sequence[MaskSurvey] = ()
+) -> tuple[MaskCoding, list[str], list[str]]:
     """The coding of the masks with these `surveys`, the names of its classes, and notes of what was assumed."""
     palette = _shared_palette(surveys)
-    files = [set(codes_in(survey, palette)) for survey in surveys]
+    strays = _stray_codes(recipe, of_all_splits or surveys, palette)
+    files = [set(codes_in(survey, palette)) - set(strays) for survey in surveys]
     ignored = _ignored_code(recipe, files, is_indexed=palette is not None)
     found = set().union(*files)
     names = _names(recipe, found, ignored)
@@ -252,6 +305,12 @@ def find_coding(recipe: Segment, surveys: Sequence[MaskSurvey]) -> tuple[MaskCod
     notes = []
     if ignored is not None:
         numbers[ignored] = IGNORED
+    if unnamed := [code for code in strays if code not in numbers]:
+        numbers |= dict.fromkeys(unnamed, IGNORED)
+        notes.append(
+            f"{sum(strays[code] for code in unnamed):,} stray pixels of {name_some(map(value_of, unnamed))} are left "
+            "out. If that is a class, name every value in classes."
+        )
     if ignored in found and recipe.ignore_value is None:
         notes.append("Pixels of 255 are left out. If they are a class, set ignore_value='none'.")
     elif 255 in names and len(names) > 2 and not recipe.classes and recipe.ignore_value is None:

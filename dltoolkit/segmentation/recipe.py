@@ -125,5 +125,6 @@ class SegmentFacts(TypedDict):
     preprocessing: dict[str, Any]
     input_digests: dict[str, str]
     warnings: list[str]
+    val_is_cut: bool  # whether we cut validation from training, and it did not come with the data
     denoiser: NotRequired[dict[str, Any]]  # all that is needed to build a diffusion backbone again
     picked: NotRequired[dict[str, str]]

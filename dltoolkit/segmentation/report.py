@@ -24,12 +24,11 @@ from dltoolkit.errors import InputError
 from dltoolkit.reports.plots import gallery_html, image_grid
 from dltoolkit.reports.score_report import MEAN, ScoreReport
 from dltoolkit.reports.text import Markup, as_html, as_text, for_plot, telling_parts
-from dltoolkit.runs.folder import BEST
+from dltoolkit.runs.folder import whole_scores
 from dltoolkit.runs.run import Run
 from dltoolkit.segmentation.data import open_pairs
 from dltoolkit.segmentation.masks import MaskCoding
 from dltoolkit.segmentation.overlays import class_colours, overlays
-from dltoolkit.utils.files import read_json
 
 # %% ../../nbs/api/segmentation/10_report.ipynb #26d719c1
 class SegmentationReport(ScoreReport):
@@ -105,5 +104,7 @@ class SegmentationReport(ScoreReport):
 def report_html(run: Run) -> str:
     """The report of the run's best evaluation."""
     kept, samples, about = kept_validation(run)
-    report = SegmentationReport(read_json(run.path / BEST) | about, kept, samples, run.config, None)
+    if not (scores := whole_scores(run.path, about["step"])):
+        raise InputError("This run has not kept all the scores of that step. dl.load(run).report() makes its report.")
+    report = SegmentationReport(scores | about, kept, samples, run.config, None)
     return report._repr_html_() + as_html(["dl.load(run).report() also draws what was predicted for them."])

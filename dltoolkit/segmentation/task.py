@@ -123,6 +123,7 @@ class Segmentation(Task):
         self.loss = movable(loss() if isinstance(loss, type) else copy.deepcopy(loss))
         self._examples = functools.cache(examples)
         self._least_side = _LEAST_SIDE if is_timm else 1
+        self.micro_batch_size: int | None = None  # the most tiles to take at once
 
     def forward(self, batch: Batch) -> Result:
         if isinstance(batch.data, Mapping):
@@ -173,7 +174,7 @@ class Segmentation(Task):
             yield (slice(None), slice(None)), _at_size(scores, image.shape[1:])[0]
             return
         places = list(itertools.product(tile_spans(image.shape[1], height), tile_spans(image.shape[2], width)))
-        at_once = max(1, _PIXELS_AT_ONCE // (height * width))
+        at_once = max(1, min(_PIXELS_AT_ONCE // (height * width), self.micro_batch_size or len(places)))
         for first in range(0, len(places), at_once):
             some = places[first : first + at_once]
             cuts = [

@@ -7,6 +7,7 @@ __all__ = ['Segmenter']
 
 # %% ../../nbs/api/segmentation/11_trained.ipynb #1410b17e
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -20,16 +21,26 @@ from dltoolkit.data.inputs import as_input, each_image
 from dltoolkit.data.samples import Samples
 from dltoolkit.errors import InputError
 from dltoolkit.recipes.trained import Trained
-from dltoolkit.segmentation.masks import MaskCoding, is_predicted
+from dltoolkit.segmentation.masks import MaskCoding, predicted_from
 from dltoolkit.segmentation.report import SegmentationReport
 from dltoolkit.segmentation.task import Segmentation
 from dltoolkit.training.evaluation import evaluating
+from dltoolkit.usercode.fingerprint import fingerprint
 from dltoolkit.utils.files import atomic_write, full_path
 from dltoolkit.utils.messages import transient_bar
 
 # %% ../../nbs/api/segmentation/11_trained.ipynb #87db6ef4
 def _is_earlier_mask(item: Any, out: Path) -> bool:
-    return isinstance(item, str) and full_path(item).is_relative_to(out) and is_predicted(Path(item))
+    return isinstance(item, str) and full_path(item).is_relative_to(out) and predicted_from(Path(item)) is not None
+
+
+def _source(item: Any) -> list[str]:
+    """Digests of an image's contents and of its place. It is the same image if either is the same."""
+    if not isinstance(item, str):
+        return [fingerprint(as_input(item))]
+    with suppress(OSError):  # reading it will say why
+        return [fingerprint(Path(item).read_bytes()), fingerprint(str(full_path(item)))]
+    return []
 
 
 def _mask_files(items: list[Any], out: Path) -> list[Path]:
@@ -40,8 +51,14 @@ def _mask_files(items: list[Any], out: Path) -> list[Path]:
         file = out / (places[at].relative_to(root).with_suffix(".png") if at in places else f"{at:06d}.png")
         if file in owners:
             raise InputError(f"{items[owners[file]]} and {items[at]} would both get the mask {file}. Give them apart.")
-        if file.exists() and not is_predicted(file):
+        earlier = predicted_from(file) if file.exists() else []
+        if earlier is None:
             raise InputError(f"{file} is there already, and is no prediction. Nothing was written. Choose another out.")
+        if earlier and not set(earlier) & set(_source(items[at])):
+            raise InputError(
+                f"{file} is the mask of another image with that name. Nothing was written. Choose another out, "
+                "or give both folders in one call."
+            )
         owners[file] = at
     return list(owners)
 
@@ -71,7 +88,7 @@ class Segmenter(Trained):
         for at, item in enumerate(transient_bar("Segmenting", items)):
             mask = self._segment(reading.read(item) if isinstance(item, str) else as_input(item, reading))
             shares.append((mask.flatten().bincount(minlength=len(self.classes)).double() / mask.numel()).tolist())
-            masks.append(mask.numpy() if files is None else self._write(mask, files[at]))
+            masks.append(mask.numpy() if files is None else self._write(mask, files[at], _source(item)))
         table = pd.DataFrame(shares, columns=[f"share_{name}" for name in self.classes])
         table.insert(0, "mask", pd.Series(masks, dtype=object))
         table.insert(0, "path", paths_of(items))
@@ -89,11 +106,11 @@ class Segmenter(Trained):
         with evaluating(task := cast(Segmentation, self._task)):
             return task.segment(in_channels(image, task.preprocessing.channels))
 
-    def _write(self, mask: Tensor, file: Path) -> str:
+    def _write(self, mask: Tensor, file: Path, source: list[str]) -> str:
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(file) as stream:
-                stream.write(MaskCoding(**self._facts["mask_coding"]).png(mask))
+                stream.write(MaskCoding(**self._facts["mask_coding"]).png(mask, source))
         except OSError as error:
             raise InputError(f"Cannot write {file}: {error.strerror}. Choose another out.") from None
         return str(file)

@@ -25,6 +25,7 @@ from dltoolkit.classification.outputs import (
     decisions_table,
     given_thresholds,
     mean_scores,
+    positive_of,
     thresholds_at,
     unchosen_warnings,
 )
@@ -159,7 +160,7 @@ class RegressionCrossValidationReport(FoldedReport, RegressionReport):
         return RegressionReport(self.scores, mean, self._targets[:count], self._ids[:count]).worst(n)
 
 # %% ../../nbs/api/studies/02_cross_validation.ipynb #95130a9d
-def _cross_fitted(outputs: Outputs, folds: np.ndarray, rule: str) -> tuple[Tensor, list[str]]:
+def _cross_fitted(outputs: Outputs, folds: np.ndarray, rule: str, positive: int | None) -> tuple[Tensor, list[str]]:
     """Thresholds [N, L], and any warning about them. `folds` is [repeats, samples]."""
     choosers = []
     cuts = torch.empty(outputs.logits.shape, dtype=torch.float64).view(*folds.shape, -1)
@@ -167,7 +168,7 @@ def _cross_fitted(outputs: Outputs, folds: np.ndarray, rule: str) -> tuple[Tenso
         for fold in np.unique(own):
             others = np.flatnonzero(np.tile(own != fold, len(folds)))  # no row of this fold's samples, by any seed
             choosers.append(outputs.rows(others))
-            cuts[repeat, own == fold] = chosen_thresholds(choosers[-1], rule)
+            cuts[repeat, own == fold] = chosen_thresholds(choosers[-1], rule, positive)
     return cuts.flatten(0, 1), unchosen_warnings(choosers, "some fold’s others")
 
 
@@ -192,19 +193,23 @@ def _lookups(run: Run, options: dict[str, Any]) -> Lookups:
     return Lookups(images, functools.partial(column_values, options))
 
 
-def _of_classes(held: HeldOut, run: Run, about: dict[str, Any], thresholds: Any) -> CrossValidationReport:
+def _of_classes(
+    held: HeldOut, run: Run, about: dict[str, Any], thresholds: Any, positive_class: Any
+) -> CrossValidationReport:
     outputs = held.labelled()
+    named = held.config["options"].get("positive_class") if positive_class is None else positive_class
+    positive = positive_of(held.classes, outputs.multi_label, named)
     rule: Any = checked_thresholds(thresholds, held.classes, outputs.multi_label)
     if rule is None and outputs.multi_label:
         rule = "youden"
     doubts = list[str]()
     cuts: Tensor | None
     if is_rule(rule):
-        pooled: Tensor | None = chosen_thresholds(outputs, rule)
-        cuts, doubts = _cross_fitted(outputs, held.fold.reshape(held.repeats, -1), rule)
+        pooled: Tensor | None = chosen_thresholds(outputs, rule, positive)
+        cuts, doubts = _cross_fitted(outputs, held.fold.reshape(held.repeats, -1), rule, positive)
     else:
-        pooled = cuts = None if rule is None else given_thresholds(rule, held.classes, outputs.multi_label)
-    about = about | threshold_facts(outputs, rule, pooled) | {"chose_thresholds": False}
+        pooled = cuts = None if rule is None else given_thresholds(rule, held.classes, outputs.multi_label, positive)
+    about = about | threshold_facts(outputs, rule, pooled, positive) | {"chose_thresholds": False}
     about["warnings"] = [*about["warnings"], *doubts, *_uneven_warnings(held)]
     made = CrossValidationReport(about, outputs, cuts, held.samples, _lookups(run, held.config["options"]))
     made._set_folds(_by_fold(held, lambda rows: held.labelled(rows).scores(thresholds_at(cuts, rows))))
@@ -234,7 +239,9 @@ def _of_numbers(held: HeldOut, about: dict[str, Any]) -> RegressionCrossValidati
     return made
 
 
-def report(sweep: Sweep, thresholds: Any, bootstrap: int, confidence_level: float, seed: int) -> FoldedReport:
+def report(
+    sweep: Sweep, thresholds: Any, positive_class: Any, bootstrap: int, confidence_level: float, seed: int
+) -> FoldedReport:
     """The report of `sweep`'s leading setting."""
     settings = bootstrap_settings(bootstrap, confidence_level, seed)
     runs = _folds_of(sweep)
@@ -246,7 +253,7 @@ def report(sweep: Sweep, thresholds: Any, bootstrap: int, confidence_level: floa
     # The launch knows of leaks that the folds cannot show, such as starting weights that trained on this data.
     about["warnings"] = list(filter(None, [*held.config.get("warnings", []), pooling_warning(held)]))
     if not held.has_numbers:
-        return _of_classes(held, runs[0], about, thresholds)
-    if thresholds is not None:
+        return _of_classes(held, runs[0], about, thresholds, positive_class)
+    if thresholds is not None or positive_class is not None:
         raise InputError("thresholds are for classifiers, and these runs predict numbers.")
     return _of_numbers(held, about)

@@ -20,7 +20,7 @@ from dltoolkit.data.samples import Samples
 from dltoolkit.errors import InputError, name_some
 from dltoolkit.recipes.recipe import with_defaults
 from dltoolkit.recipes.trained import load
-from dltoolkit.runs.folder import MANIFEST, shown_options
+from dltoolkit.runs.folder import MANIFEST, scored_checkpoint, shown_options
 from dltoolkit.runs.predictions import evaluations_of, read_arrays
 from dltoolkit.runs.run import Run, short_path
 from dltoolkit.runs.status import read_status
@@ -117,6 +117,7 @@ def _of_run(run: Run, split: str, at_last: bool) -> HeldOut:
         raise InputError(f"{short_path(run)} has no split {split!r}.")
     samples = Samples.from_manifest(listing)
     status = read_status(run.path)
+    at_last = at_last or scored_checkpoint(run.path) == "last"
     step = status.step if at_last or not status.best else status.best["step"]
     names = ("prediction" if config["recipe"] == "regress" else "score", "target")
     found = _kept(run, split, step, names, len(samples))
@@ -143,7 +144,8 @@ def unlike(first: HeldOut, second: HeldOut) -> str | None:
         odd = sorted(set(one.ids) ^ set(other.ids))
         alone = f", and only one has {name_some(odd, 3)}" if odd else ""
         return f"they have {len(one):,} and {len(other):,} samples{alone}"
-    if not torch.equal(first.targets[: len(one)], second.targets[: len(one)]):
+    kind = min(first.targets.dtype, second.targets.dtype, key=lambda each: each.itemsize)  # earlier runs kept float32
+    if not torch.equal(first.targets[: len(one)].to(kind), second.targets[: len(one)].to(kind)):
         return "they give different labels to the same ids"
     for name, what in [("file_sizes", "files"), ("file_digests", "files"), ("groups", "groups")]:
         columns = getattr(one, name), getattr(other, name)

@@ -11,14 +11,23 @@ import warnings
 import numpy as np
 import pandas as pd
 
-from dltoolkit.classification.intervals import FEW, bootstrap_settings, units_by_side, units_of
+from dltoolkit.classification.intervals import bootstrap_settings, units_by_side, units_of
 from dltoolkit.classification.outputs import Outputs
 from dltoolkit.errors import InputError, name_some, suggestion
 from dltoolkit.metrics.labels import RATIOS
 from dltoolkit.reports.score_report import MEAN
 from dltoolkit.runs.run import Run
 from dltoolkit.studies.held_out import HeldOut, held_out, unlike
-from dltoolkit.studies.significance import Statistic, Verdict, delong, effective_size, holm, mcnemar, paired_bootstrap
+from dltoolkit.studies.significance import (
+    Statistic,
+    Verdict,
+    delong,
+    delong_freedom,
+    effective_size,
+    holm,
+    mcnemar,
+    paired_bootstrap,
+)
 from dltoolkit.studies.weighted import (
     ERRORS,
     LABEL_SCORES,
@@ -67,10 +76,6 @@ def _warn_of_rare(table: pd.DataFrame, sizes: np.ndarray, unit: str) -> None:
     is_scored = table["difference"].notna()
     if unjudged := list(table.index[is_scored & (sizes < 2) & table["p"].isna()]):
         warnings.warn(f"There is no p for {name_some(unjudged)}, as too much rests on one {unit}.", stacklevel=5)
-    if rough := list(table.index[table["p"].notna() & (sizes < FEW) & (table["method"] == "DeLong")]):
-        warnings.warn(
-            f"With so few positives or negatives, DeLong’s p for {name_some(rough)} is often too small.", stacklevel=5
-        )
 
 
 def _closed_form(first: Outputs, second: Outputs, name: str, row: int, level: float) -> tuple[Verdict, str] | None:
@@ -80,7 +85,8 @@ def _closed_form(first: Outputs, second: Outputs, name: str, row: int, level: fl
             one, other, truths = one[:, None], other[:, None], truths[:, None]
         else:
             (one, truths), (other, _) = first.by_label(), second.by_label()
-        return delong(one.numpy(), other.numpy(), truths.numpy(), level), "DeLong"
+        method = "DeLong" if delong_freedom(truths.numpy()) == np.inf else "DeLong, with Student's t"
+        return delong(one.numpy(), other.numpy(), truths.numpy(), level), method
     if name != "accuracy" or (first.multi_label and row < 0):
         return None
     targets = first.targets.numpy()

@@ -40,6 +40,13 @@ def _placements(scores: np.ndarray, has: np.ndarray) -> np.ndarray:
     return shares
 
 
+def delong_freedom(truths: np.ndarray) -> float:
+    """The degrees of freedom for `truths` [N, L]. They are infinite, as in DeLong's own test, if no side is small."""
+    rarer = np.minimum((truths == 1).sum(0), (truths == 0).sum(0))
+    size = round(effective_size(rarer[rarer > 0]), 6)
+    return math.inf if size >= 20 else max(1, size - 1)
+
+
 def delong(first: np.ndarray, second: np.ndarray, truths: np.ndarray, level: float = 0.95) -> Verdict:
     """The test of the mean AUROC over the columns of scores [N, L], whose `truths` are 1, 0, or -1 to leave out."""
     differences = []
@@ -56,7 +63,7 @@ def delong(first: np.ndarray, second: np.ndarray, truths: np.ndarray, level: flo
             parts[known[side]] += (gaps[side] - differences[-1]) / math.sqrt(count * (count - 1) or math.nan)
     if not differences:
         return Verdict(math.nan, math.nan, math.nan)
-    return _verdict(float(np.mean(differences)), math.hypot(*parts) / len(differences), level)
+    return _verdict(float(np.mean(differences)), math.hypot(*parts) / len(differences), level, delong_freedom(truths))
 
 # %% ../../nbs/api/studies/03_significance.ipynb #ab6c2dc3
 def mcnemar(first: np.ndarray, second: np.ndarray, level: float = 0.95) -> Verdict:

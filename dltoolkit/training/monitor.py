@@ -7,51 +7,21 @@ __all__ = []
 
 # %% ../../nbs/api/training/06_monitor.ipynb #0d61efdb
 import math
-import re
 import warnings
 from typing import Any
 
 from dltoolkit.errors import InputError, suggestion
 from dltoolkit.metrics.labels import RATIOS
 from dltoolkit.options.training import TrainingOptions
+from dltoolkit.runs.directions import direction_by_name
 from dltoolkit.training.task import Task
 
-_HIGHER_IS_BETTER = [
-    "accuracy",
-    "top5",
-    "auroc",
-    "average_precision",
-    "balanced_accuracy",
+_BUILT_IN = [
+    *("loss", "accuracy", "top5", "auroc", "average_precision", "balanced_accuracy"),
     *(f"{name}_{mean}" for name in RATIOS for mean in ("macro", "weighted")),
 ]
-_LOSS_WORDS = {"loss", "error", "err", "distance", "mse", "mae", "rmse", "l1", "l2", "kl", "nll", "fid", "perplexity"}
-_SCORE_WORDS = {
-    "accuracy",
-    "acc",
-    "top",
-    "auroc",
-    "auc",
-    "ap",
-    "map",
-    "f1",
-    "iou",
-    "miou",
-    "dice",
-    "r2",
-    "psnr",
-    "ssim",
-}
-_SCORE_WORDS |= {"precision", "recall", "sensitivity", "specificity", "kappa", "mcc", "correlation", "score", "reward"}
 
 # %% ../../nbs/api/training/06_monitor.ipynb #30e37970
-def direction_by_name(name: str) -> bool | None:
-    """Whether higher is better, going by the words in a score's `name`; None if they do not say."""
-    words = set(re.findall(r"r2|f1|l[12]|[a-z]+", name.lower()))
-    if words & _LOSS_WORDS:
-        return False
-    return True if words & _SCORE_WORDS else None
-
-
 def _defined_at(task: Task | type[Task], name: str) -> int:
     """How far up from `task` the attribute is set. It is 0 for the object itself."""
     owners = task.__mro__ if isinstance(task, type) else [task, *type(task).__mro__]
@@ -67,17 +37,14 @@ def task_direction(task: Task | type[Task]) -> tuple[bool, str | None]:
         return task.higher_is_better_for[name], None
     if said_at <= named_at:
         return task.higher_is_better, None
-    if name == "loss" or name in _HIGHER_IS_BETTER:
-        return name != "loss", None
+    if name in _BUILT_IN:
+        return bool(direction_by_name(name)), None
     if task.higher_is_better:  # as a base class says
         return True, None
-    if direction_by_name(name) is False:
-        return False, None
-    rises = bool(direction_by_name(name))
-    return rises, (
-        f"The task monitors {name!r} and does not set higher_is_better. "
-        f"It is assumed that {'higher' if rises else 'lower'} is better."
-    )
+    if (rises := direction_by_name(name)) is None:
+        raise InputError(f"Is a higher {name!r} better? Set higher_is_better on the task, or give monitor_mode.")
+    assumption = f"The task monitors {name!r} and does not set higher_is_better. It is assumed that higher is better."
+    return rises, assumption if rises else None
 
 
 def monitored(task: Task | type[Task], options: TrainingOptions) -> tuple[str, bool]:
@@ -91,7 +58,7 @@ def monitored(task: Task | type[Task], options: TrainingOptions) -> tuple[str, b
         if assumption:
             warnings.warn(assumption, stacklevel=1)
         return name, rises
-    known = dict.fromkeys(_HIGHER_IS_BETTER, True) | {"loss": False} | dict(task.higher_is_better_for)
+    known = {each: bool(direction_by_name(each)) for each in _BUILT_IN} | dict(task.higher_is_better_for)
     if name not in known:
         raise InputError(
             f"monitor={name!r} is not a built-in score. {suggestion(name, [*known, own])} "

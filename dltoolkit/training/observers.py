@@ -7,6 +7,7 @@ __all__ = ['Observer']
 
 # %% ../../nbs/api/training/09_observers.ipynb #79f708ba
 import faulthandler
+import io
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +19,7 @@ from torch import Tensor
 from dltoolkit.data.inputs import to_pil
 from dltoolkit.runs.attempt import Lease
 from dltoolkit.runs.events import append_event
-from dltoolkit.runs.folder import BEST, FINAL
+from dltoolkit.runs.folder import BEST, FINAL, LAST, scored_checkpoint
 from dltoolkit.runs.predictions import drop_old_predictions, save_predictions
 from dltoolkit.runs.progress import ProgressBar, describe_scores, final_values
 from dltoolkit.runs.status import pause_file, pulse_file, read_status, stop_file
@@ -123,6 +124,8 @@ class Recorder(Observer):
         if best and best["step"] == row["step"]:  # the history takes only single numbers
             make_parent(self._folder / BEST)
             write_json(self._folder / BEST, evaluation.scores | {"step": row["step"]})
+        elif best and scored_checkpoint(self._folder) == "last":
+            write_json(self._folder / LAST, evaluation.scores | {"step": row["step"]})
         for name, images in evaluation.previews.items():
             save_preview(self._folder, name, row["step"], images)
         self._append_values(row, {name: value for name, value in row.items() if name.startswith("val/")}, best=best)
@@ -160,13 +163,18 @@ def as_grid(images: Tensor) -> Tensor:
     return make_grid(images.cpu())
 
 
-def save_preview(folder: Path, name: str, step: int, images: Tensor) -> None:
-    """Save them in the run `folder`."""
-    path = folder / "samples" / f"{quote(name, safe='')}-{step:08d}.png"
+def preview_file(folder: Path, name: str, step: int, images: Tensor) -> tuple[Path, bytes]:
+    """Their place in the run `folder`, and their PNG."""
+    to_pil(as_grid(images)).save(png := io.BytesIO(), format="png")
+    return folder / "samples" / f"{quote(name, safe='')}-{step:08d}.png", png.getvalue()
 
+
+def save_preview(folder: Path, name: str, step: int, images: Tensor) -> None:
+    """Save them there."""
+    path, png = preview_file(folder, name, step, images)
     make_parent(path)
     with atomic_write(path) as file:
-        to_pil(as_grid(images)).save(file, format="png")
+        file.write(png)
 
 # %% ../../nbs/api/training/09_observers.ipynb #b61b2d98
 class Pulse(Observer):

@@ -26,6 +26,7 @@ from dltoolkit.usercode.parts import objects_in
 from dltoolkit.usercode.pickling import can_travel, cannot_travel, dumps
 from dltoolkit.usercode.settings import module_settings, pickled_settings, with_settings
 from dltoolkit.usercode.sources import cell_sources, local_modules, script_modules, words_in
+from dltoolkit.usercode.trust import check_signed, sign
 
 PICKLE = "objects.pkl"
 _TRAINED = ("model", "task", "$recipe", "function", "args")
@@ -178,6 +179,25 @@ def stored_modules(folder: Path) -> dict[str, ModuleCopy]:
     return copies
 
 
+def _signed_contents(folder: Path) -> list[bytes]:
+    try:
+        files = [file.read_bytes() for file in (folder / "index.json", folder / PICKLE) if file.exists()]
+        return files + [part for copy in stored_modules(folder).values() for part in (copy.text, copy.settings)]
+    except (OSError, ValueError, KeyError) as error:
+        raise InputError(f"Cannot unpack the code in {folder} ({headline(error)}). {_WITHOUT}") from error
+
+
+def sign_code(folder: Path) -> None:
+    """Trust the code in `folder`, a run's `code/`, from now on."""
+    sign(_signed_contents(folder))
+
+
+def check_code(folder: Path) -> None:
+    """Raise `InputError` unless that code may run. A job's own code was checked by whoever started the job."""
+    if folder not in _ADOPTED:
+        check_signed(folder.parent, _signed_contents(folder))
+
+
 def stored_importer(folder: Path) -> Importer:
     """What imports the local modules in `folder`."""
     return _ADOPTED.get(folder) or Importer(stored_modules(folder), _index(folder)["path"])
@@ -198,6 +218,7 @@ def unpack(folder: Path, importer: Importer | None = None) -> dict[str, Any]:
     """The objects in `folder`, a run's `code/`."""
     if not (folder / PICKLE).exists():
         raise InputError(f"This run has objects from cells, but {folder / PICKLE} is missing. {_WITHOUT}")
+    check_code(folder)
     try:
         packed_by = _index(folder)["python"]
         if packed_by.split(".")[:2] == list(platform.python_version_tuple()[:2]):

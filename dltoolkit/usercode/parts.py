@@ -15,6 +15,7 @@ import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -185,3 +186,17 @@ def objects_in(root: object, parts: Callable[[Any], Parts] = parts_of) -> list[A
             yield from parts(thing)
 
     return [thing for _, thing in walk(root, without_atoms) if not isinstance(thing, (*ATOMS, Again))]
+
+# %% ../../nbs/api/usercode/01_parts.ipynb #54e2b795
+def texts_in(root: object) -> list[str]:
+    """The strings and paths that `root` holds, at any depth, each once. The keys of dicts are left out."""
+
+    def parts(thing: Any) -> Parts:
+        if isinstance(thing, PurePath):
+            yield "", str(thing)
+        elif isinstance(thing, CodeType):
+            yield "", thing.co_consts
+        else:
+            yield from (pair for pair in parts_of(thing) if pair[0] != ".keys()")
+
+    return list(dict.fromkeys(thing for _, thing in walk(root, parts) if isinstance(thing, str)))

@@ -19,12 +19,11 @@ from torch import nn
 
 from dltoolkit.classification.batches import classifier_batches
 from dltoolkit.classification.builder import model_spec, plan_inputs, start_task
-from dltoolkit.classification.data import plan_other_data, same_files
+from dltoolkit.classification.data import plan_other_data
 from dltoolkit.classification.exit_heads.task import ExitHeadsTask
 from dltoolkit.classification.recipe import ClassifyFacts, ExitHeads, InputOptions
 from dltoolkit.classification.task import Classification
 from dltoolkit.data.batches import Batches
-from dltoolkit.data.samples import Samples
 from dltoolkit.data.sources import locate
 from dltoolkit.errors import InputError
 from dltoolkit.models.exits import ViTWithExits, check_backbone
@@ -33,7 +32,7 @@ from dltoolkit.options.data import DataOptions
 from dltoolkit.options.declarations import FRAME, HUB_DATASET
 from dltoolkit.recipes.recipe import Builder, Plan, with_defaults
 from dltoolkit.recipes.resolver import Resolver, steps_per_epoch
-from dltoolkit.runs.folder import MANIFEST, chosen_checkpoint, earlier_run, kept_copy
+from dltoolkit.runs.folder import chosen_checkpoint, earlier_run, kept_copy
 from dltoolkit.training.monitor import monitored
 from dltoolkit.training.optim import family
 from dltoolkit.training.task import Task
@@ -48,7 +47,7 @@ from dltoolkit.training.warm_start import (
     weights_digest,
 )
 from dltoolkit.usercode.packing import is_placeholder
-from dltoolkit.utils.files import full_path, read_json
+from dltoolkit.utils.files import full_path
 from dltoolkit.utils.rng import fork_rng
 
 _WEIGHT_FILES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".tar")
@@ -66,11 +65,10 @@ def about_backbone() -> Iterator[None]:
 # %% ../../../nbs/api/classification/exit_heads/02_builder.ipynb #f5703815
 @dataclass(frozen=True)
 class Backbone:
-    """The run or the file with the `weights`, unless they are timm's; and its run's `config` and `manifest`."""
+    """The run or the file with the `weights`, unless they are timm's; and its run's `config`."""
 
     weights: Path | None = None
     config: dict[str, Any] = field(default_factory=dict)
-    manifest: dict[str, Any] = field(default_factory=dict)
 
 
 def _stored(given: str) -> Backbone:
@@ -82,7 +80,7 @@ def _stored(given: str) -> Backbone:
         folder, config = earlier_run(str(path.parents[1]), "backbone", "classify")
     else:
         return Backbone(path)
-    return Backbone(path, with_defaults(config), read_json(folder / MANIFEST))
+    return Backbone(path, with_defaults(config))
 
 # %% ../../../nbs/api/classification/exit_heads/02_builder.ipynb #d0b966ac
 def _following(recipe: ExitHeads, earlier: dict[str, Any]) -> ExitHeads:
@@ -238,12 +236,6 @@ def _warnings(recipe: ExitHeads, plan: Plan[ClassifyFacts], backbone: Backbone, 
     manifest = plan.manifest
     if isinstance(recipe.model, str) and not (recipe.pretrained or backbone.weights):
         found.append("The backbone is frozen with random weights. Give a trained one for exits that are of use.")
-    if backbone.manifest:
-        val = Samples.from_manifest(manifest["val"])
-        seen = Samples.from_manifest(backbone.manifest["train"])
-        is_one_set = val.source == seen.source and "option" not in val.source
-        if shared := len(set(val.ids) & set(seen.ids)) if is_one_set else same_files(val, seen):
-            found.append(f"The backbone was trained on {shared:,} of the validation images, which flatters the scores.")
     per_epoch = steps_per_epoch(recipe, len(manifest["train"]["ids"]))
     left = (recipe.steps or int(recipe.epochs or 0) * per_epoch) - (recipe.classifier_steps or 0)
     if recipe.head_schedule == "head-by-head" and (reached := math.ceil(left / per_epoch)) < heads and not recipe.debug:

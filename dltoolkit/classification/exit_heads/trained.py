@@ -87,6 +87,7 @@ class ExitClassifier(Classifier):
         images: Any,
         *,
         thresholds: str | float | Mapping[str, float] | None = None,
+        positive_class: str | None = None,
         exit: int | str | None = None,
         confidence: float | None = None,
         tta: bool = False,
@@ -102,7 +103,9 @@ class ExitClassifier(Classifier):
         if sum(each is not None for each in (thresholds, exit, confidence)) > 1:
             raise InputError("Give only one of exit, confidence, and thresholds, which are for the backbone's output.")
         if exit is None and confidence is None:
-            return super().predict(images, thresholds=thresholds, tta=tta, out=out, nproc=nproc)
+            return super().predict(
+                images, thresholds=thresholds, positive_class=positive_class, tta=tta, out=out, nproc=nproc
+            )
         if tta or out is not None or nproc != 1 or "temperature" in self._facts:
             raise InputError("tta, out, nproc and calibrate are for the backbone's output, not for exit or confidence.")
         items = self._items(images)

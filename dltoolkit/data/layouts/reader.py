@@ -71,7 +71,10 @@ class Download:
             return None
         from dltoolkit.data.layouts.tables import FolderTables  # pandas is slow to import
 
-        return FolderTables(self.listing, files, self._options)
+        tables = FolderTables(self.listing, files, self._options)
+        predictions = [file.relative_to(self.root).as_posix() for file in tables.predictions]
+        self._splits.ignore(None, self.root, predictions, "a model's predictions")
+        return tables
 
     def parts(self, reads_lists: bool = True) -> dict[str | None, list[str]]:
         """The images of each split. Those of none are under None, which has them all if no split is stated."""
@@ -92,7 +95,7 @@ class Download:
 
     def note_unused(self, split: str, used: list[str], among: list[str]) -> None:
         """Name the images `among` a split's that are not `used`, and the other files in its folders."""
-        tables = self.tables.files if self.tables else set()
+        tables = {*self.tables.files, *self.tables.predictions} if self.tables else set()
         others = [path for path in self.listing.others if self.root / path not in tables]
         if self.split_folders:
             others = [

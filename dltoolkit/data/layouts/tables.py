@@ -16,7 +16,7 @@ from dltoolkit.data.layouts.listing import Listing
 from dltoolkit.data.names import OWN_FOLDER, SPLIT_NAMES, SPLITS, is_bare, split_in, words
 from dltoolkit.data.tables.columns import find_columns, is_label_name, other_columns, path_column
 from dltoolkit.data.tables.lists import NameIndex, joined, listed_splits
-from dltoolkit.data.tables.sheets import Sheet, read_sheet
+from dltoolkit.data.tables.sheets import Sheet, predicted_columns, read_sheet
 from dltoolkit.errors import InputError, name_some
 from dltoolkit.options.data import DataOptions
 
@@ -46,10 +46,14 @@ class FolderTables:
         self._index = NameIndex(listing.images)
         self._found = dict[Path | None, list[int | None]]()
         self.failure: InputError | None = None
+        self.predictions = list[Path]()
         sheets = []
         for file in _without_twins(files):
             try:
                 sheet = read_sheet(str(file), options)
+                if self._is_predictions(sheet):
+                    self.predictions.append(file)
+                    continue
                 sheets.append(dataclasses.replace(sheet, folder_split=_split_of_folder(file.relative_to(listing.root))))
             except InputError as error:
                 if uncompressed(file).suffix.lower() not in (".txt", ".json"):  # those may be anything
@@ -58,6 +62,13 @@ class FolderTables:
         self.files = {path for sheet in self.sheets for path in (sheet.path, *sheet.joined)}
         self.unrelated = [sheet for sheet in sheets if sheet.path not in self.files]
         self._labelled = [sheet for sheet in self.sheets if self._has_labels(sheet)]
+
+    def _is_predictions(self, sheet: Sheet) -> bool:
+        """Whether `sheet` is what `predict` wrote, with no column of labels that the user has added."""
+        if not (predicted := predicted_columns(sheet)):
+            return False
+        others = set(sheet.cells.columns) - set(predicted)
+        return not any(name in self._options.label_columns or is_label_name(name) for name in others)
 
     def _naming_images(self, sheet: Sheet) -> Sheet | None:
         """`sheet`, with the column that names images; None if it has none."""

@@ -23,7 +23,7 @@ from dltoolkit.data.tables.labels import read_labels
 from dltoolkit.data.tables.lists import listed_splits, lists_beside
 from dltoolkit.data.tables.numbers import column_numbers, read_numbers
 from dltoolkit.data.tables.paths import find_images
-from dltoolkit.data.tables.sheets import Sheet, read_sheet
+from dltoolkit.data.tables.sheets import Sheet, predicted_columns, read_sheet
 from dltoolkit.errors import InputError, name_some
 from dltoolkit.options.data import DataOptions
 
@@ -198,6 +198,11 @@ def add_sheet(
         splits.warn(warning)
     needs_labels = not (splits.ignores_labels or options.label_pattern)
     columns = find_columns(sheet, options, splits.classes, needs_labels)
+    if needs_labels and (predicted := set(columns.labels) & set(predicted_columns(sheet))):
+        raise InputError(
+            f"{sheet.name} holds a model's predictions under {name_some(sorted(predicted))}, which are not labels. "
+            "If you have checked them, or want to train on them, save a table with only the paths and the labels."
+        )
     if options.label_pattern and not splits.ignores_labels:
         sheet, columns = _with_pattern(sheet, columns, options.label_pattern)
     if not splits.classes:

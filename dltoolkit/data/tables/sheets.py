@@ -180,3 +180,17 @@ def _from_frame(frame: pd.DataFrame, name: str, separator: str) -> Sheet:
     cells = pd.DataFrame(columns, dtype=object)
     has_header = not pd.api.types.is_integer_dtype(frame.columns)
     return Sheet(name, _named(_without_blanks(cells, name), list(map(str, frame.columns)), name), None, has_header)
+
+# %% ../../../nbs/api/data/tables/01_sheets.ipynb #c6c16eea
+def predicted_columns(sheet: Sheet) -> list[str]:
+    """The columns of `sheet` that `predict` wrote, if it is such a file."""
+    names = list(sheet.cells.columns)
+    probabilities = [name for name in names if name.startswith("prob_")]
+    if "label" in names and probabilities:
+        labels = {label for cell in sheet.cells["label"].unique() for label in cell.lstrip("'").split("|") if label}
+        if all(f"prob_{label}" in names for label in labels):
+            return ["label", *probabilities]
+    is_streamed = len(names) > 2 and (names[0], names[-1]) == ("path", "error")
+    if is_streamed and all(cell.startswith("Cannot ") for cell in sheet.cells["error"].unique() if cell):
+        return names[1:]
+    return []

@@ -9,6 +9,7 @@ __all__ = []
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,19 +19,25 @@ from PIL import Image
 from torch import Tensor
 
 from dltoolkit.data.folders import files_under, is_image
+from dltoolkit.data.images import TRAINED_ON
 from dltoolkit.errors import InputError
 from dltoolkit.generative.generated import grid, write_frames, write_png
 
 _KEY, _TRAJECTORY_KEY = "dltoolkit", "dltoolkit-trajectory"
 
 # %% ../../../nbs/api/generative/diffusion/03_sample_files.ipynb #aab88396
+def record_text(file: Path, key: str) -> str:
+    """The text that the image in `file` holds under `key`; empty if it has none."""
+    with suppress(OSError, ValueError, Image.DecompressionBombError), Image.open(file) as image:
+        return image.info.get(key, "")
+    return ""
+
+
 def record_of(file: Path, key: str = _KEY) -> dict[str, Any] | None:
     """How the image in `file` was drawn, if it says."""
-    try:
-        with Image.open(file) as image:
-            return dict(json.loads(image.info[key]))
-    except (OSError, KeyError, ValueError, TypeError, Image.DecompressionBombError):
-        return None
+    with suppress(ValueError, TypeError):
+        return dict(json.loads(record_text(file, key)))
+    return None
 
 
 @dataclass
@@ -45,6 +52,7 @@ class SampleFiles:
     trajectories: str | None = None
     as_frames: bool = False
     class_folders: list[str] | None = None
+    trained_on: str | None = None  # the name of the list of labelled samples that their makers have learnt from
 
     def path(self, number: int) -> Path:
         label = "-" + re.sub(r"\W+", "_", self.classes[self.labels[number]])[:40] if self.labels else ""
@@ -81,7 +89,11 @@ class SampleFiles:
                         write_frames(self._trajectory(number), frames, {_TRAJECTORY_KEY: record})
                     elif self.trajectories:
                         write_png(self._trajectory(number), grid(frames, len(frames)), {_TRAJECTORY_KEY: record})
-                    write_png(self.path(number), frames[-1], {_KEY: record})
+                    write_png(
+                        self.path(number),
+                        frames[-1],
+                        {_KEY: record} | ({TRAINED_ON: self.trained_on} if self.trained_on else {}),
+                    )
 
     def _record(self, number: int) -> dict[str, Any]:
         return {"label": self.classes[self.labels[number]] if self.labels else None, **self.made_by, "number": number}

@@ -75,7 +75,7 @@ class DiffusionTask(Task):
         self.label_counts = self.class_counts  # how often samples for a score get each label; a guide has its own
         self.image_size = self.shape[-1] * (latents.factor if latents else 1)
         self.states_are_pixels = latents is None
-        self.batch_size = sampling_batch_size(shape)
+        self.batch_size = sampling_batch_size(shape, getattr(options, "micro_batch_size", None))
         self.monitor = "frechet_distance" if scorer and scorer.options.score_samples else "loss"
         self.noiser = Noiser(self.schedule, str(options.conditioning))
         self._loss = movable(options.loss() if isinstance(options.loss, type) else options.loss)

@@ -21,6 +21,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from dltoolkit.data.folders import folder_names
+from dltoolkit.data.provenance import save_keys
 from dltoolkit.diffusion.denoisers import Denoiser
 from dltoolkit.diffusion.schedules import NoiseSchedule
 from dltoolkit.errors import InputError, JobError, suggestion
@@ -40,6 +41,7 @@ from dltoolkit.runs.devices import Devices, placement
 from dltoolkit.runs.folder import earlier_run
 from dltoolkit.runs.sampling import SamplingJob, follow_sampling
 from dltoolkit.training.evaluation import evaluating
+from dltoolkit.training.lineage import all_trained_on
 from dltoolkit.training.task import Task
 from dltoolkit.training.warm_start import weights_digest
 from dltoolkit.usercode.fingerprint import first_fingerprint
@@ -180,6 +182,7 @@ class Generator(ImageModel):
         options = self._sampling(sampling)
         files = self._files(asked, options, out, label, class_folders, trajectories, frames)
         missing = _missing(files)
+        self._record_training(files)
         size = asked.batch_size or self._denoising.batch_size
         if missing and nproc != 1:
             job = self._launch(files, missing, options, size, nproc, self.device.type)
@@ -218,7 +221,9 @@ class Generator(ImageModel):
         options = self._sampling(sampling)
         files = self._files(asked, options, out, label, class_folders, trajectories, frames)
         size = asked.batch_size or self._denoising.batch_size
-        return self._launch(files, _missing(files), options, size, nproc, devices)
+        missing = _missing(files)
+        self._record_training(files)
+        return self._launch(files, missing, options, size, nproc, devices)
 
     def denoiser(self, label: Any = None, guidance: float = 1) -> Denoiser:
         """The model as a denoiser of images from -1 to 1, or of its latents, for a sampler that you call yourself."""
@@ -299,6 +304,13 @@ class Generator(ImageModel):
         guided._guide_scale = scale
         # Uniform steps of a cosine schedule begin with a tenfold fall in the level, which a guide's pull overshoots.
         return guided, rest | {"spacing": rest.get("spacing") or task.sampling.spacing or "karras"}
+
+    def _record_training(self, files: SampleFiles) -> None:
+        """Let `files` say which labelled samples the guide, and a conditional denoiser, have learnt from."""
+        makers = [self.run] if self._denoising.class_counts else []
+        makers += [self._guide.run] if self._guide else []
+        if keys := set().union(*(all_trained_on(str(run.path)) for run in makers)):
+            files.trained_on = save_keys(keys, Path(files.folder))
 
     def _check_request(self, n: int, seed: int = 0, label: Any = None, **sampling: Any) -> None:
         _labels(label, _Request(n=n, seed=seed, batch_size=None).n, self.classes)
