@@ -1,7 +1,6 @@
 """How often each paired test finds a difference between two equally good models. It should be 5% of the time."""
 
 import argparse
-import warnings
 
 import numpy as np
 import torch
@@ -71,7 +70,6 @@ if __name__ == "__main__":
     for metric, labels, groups in CASES:
         method, share = false_alarms(metric, labels, groups, pairs)
         print(f"{metric:9} {f'{labels} labels' if labels > 1 else '':9} {method:21} {share:.1%}")
-    warnings.filterwarnings("ignore", "With so few")
     for metric, labels, groups in [("auroc", 0, None), ("auroc", 0, 40), ("sensitivity", 1, 40)]:
         for positives in RARE:
             method, share = false_alarms(metric, labels, groups, pairs, positives)

@@ -48,8 +48,8 @@ def _from_synthetic(plan: Plan, code: Mapping[str, str]) -> list[str]:
     for name, image in plan.facts.get("synthetic", {}).items():
         if (learnt := read_keys(name, Path(image))) is None:
             warnings.append(
-                f"Synthetic images such as {image} have lost the hidden file that says what their model was trained "
-                "on. They cannot be checked against validation. Copy their folder whole."
+                f"Synthetic images such as {image} cannot be checked against validation. The first image that was "
+                "drawn with them, 000000, lists what their model was trained on. Put it in their folder."
             )
         elif overlaps := _overlaps(plan, code, learnt):
             raise InputError(

@@ -318,4 +318,6 @@ def _load(path: str, checkpoint: Any, ema: bool, device: str | None) -> Any:
     run = Sweep(path) if Path(path, SWEEP).exists() else Run(path)  # a wrong path is reported before the slow import
     from dltoolkit.recipes.trained import load
 
-    return load(run, checkpoint=int(checkpoint) if str(checkpoint).isdecimal() else checkpoint, device=device, ema=ema)
+    if checkpoint is None:
+        return load(run, device=device, ema=ema)
+    return load(run, checkpoint=int(checkpoint) if checkpoint.isdecimal() else checkpoint, device=device, ema=ema)

@@ -7,14 +7,16 @@ __all__ = []
 
 # %% ../../nbs/api/data/26_provenance.ipynb #f9790024
 import hashlib
+import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dltoolkit.errors import InputError
-from dltoolkit.utils.files import cache_folder, read_json, write_json, writing_in
+from PIL import Image
+
+from dltoolkit.utils.files import make_parent, user_folder, write_json
 
 # %% ../../nbs/api/data/26_provenance.ipynb #62cc8aaf
 def sample_keys(split: Any, code: Mapping[str, str]) -> list[str]:
@@ -31,30 +33,42 @@ def sample_keys(split: Any, code: Mapping[str, str]) -> list[str]:
     whole = code.get(source["option"]) if "option" in source else f"{source.get('set')}/{source.get('part')}"
     return [f"{whole}/{name}" for name in split["ids"]] if whole else []
 
-# %% ../../nbs/api/data/26_provenance.ipynb #a2e18e69
-def _list_file(folder: Path, name: str) -> Path:
-    return folder / f".trained-on-{name}.json"
+# %% ../../nbs/api/data/26_provenance.ipynb #664c0519
+LIST_CHUNK = b"dlTo"
 
 
-def save_keys(keys: set[str], folder: Path) -> str:
-    """Keep `keys` for the images in `folder`, and return the list's name."""
+def _list_file(name: str) -> Path:
+    return user_folder() / "trained-on" / f"{name}.json"
+
+
+def save_keys(keys: set[str]) -> str:
+    """Keep `keys` among the user's data, and return the list's name."""
     name = hashlib.sha256(json.dumps(sorted(keys)).encode()).hexdigest()[:16]
-    with writing_in(folder):
-        _write_list(keys, _list_file(folder, name))
-    with suppress(OSError):
-        _write_list(keys, _list_file(cache_folder("trained-on"), name))
+    with suppress(OSError):  # a launch says so, if it cannot find the list
+        user_folder().mkdir(0o700, parents=True, exist_ok=True)
+        if not _list_file(name).exists():
+            make_parent(_list_file(name))
+            write_json(_list_file(name), {"samples": sorted(keys)}, indent=None)
     return name
 
 
-def _write_list(keys: set[str], file: Path) -> None:
-    if not file.exists():
-        file.parent.mkdir(parents=True, exist_ok=True)
-        write_json(file, {"samples": sorted(keys)}, indent=None)
+def list_chunk(name: str) -> bytes:
+    """The list of that `name` as the first image holds it; empty if it could not be kept."""
+    with suppress(OSError):
+        return _list_file(name).read_bytes()
+    return b""
+
+
+def _first_images_chunks(image: Path) -> Iterator[bytes]:
+    for first in [*image.parent.glob("000000*.png"), *image.parent.parent.glob("*/000000*.png")]:
+        with suppress(OSError, ValueError), Image.open(first) as opened:
+            yield from (chunk[1] for chunk in getattr(opened, "private_chunks", ()) if chunk[0] == LIST_CHUNK)
 
 
 def read_keys(name: str, image: Path) -> set[str] | None:
     """The list of that `name`, which `image` gives; None if it cannot be found."""
-    for folder in (*image.parents, cache_folder("trained-on")) if name.isalnum() else ():
-        with suppress(InputError, KeyError):
-            return set(read_json(_list_file(folder, name))["samples"])
+    for content in itertools.chain([list_chunk(name)], _first_images_chunks(image)) if name.isalnum() else ():
+        with suppress(ValueError, KeyError):
+            if save_keys(keys := set(json.loads(content)["samples"])) == name:
+                return keys
     return None

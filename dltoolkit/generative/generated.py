@@ -33,20 +33,24 @@ def grid(images: Tensor, columns: int) -> Tensor:
     return cells.unflatten(0, (rows, columns)).permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2)[:, :-1, :-1]
 
 
-def _png(image: Tensor, text: dict[str, str] | None = None) -> bytes:
+def _png(image: Tensor, text: dict[str, str] | None = None, chunks: dict[bytes, bytes] | None = None) -> bytes:
     info = PngInfo()
+    for kind, content in (chunks or {}).items():
+        info.add(kind, content)
     for key, value in (text or {}).items():
         info.add_text(key, value)
     to_pil(image).save(buffer := io.BytesIO(), format="png", pnginfo=info)
     return buffer.getvalue()
 
 
-def write_png(path: Path, image: Tensor, text: dict[str, str] | None = None) -> None:
+def write_png(
+    path: Path, image: Tensor, text: dict[str, str] | None = None, chunks: dict[bytes, bytes] | None = None
+) -> None:
     """Save uint8 [C, H, W], whole or not at all."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(path) as file:
-            file.write(_png(image, text))
+            file.write(_png(image, text, chunks))
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
 

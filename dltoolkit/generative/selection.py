@@ -20,7 +20,7 @@ from torch.nn import functional
 
 from dltoolkit.data.folders import files_under, folder_names, is_image
 from dltoolkit.data.images import TRAINED_ON
-from dltoolkit.data.provenance import read_keys, save_keys
+from dltoolkit.data.provenance import read_keys
 from dltoolkit.data.samples import Samples
 from dltoolkit.errors import InputError, name_some
 from dltoolkit.generative.diffusion.sample_files import record_of, record_text
@@ -126,8 +126,7 @@ def select(
         copies[target.joinpath(folders[label], *parts[parts[0] in (label, folders[label]) :])] = file
     _copy(copies, target)
     for name, file in {record_text(file, TRAINED_ON): file for file in copies.values()}.items():
-        if name and (keys := read_keys(name, file)):
-            save_keys(keys, target)
+        read_keys(name, file)  # which keeps the list, as the image that holds it may not have been selected
     counts = table.groupby("label")["kept"].sum()
     if short := [f"{label} ({count})" for label, count in counts.items() if count < (asked.per_class or 1)]:
         warnings.warn(f"Too few samples are nearest to their own class: {name_some(short)}. Draw more.", stacklevel=2)

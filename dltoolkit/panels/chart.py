@@ -35,6 +35,8 @@ def _plotly() -> anywidget.AnyWidget:
         # With `define` hidden, it sets a global even where a page has a module loader.
         _esm = f"let define;\n{get_plotlyjs()}\n{_ANNOUNCE}"
 
+        is_shared = True
+
         def close(self) -> None:
             """Other charts still need it."""
 

@@ -39,7 +39,11 @@ def _title(board: pd.DataFrame) -> str:
 
 
 def _table(board: pd.DataFrame, descends: bool) -> tuple[list[Column], list[Row]]:
-    options = [*board.attrs["options"], *board.attrs["following"], *(["score_group"] if "score_group" in board else [])]
+    options = [
+        *board.attrs["options"],
+        *board.attrs.get("following", []),
+        *(["score_group"] if "score_group" in board else []),
+    ]
     columns = [Column("place", "Place", "name"), *(Column(f"option/{name}", name, group="Options") for name in options)]
     columns += [
         Column("mean", _title(board), "number", "Scores", descends=descends),

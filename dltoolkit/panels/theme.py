@@ -142,7 +142,9 @@ def set_tabs(tabs: widgets.Tab, pages: dict[str, widgets.Widget]) -> None:
 
 
 def all_widgets(widget: widgets.Widget) -> Iterator[widgets.Widget]:
-    """`widget` and all that it is made of, innermost first."""
+    """`widget` and all that it is made of, innermost first, without any that `is_shared` with other panels."""
+    if getattr(widget, "is_shared", False):  # a page cannot be reloaded once a live widget's layout is closed
+        return
     for part in (*getattr(widget, "children", ()), getattr(widget, "layout", None), getattr(widget, "style", None)):
         if part is not None:
             yield from all_widgets(part)

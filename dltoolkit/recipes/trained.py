@@ -300,10 +300,17 @@ def serve_request(folder: Path, device: torch.device) -> None:
         append_event(folder, "end", state="finished")
 
 # %% ../../nbs/api/recipes/05_trained.ipynb #775d3466
+class _Default(str):
+    """An argument's default, told apart from the same word when the user gives it."""
+
+
+_BEST: Any = _Default("best")
+
+
 def load(
     run: Run | Sweep | str | os.PathLike[str] | Sequence[Any],
     *,
-    checkpoint: Literal["best", "last"] | int | None = None,
+    checkpoint: Literal["best", "last"] | int = _BEST,
     device: torch.device | str | None = None,
     model: Any = None,
     ema: bool = True,
@@ -328,7 +335,7 @@ def load(
         return _ensemble_of(run, load_one, model)
     run = Run(run)
     repair_status(run.path)
-    checkpoint = scored_checkpoint(run.path) if checkpoint is None else checkpoint
+    checkpoint = scored_checkpoint(run.path) if checkpoint is _BEST else checkpoint
     if checkpoint not in ("best", "last") and not isinstance(checkpoint, int):
         raise InputError(f"checkpoint cannot be {checkpoint!r}. {suggestion(str(checkpoint), ['best', 'last'])}")
     placed = one_device(device)

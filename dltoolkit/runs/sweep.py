@@ -248,7 +248,7 @@ class Sweep:
         table = self._leaderboard()
         for warning in table.attrs["warnings"]:
             warnings.warn(warning, stacklevel=2)
-        del table.attrs["checkpoint"], table.attrs["options"], table.attrs["following"], table.attrs["members"]
+        table.attrs = {name: table.attrs[name] for name in ("monitor", "warnings")}
         return table
 
     @property

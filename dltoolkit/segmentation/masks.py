@@ -226,11 +226,11 @@ def _void_or_last_class(names: list[str], others: set[int]) -> int | None:
     """With a name for each value, 255 may be the last class. Or it is void, and the masks lack one of the classes."""
     if max(others) >= len(names):
         return None
-    if max(others) == len(names) - 1:  # that index has the last name already
+    if 0 in others and max(others) == len(names) - 1:  # that index has the last name already
         return 255
     raise InputError(
-        f"The masks have 0 to {max(others)}, and 255. If 255 is {names[-1]!r}, set ignore_value='none'. "
-        "If it marks pixels to leave out, set ignore_value=255."
+        f"The masks have {name_some(map(str, sorted(others)), 12)} and 255. If 255 is {names[-1]!r}, set "
+        "ignore_value='none'. If it marks pixels to leave out, give classes as a dict of the other values' names."
     )
 
 
@@ -260,11 +260,12 @@ def _names(recipe: Segment, found: set[int], ignored: int | None) -> dict[int, s
         return {code_of(value): name for value, name in given.items() if code_of(value) != ignored}
     if not given:
         return {code: value_of(code) for code in sorted(codes)}
+    are_indices = 0 in found and max(codes, default=0) == len(given) - 1  # even if the masks lack one in between
+    for named in (codes, found):
+        if len(given) == len(named) and not are_indices:
+            return {code: name for code, name in zip(sorted(named), given, strict=True) if code != ignored}
     if max(codes, default=0) < len(given):
         return {code: name for code, name in enumerate(given) if code != ignored}
-    for named in (codes, found):
-        if len(given) == len(named):
-            return {code: name for code, name in zip(sorted(named), given, strict=True) if code != ignored}
     values = name_some(map(value_of, sorted(codes)), 12)
     raise InputError(f"classes has {len(given)} names, but the masks have the {len(codes)} values {values}.")
 

@@ -26,7 +26,7 @@ from dltoolkit.usercode.parts import objects_in
 from dltoolkit.usercode.pickling import can_travel, cannot_travel, dumps
 from dltoolkit.usercode.settings import module_settings, pickled_settings, with_settings
 from dltoolkit.usercode.sources import cell_sources, local_modules, script_modules, words_in
-from dltoolkit.usercode.trust import check_signed, sign
+from dltoolkit.usercode.trust import UntrustedError, check_signed, sign
 
 PICKLE = "objects.pkl"
 _TRAINED = ("model", "task", "$recipe", "function", "args")
@@ -218,11 +218,13 @@ def unpack(folder: Path, importer: Importer | None = None) -> dict[str, Any]:
     """The objects in `folder`, a run's `code/`."""
     if not (folder / PICKLE).exists():
         raise InputError(f"This run has objects from cells, but {folder / PICKLE} is missing. {_WITHOUT}")
-    check_code(folder)
     try:
         packed_by = _index(folder)["python"]
         if packed_by.split(".")[:2] == list(platform.python_version_tuple()[:2]):
+            check_code(folder)
             return (importer or stored_importer(folder)).loads((folder / PICKLE).read_bytes())
+    except UntrustedError:
+        raise
     except Exception as error:
         raise InputError(f"Cannot unpack the code in {folder} ({headline(error)}). {_WITHOUT}") from error
     raise InputError(f"This run's code needs Python {packed_by}, not {platform.python_version()}. {_WITHOUT}")

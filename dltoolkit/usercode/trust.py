@@ -17,17 +17,12 @@ from contextvars import ContextVar
 from pathlib import Path
 
 from dltoolkit.errors import InputError
-from dltoolkit.utils.files import writing_in
+from dltoolkit.utils.files import user_folder, writing_in
 from dltoolkit.utils.lock import Lock
 
 # %% ../../nbs/api/usercode/09_trust.ipynb #c62168fc
-def trust_folder() -> Path:
-    """Where this user's key and signatures are."""
-    return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share").expanduser() / "dltoolkit"
-
-
 def _make_key() -> None:
-    folder = trust_folder()
+    folder = user_folder()
     folder.mkdir(0o700, parents=True, exist_ok=True)
     (folder / "signatures").mkdir(exist_ok=True)
     if _key():
@@ -42,7 +37,7 @@ def _make_key() -> None:
 
 def _key() -> bytes:
     with suppress(OSError):
-        return (trust_folder() / "key").read_bytes()
+        return (user_folder() / "key").read_bytes()
     return b""
 
 # %% ../../nbs/api/usercode/09_trust.ipynb #b5c488f2
@@ -55,15 +50,15 @@ def signature(contents: Iterable[bytes]) -> str | None:
 
 def sign(contents: Iterable[bytes]) -> None:
     """Trust `contents` from now on."""
-    with writing_in(trust_folder()):
+    with writing_in(user_folder()):
         _make_key()
-        (trust_folder() / "signatures" / str(signature(contents))).touch()
+        (user_folder() / "signatures" / str(signature(contents))).touch()
 
 
 def is_signed(contents: Iterable[bytes], stored_signature: str | None = None) -> bool:
     """Whether this user has signed `contents`. Contents that change often bring their `stored_signature` instead."""
     found = signature(contents)
-    return found is not None and (found == stored_signature or (trust_folder() / "signatures" / found).exists())
+    return found is not None and (found == stored_signature or (user_folder() / "signatures" / found).exists())
 
 # %% ../../nbs/api/usercode/09_trust.ipynb #fc8c78db
 class UntrustedError(InputError):

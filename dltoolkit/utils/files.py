@@ -95,6 +95,11 @@ def cache_folder(name: str) -> Path:
     """A folder under $DLTOOLKIT_CACHE, or ~/.cache/dltoolkit. It may not exist yet."""
     return Path(os.environ.get("DLTOOLKIT_CACHE") or "~/.cache/dltoolkit").expanduser() / name
 
+
+def user_folder() -> Path:
+    """Where the little is kept that cannot be made again, such as the user's key. It may not exist yet."""
+    return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share").expanduser() / "dltoolkit"
+
 # %% ../../nbs/api/utils/02_files.ipynb #abbf1073
 def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON, with null for numbers that are not finite."""

@@ -133,7 +133,7 @@ def test_the_manifest_pins_the_splits_and_notices_changed_files(tmp_path):
     before = dl.load(run).evaluate()
     shutil.copytree(root / "a", root / "a/more")
     assert dl.load(run).evaluate() == before
-    with pytest.warns(UserWarning, match="18 of these images"):
+    with pytest.warns(UserWarning, match="27 of these images"):
         assert dl.load(run).evaluate(data=root)["n"] == 30
     moved = root.rename("moved")
     assert dl.load(run).evaluate(data_root=moved) == before

@@ -10,6 +10,7 @@ import dltoolkit as dl
 from dltoolkit.data.augment import trivially_augmented
 from dltoolkit.recipes.resolver import planning_for
 from dltoolkit.runs.devices import Placement
+from dltoolkit.runs.folder import amend_options
 
 CPU = Placement(1, "cpu", ["cpu"])
 GPU = Placement(1, "cuda", ["cuda:0"])
@@ -112,9 +113,9 @@ def test_only_random_crops_come_from_a_reduced_jpeg_and_they_are_nearly_the_same
     assert 0 < (first("train") - reduced).abs().mean() * 0.25 * 255 < 3
 
 
-def test_layer_decay_that_finds_no_layers_is_warned_of_and_not_claimed():
-    with pytest.warns(UserWarning, match="layer_decay has no effect"):
-        run = dl.fit(dl.Classify(data="digits", steps=1, layer_decay=0.5, transform=torch.nn.Identity()))
+def test_a_layer_decay_that_had_no_effect_on_an_earlier_run_is_not_claimed():
+    run = dl.fit(dl.Classify(data="digits", steps=1, transform=torch.nn.Identity()))
+    amend_options(run.path, "As an earlier release allowed.", layer_decay=0.5)
     said = dl.load(run).methods()
     assert "layer_decay" not in said and "transform=our own Identity" in said
 

@@ -244,16 +244,11 @@ def test_the_other_tools_take_the_recipe(backbone, exits):
     assert torch.allclose(weights(warm)["heads.0.token.weight"], weights(exits, "best")["heads.0.token.weight"])
 
 
-@pytest.mark.parametrize(
-    ("options", "warning"),
-    [
-        ({"split_seed": 0}, "trained on 1.. of the validation images"),
-        ({"head_schedule": "head-by-head", "epochs": 2}, "only 2 of the 3 heads"),
-    ],
-)
-def test_what_would_mislead_is_warned_of(backbone, options, warning):
-    with pytest.warns(UserWarning, match=warning):
-        dl.ExitHeads(backbone=backbone, **options).plan()
+def test_what_would_mislead_is_refused_or_warned_of(backbone):
+    with pytest.raises(dl.InputError, match=r"backbone has weights.*trained on 1.. of the \d+ validation images"):
+        dl.fit(dl.ExitHeads(backbone=backbone, split_seed=0))
+    with pytest.warns(UserWarning, match="only 2 of the 3 heads"):
+        dl.ExitHeads(backbone=backbone, head_schedule="head-by-head", epochs=2).plan()
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,14 @@ def test_targets_are_scaled_on_training_alone(run, table):
 def test_a_head_that_is_taken_over_keeps_its_scale(run, table):
     older = pd.read_csv(table).query("age > 50").drop(columns="split")
     again = dl.fit(
-        dl.Regress(data=older, data_root=table.parent, label_columns="age,price", init_from=run, eval_only=True)
+        dl.Regress(
+            data=older[2:],
+            val_data=older[:2],
+            data_root=table.parent,
+            label_columns="age,price",
+            init_from=run,
+            eval_only=True,
+        )
     )
     assert dl.load(again).predict(table.parent / "images").equals(dl.load(run).predict(table.parent / "images"))
 

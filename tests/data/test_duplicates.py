@@ -63,8 +63,13 @@ def test_a_start_from_another_fold_is_a_leak(data):
     first = dl.fit(recipe, out="first")
     with warnings.catch_warnings(action="error"):
         second = dl.fit(recipe.replace(init_from=first), out="second")
-    with pytest.warns(UserWarning, match=r"trained on ([\d,]+) of the \1 validation images"):
-        assert len(dl.fit(recipe.replace(init_from=second, fold=1), out="third").config["warnings"]) == 2
+    with pytest.raises(dl.InputError, match=r"trained on ([\d,]+) of the \1 validation images"):
+        dl.fit(recipe.replace(init_from=second, fold=1), out="third")
+    if data == "d":  # the user's own splits are theirs to choose
+        make_images(Path("other"), {"a": 3, "b": 3}, seed=1)
+        with pytest.warns(UserWarning, match="trained on 8 of the 12 validation images"):
+            chosen = recipe.replace(data="other", val_data="d", folds=None, init_from=second)
+            assert len(dl.fit(chosen).config["warnings"]) == 2
 
 
 def test_jpegs_are_copies_by_all_of_their_pixels_and_none_of_their_metadata():

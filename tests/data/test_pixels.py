@@ -129,7 +129,7 @@ def test_every_sample_that_pydicom_can_decode_matches_its_rendering():
             expected = rendered(dataset := pydicom.dcmread(file, force=True))
         except (AttributeError, ValueError, RuntimeError, TypeError, NotImplementedError):
             continue
-        assert np.abs(read(file) - expected).max() <= 1, file.name
+        assert np.abs(read(file, frames="first") - expected).max() <= 1, file.name
         syntaxes.append(dataset.file_meta.TransferSyntaxUID)
     print(len(syntaxes), "files in", len(set(syntaxes)), "transfer syntaxes")
     assert len(syntaxes) > 40 and len(set(syntaxes)) > 8

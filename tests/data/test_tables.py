@@ -78,7 +78,7 @@ def clean():
         ["Œdème", "Mass"],
         {"scans/007.png": "10", "scans/008.png": "0?", "scans/é 9.png": "01", "scans/010.png": "11"},
     )
-    assert sorted(splits.samples["train"].groups + splits.samples["val"].groups) == ["01", "01", "1", "2"]
+    assert sorted(splits.samples["train"].groups + splits.samples["val"].groups) == ["01", "01", "01", "2"]
     return splits.classes, splits.samples
 
 
@@ -328,5 +328,5 @@ def test_doubtful_classes_and_training_images_under_other_labels_warn():
     assert "except for 'n/a'" in find_splits(write("t.csv", "id,label\n1,1\n2,2\n3,3\n4,n/a\n")).warnings[0]
     images(*(f"{number}.png" for number in range(6)))
     frame = pd.DataFrame({"id": range(6), "label": list("ab") * 3})
-    with pytest.warns(UserWarning, match="4 of these images are training images"):
+    with pytest.warns(UserWarning, match="6 of these images are training images"):
         dl.load(dl.fit(dl.Classify(data=frame, steps=1))).evaluate("test", data=frame.assign(label=list("ba") * 3))

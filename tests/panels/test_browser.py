@@ -461,3 +461,26 @@ def test_a_front_end_without_anywidget_gets_a_plain_table_and_a_picture(tmp_path
         expect(picture).not_to_have_attribute("src", source)
         expect(view.get_by_text("javascript error").filter(visible=True)).to_have_count(0)
         lab.screenshot("without-anywidget")
+
+
+@pytest.mark.slow
+def test_curves_are_live_after_nested_panels_were_closed_and_the_page_is_reloaded(lab, digits_run):
+    for number in range(5):
+        shutil.copytree(digits_run, f"runs/{'poor' if number else 'best'}{number}")
+    lab.open_cells(ENDLESS.format("live"), "dl.RunBrowser('runs')")
+    live, browser = lab.run_cell("def resting"), lab.run_cell("RunBrowser")
+    table = browser.locator(".dlt-table")
+    for name in ("poor1", "poor2", "poor3", "poor4", "best0"):  # each closes the panel of an earlier one
+        press(table, name)
+        expect(browser.locator(".dlt .dlt")).to_contain_text(f"{name}finished")
+    table.get_by_label("Filter").fill("poor")
+    expect(table).to_contain_text("1 ticked (1 hidden by the filter)")
+    table.get_by_label("Tick all that match").check()
+    expect(browser.locator(".dlt-legend [aria-pressed]")).to_have_text([re.compile("poor")] * 4)
+
+    lab.saved_outputs()
+    lab.page.reload()
+    curve = live.locator(CURVE).first
+    expect(curve).to_be_attached(timeout=60_000)
+    expect(curve).not_to_have_attribute("d", curve.get_attribute("d"))
+    expect(browser.locator(CURVE).first).to_be_attached()

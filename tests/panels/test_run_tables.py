@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from helpers import FIXTURES
-from pressing import press
+from pressing import open_tab, press
 
 import dltoolkit as dl
 from dltoolkit.panels import browser as browser_module
@@ -62,7 +62,7 @@ def test_ticked_runs_are_managed_together_and_followed_when_they_move(digits_run
 
 
 def test_a_leaderboard_s_row_leads_to_its_runs_and_a_run_to_a_form():
-    sweep = dl.Sweep(shutil.copytree(next(FIXTURES.rglob("sweep.json")).parent, "sweep"))
+    sweep = dl.Sweep(shutil.copytree(FIXTURES / "format-1-code/runs/sweep", "sweep"))
     panel, board = SweepPanel(sweep), sweep.leaderboard()
     option = board.columns[0]
     assert column(panel, "mean", 0) == board["mean"].tolist() and set(board.attrs) == {"monitor", "warnings"}
@@ -109,3 +109,23 @@ def test_a_ticked_run_that_is_renamed_during_a_survey_stays_ticked(digits_run, m
     panel.refresh()
     assert [run.path.name for run in panel.selected] == ["renamed", "b"]
     panel.close()
+
+
+def test_saving_in_manage_keeps_what_was_changed_elsewhere(digits_run):
+    run = dl.Run(shutil.copytree(digits_run, "runs/a"))
+    run.tags = ["old", "kept"]
+    browser = dl.RunBrowser("runs")
+    browser.select(run)
+    panel = browser._inner
+    manage = open_tab(panel, "Manage").manage
+    manage.tags.value = "kept, typed"
+    run.tags, run.note = [*run.tags, "elsewhere"], "from a cell"
+    panel.refresh()
+    press(manage.save)
+    assert (run.tags, run.note) == (["elsewhere", "kept", "typed"], "from a cell")
+    manage.note.value, run.note = "typed", "from a command"
+    press(manage.save)
+    assert run.note == "from a command" and "changed elsewhere" in panel._notice.value
+    press(manage.save)
+    assert run.note == "typed"
+    browser.close()

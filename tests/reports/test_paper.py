@@ -200,7 +200,8 @@ def test_the_methods_paragraph_follows_the_run_and_the_checkpoint(three, table):
     assert str(table.parent) not in best.methods()
     assert "kept the weights at the last step" in dl.load(three, checkpoint="last", ema=False).methods()
     assert "where their moving average had the best" in dl.load(three, ema=False).methods()
-    recipe = clinic_recipe(table, "age", kind=dl.Regress, init_from=three, optimizer="sgd", flip=True, folds=3, fold=2)
+    start = shutil.copy(three.path / "checkpoints/best.pt", "start.pt")
+    recipe = clinic_recipe(table, "age", kind=dl.Regress, init_from=start, optimizer="sgd", flip=True, folds=3, fold=2)
     other = dl.load(dl.fit(recipe.replace(steps=2, scheduler="constant"))).methods()
     for clause in ["earlier weights, to predict age", "fold 3 of 3", "mirroring", "SGD", "constant schedule, in fp32"]:
         assert clause in other

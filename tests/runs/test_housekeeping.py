@@ -91,7 +91,7 @@ def test_pruning_keeps_every_weight_and_refuses_only_to_go_on(run):
 
 
 def test_a_sweep_does_without_a_deleted_run_whose_folder_stays():
-    sweep = dl.Sweep(shutil.copytree(next(FIXTURES.rglob("sweep.json")).parent, "sweep"))
+    sweep = dl.Sweep(shutil.copytree(FIXTURES / "format-1-code/runs/sweep", "sweep"))
     first, *rest = sweep.runs
     (first.path / "mine.txt").touch()
     first.delete()

@@ -94,14 +94,14 @@ def test_a_report_says_what_it_cannot_know_of_a_rare_label(table, tmp_path):
     rows.to_csv(rare := table.with_name("rare.csv"), index=False)
     study = fitted_folds(clinic_recipe(rare, "red", "rare", steps=2), tmp_path / "rare", folds=2)
     said = repr(study.report(bootstrap=0))
-    assert "no threshold was chosen for 'rare'" in said and "folds’ means cover different labels" in said
+    assert "no negatives of 'rare'" in said and "folds’ means cover different labels" in said
 
     trained = dl.load(next(run for run in study.runs if "p0" in manifest(run)["train"]["groups"]))
     report = trained.report("test", thresholds="sensitivity=0.95", bootstrap=50)
-    assert report.thresholds["rare"] == 0.5 and "no threshold was chosen for 'rare'" in repr(report.by("site"))
+    assert report.thresholds["rare"] == 0.5 and "no negatives of 'rare'" in repr(report.by("site"))
     assert report.scores["intervals"]["per_class"]["rare"]["auroc"] == [0, 1]
     assert "rare" in report.scores["rare_labels"] and "too narrow" in repr(report)
-    with pytest.warns(UserWarning, match="no threshold was chosen for 'rare'"):
+    with pytest.warns(UserWarning, match="no negatives of 'rare'"):
         trained.predict(table.with_name("0-0.png"), thresholds="youden")
     assert "Labels that were empty counted as negatives." in trained.methods()
 
@@ -133,11 +133,11 @@ def test_a_regressor_s_worst_images_are_listed_once_for_all_seeds(table, tmp_pat
 
 
 @pytest.mark.filterwarnings("ignore:init_from")
-def test_the_report_says_if_the_starting_weights_have_seen_its_folds(study, table, tmp_path):
+def test_starting_weights_that_have_seen_the_folds_are_refused(study, table, tmp_path):
     recipe = clinic_recipe(table, "class", steps=1, init_from=study.runs[0])
-    assert "Warning: init_from has weights" in repr(
-        fitted_folds(recipe, tmp_path / "seen", folds=2).report(bootstrap=0)
-    )
+    with pytest.raises(dl.InputError, match="init_from has weights"):
+        dl.cross_validate(recipe, folds=2, out=tmp_path / "seen")
+    assert not (tmp_path / "seen").exists()
 
 
 def test_a_capped_validation_is_made_whole_and_a_missing_fold_is_named(table, tmp_path):
@@ -211,7 +211,7 @@ def test_two_runs_get_delong_and_mcnemar_and_other_samples_are_refused(table):
     rows = [run.predictions("test") for run in (a, b)]
     odds, truth = [each["score_yes"] - each["score_no"] for each in rows], rows[0]["target"] == "yes"
     areas = [metrics.roc_auc_score(truth, each) for each in odds]
-    assert auroc["method"] == "DeLong" and auroc["difference"] == pytest.approx(areas[0] - areas[1])
+    assert auroc["method"].startswith("DeLong") and auroc["difference"] == pytest.approx(areas[0] - areas[1])
     right = [(each > 0) == truth for each in odds]
     wins, losses = int((right[0] & ~right[1]).sum()), int((right[1] & ~right[0]).sum())
     assert accuracy["method"] == "McNemar" and accuracy["difference"] == pytest.approx((wins - losses) / 24)

@@ -16,8 +16,8 @@ from dltoolkit.studies.weighted import label_scores, number_scores
 @pytest.mark.parametrize("seed", range(3))
 def test_delong_is_the_paper_s_sum_over_all_pairs_with_ties_and_unknown_labels(seed):
     generator = np.random.default_rng(seed)
-    truths = generator.integers(-1, 2, 60)
-    scores = (truths + generator.normal(size=(2, 60))).round()
+    truths = generator.integers(-1, 2, 120)
+    scores = (truths + generator.normal(size=(2, 120))).round()
     wins = np.heaviside(scores[:, truths == 1, None] - scores[:, None, truths == 0], 0.5)
     covariance = np.cov(wins.mean(2)) / wins.shape[1] + np.cov(wins.mean(1)) / wins.shape[2]
     error = np.sqrt(covariance[0, 0] + covariance[1, 1] - 2 * covariance[0, 1])
@@ -103,9 +103,14 @@ def test_the_sensitivity_of_a_rare_label_gets_the_t_test_of_its_positives():
     assert tested["high"] - tested["low"] == pytest.approx(high - low, rel=0.12)  # a draw may have more or fewer
 
 
-def test_delong_warns_of_few_positives_and_no_interval_passes_what_is_possible():
-    with pytest.warns(UserWarning, match="often too small"):
-        paired_table(*equal_models(np.random.default_rng(0), "auroc", 0, None, positives=8), "auroc", 50, 0.95, 0)
+@pytest.mark.parametrize("positives", [2, 3, 5, 10])
+def test_delong_holds_its_level_with_few_positives(positives):
+    generator, truths = np.random.default_rng(0), (np.arange(100) < positives)[:, None].astype(int)
+    p = [delong(*(truths + generator.normal(size=(2, 100, 1))), truths).p for _ in range(400)]
+    assert np.mean(np.array(p) < 0.05) <= 0.065
+
+
+def test_no_interval_passes_what_is_possible():
     table = paired_table(*equal_models(np.random.default_rng(0), "f1", 1, 40, positives=2), "f1", 200, 0.999, 0)
     assert table.loc["a", ["low", "high"]].tolist() == [-1, 1]
 

@@ -12,7 +12,9 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 import dltoolkit as dl
+from dltoolkit.api.process import build_trainer
 from dltoolkit.metrics import AverageMeter, ConfusionMeter
+from dltoolkit.runs.folder import amend_options
 
 
 def rising(name, **attributes):
@@ -41,7 +43,7 @@ def fit(task, **options):
         ("error", {}, 1, None),
         ("dice_loss", {}, 1, None),
         ("mean_iou", {}, 3, "higher"),
-        ("wobble", {}, 1, "lower"),
+        ("brier_score", {}, 1, None),
         ("wobble", {"higher_is_better": True}, 3, None),
     ],
 )
@@ -49,6 +51,14 @@ def test_a_monitor_s_direction_is_known_or_said(capsys, recwarn, name, attribute
     assert dl.load(fit(rising(name, **attributes))).step == best
     told = capsys.readouterr().err + "".join(str(each.message) for each in recwarn)
     assert f"assumed that {assumed} is better" in told if assumed else "assumed" not in told
+
+
+def test_a_monitor_whose_direction_nobody_knows_is_refused_and_a_run_keeps_the_one_that_it_had():
+    with pytest.raises(dl.InputError, match="Is a higher 'score' better"):
+        fit(rising("score"))
+    run = fit(rising("score"), monitor_mode="max")
+    amend_options(run.path, "As an earlier release assumed.", monitor_mode=None)
+    assert build_trainer(dl.load(run).plan, torch.device("cpu"), [], run.path).options.monitor_mode == "max"
 
 
 def scored_by(meters):

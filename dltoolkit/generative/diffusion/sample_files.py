@@ -20,6 +20,7 @@ from torch import Tensor
 
 from dltoolkit.data.folders import files_under, is_image
 from dltoolkit.data.images import TRAINED_ON
+from dltoolkit.data.provenance import LIST_CHUNK, list_chunk
 from dltoolkit.errors import InputError
 from dltoolkit.generative.generated import grid, write_frames, write_png
 
@@ -89,11 +90,14 @@ class SampleFiles:
                         write_frames(self._trajectory(number), frames, {_TRAJECTORY_KEY: record})
                     elif self.trajectories:
                         write_png(self._trajectory(number), grid(frames, len(frames)), {_TRAJECTORY_KEY: record})
-                    write_png(
-                        self.path(number),
-                        frames[-1],
-                        {_KEY: record} | ({TRAINED_ON: self.trained_on} if self.trained_on else {}),
-                    )
+                    self._write_image(number, frames[-1], record)
+
+    def _write_image(self, number: int, image: Tensor, record: str) -> None:
+        text, chunks = {_KEY: record}, {}
+        if self.trained_on:
+            text[TRAINED_ON] = self.trained_on
+            chunks = {LIST_CHUNK: list_chunk(self.trained_on)} if number == 0 else {}
+        write_png(self.path(number), image, text, chunks)
 
     def _record(self, number: int) -> dict[str, Any]:
         return {"label": self.classes[self.labels[number]] if self.labels else None, **self.made_by, "number": number}

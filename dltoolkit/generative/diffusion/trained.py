@@ -310,7 +310,7 @@ class Generator(ImageModel):
         makers = [self.run] if self._denoising.class_counts else []
         makers += [self._guide.run] if self._guide else []
         if keys := set().union(*(all_trained_on(str(run.path)) for run in makers)):
-            files.trained_on = save_keys(keys, Path(files.folder))
+            files.trained_on = save_keys(keys)
 
     def _check_request(self, n: int, seed: int = 0, label: Any = None, **sampling: Any) -> None:
         _labels(label, _Request(n=n, seed=seed, batch_size=None).n, self.classes)
