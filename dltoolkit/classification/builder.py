@@ -8,6 +8,8 @@ __all__ = []
 # %% ../../nbs/api/classification/07_builder.ipynb #5c8e0782
 import dataclasses
 import inspect
+import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,6 +34,7 @@ from dltoolkit.classification.recipe import Classify, ClassifyFacts, ExitHeads
 from dltoolkit.classification.task import Classification, MultiLabelClassification
 from dltoolkit.classification.tuning import TunedTask, Tuning
 from dltoolkit.data.augment import CROPPING
+from dltoolkit.data.images import TRAINED_ON, record_text
 from dltoolkit.data.inputs import Items, extra_keys
 from dltoolkit.data.preprocessing import Preprocessing
 from dltoolkit.data.samples import Samples, Splits, count_in_words, label_array
@@ -48,6 +51,7 @@ from dltoolkit.models.factory import (
     instantiate,
     model_card,
     trial_model,
+    unwrapped,
 )
 from dltoolkit.models.huggingface import is_hf, name_classes, processed
 from dltoolkit.options.declarations import sides, size_of
@@ -286,12 +290,27 @@ def _warn_of_cropping(spec: InputSpec, preprocessing: Preprocessing, splits: Spl
         )
 
 
+def _synthetic_images(splits: Splits) -> dict[str, str]:
+    """For each list of what some images' makers trained on, one of those images."""
+    found = {seen.trained_on: path for path, seen in splits.seen.items() if seen.trained_on}
+    drawn = [path for path in splits.dataset_files.get("data", ()) if re.search(r"\d{6}-.*\.png$", path)]
+    return found | {name: path for path in drawn if (name := record_text(Path(path), TRAINED_ON))}
+
+
+def _takes(model: nn.Module, key: str, value: Any) -> bool:
+    """Whether `forward` names `key`, or has `**kwargs` and `value` is a number or an array."""
+    _, *parameters = inspect.signature(unwrapped(model).forward).parameters.values()
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters) and not hasattr(model, "save_pretrained")
+    is_numbers = isinstance(value, int | float) or hasattr(value, "shape")
+    return key in [each.name for each in parameters] or (takes_any and is_numbers)
+
+
 def _extra_inputs(recipe: Classify, own: nn.Module | None, splits: Splits) -> list[str]:
     """The keys of a dict item that the model's `forward` takes by name. The others are noted as not used."""
     item = first_item(recipe, splits.samples["train"].source)
-    keys = extra_keys(recipe.collate_fn([item]) if recipe.collate_fn else item)
-    named = list(inspect.signature(own.forward).parameters)[1:] if own is not None and keys else []
-    note_keys(splits, keys, taken := [key for key in keys if key in named])
+    item = recipe.collate_fn([item]) if recipe.collate_fn else item
+    keys = extra_keys(item)
+    note_keys(splits, keys, taken := [key for key in keys if own is not None and _takes(own, key, item[key])])
     for name in ("mixup", "cutmix", "extra_data", "head_first"):
         if taken and getattr(recipe, name):
             raise InputError(f"{name} works on images alone, and this model also takes {name_some(taken)}.")
@@ -376,7 +395,7 @@ def plan_inputs(resolver: Resolver[Classify]) -> Plan[ClassifyFacts]:
     )
     if extras := _extra_inputs(recipe, own, splits):
         facts["extra_inputs"] = extras
-    if synthetic := {seen.trained_on: path for path, seen in splits.seen.items() if seen.trained_on}:
+    if synthetic := _synthetic_images(splits):
         facts["synthetic"] = synthetic
     if preprocessing and recipe.augment in CROPPING and not (recipe.transform or recipe.equalize):
         facts["least_decoded_side"] = max(size) * 8 // 7

@@ -14,7 +14,7 @@ import os
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -112,19 +112,26 @@ def _partial(file: Path) -> Path:
     return file.with_name(f"{file.name}.partial")
 
 
-def csv_target(out: str | os.PathLike[str]) -> Path:
-    """`out`, if predictions may be written there."""
+def _holds_only_predictions(file: Path, names: Sequence[str]) -> bool:
+    with file.open(encoding="utf-8", errors="replace", newline="") as earlier:
+        first, *columns = next(csv.reader([earlier.readline(2**20)])) or [""]
+    ours = ("label", *map(for_csv, names))
+    is_ours = all(name in ours or name.startswith("prob_") for name in columns[:-1])
+    return first == "path" and columns[-1:] == ["error"] and is_ours
+
+
+def csv_target(out: str | os.PathLike[str], names: Sequence[str] = ()) -> Path:
+    """`out`, if predictions may be written there. `names` are those of a regressor's columns."""
     file = full_path(out)
     if file.suffix.lower() != ".csv" or file.is_dir():
         raise InputError(f"out should be a file whose name ends in .csv, not {os.fspath(out)!r}.")
     with writing_in(file.parent):
         file.parent.mkdir(parents=True, exist_ok=True)
         for each in (file, _partial(file)):
-            if each.exists() and each.stat().st_size:
-                with each.open("rb") as earlier:
-                    header = earlier.readline().strip()
-                if not (header.startswith(b"path,") and header.endswith(b",error")):
-                    raise InputError(f"{each} is there already, and holds no predictions. Choose another out.")
+            if each.exists() and each.stat().st_size and not _holds_only_predictions(each, names):
+                raise InputError(
+                    f"{each} is there already, and holds no predictions, or more than those. Choose another out."
+                )
     return file
 
 

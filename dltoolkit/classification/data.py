@@ -9,7 +9,7 @@ __all__ = []
 import dataclasses
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from dltoolkit.classification.batches import EXTRA, training_sampler
 from dltoolkit.classification.outputs import positive_of
@@ -164,7 +164,9 @@ def tell_of_other_data(splits: Splits, split: str, plan: Plan[Any]) -> None:
             "which flatters the scores. If the run's data has only moved, give data_root instead."
         )
     if split != "train":
-        splits.warnings += shared_groups(samples, train, "This data and training")
+        both = dataclasses.replace(splits, samples={"train": train, "other": samples}, notes=[])
+        with_groups(both, cast(Classify, plan.recipe))  # a patient may have one image in each
+        splits.warnings += shared_groups(both.samples["other"], both.samples["train"], "This data and training")
     for warning in splits.warnings:
         warnings.warn(warning, stacklevel=6)
 

@@ -143,7 +143,7 @@ class Predictor(Trained):
         if out is None and nproc == 1:
             items = self._items(images)
             return layout(items, self._finished(self._logits(items, tta).double()))
-        file = None if out is None else csv_target(out)
+        file = None if out is None else csv_target(out, self._facts["classes"])
         with listed(self._each(images)) as files, closing(self._chunks(files, tta, nproc)) as chunks:
             tables = ((layout(paths, self._finished(logits.double())), errors) for paths, logits, errors in chunks)
             if file:

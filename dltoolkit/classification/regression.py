@@ -27,6 +27,7 @@ from dltoolkit.classification.recipe import Regress
 from dltoolkit.classification.stored_report import kept_validation
 from dltoolkit.classification.tuning import TunedTask
 from dltoolkit.data.batches import Batch
+from dltoolkit.data.folders import is_table
 from dltoolkit.data.samples import Samples
 from dltoolkit.errors import InputError
 from dltoolkit.metrics.meters import Meter, WholeSetMeter
@@ -190,6 +191,10 @@ class Regressor(Predictor):
         if any(abs(mean) > 1000 * std for mean, std in zip(means, stds, strict=True)):
             logits = logits.double()  # in an ONNX file too, where float32 would round the answer away
         return logits * logits.new_tensor(stds) + logits.new_tensor(means)
+
+    def _check_labels(self, scores: dict[str, Any], data: Any) -> None:
+        if is_table(data) and scores["n"] > 2 and scores["r2"] > 1 - 1e-8:  # nothing else marks a table of numbers
+            raise InputError("The table's numbers are this model's own predictions, which are not labels.")
 
     def _table(self, items: list[Any], values: Tensor) -> pd.DataFrame:
         table = pd.DataFrame(values.numpy(), columns=self.targets)

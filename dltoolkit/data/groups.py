@@ -7,13 +7,16 @@ __all__ = []
 
 # %% ../../nbs/api/data/24_groups.ipynb #e334e070
 import dataclasses
+import itertools
 import math
+import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from dltoolkit.data.dicom import dicom_identities
-from dltoolkit.data.names import class_name, folder_of
+from dltoolkit.data.names import class_name, folder_of, words
 from dltoolkit.data.samples import Samples, Splits
 from dltoolkit.errors import InputError, name_some
 from dltoolkit.options.data import DataOptions
@@ -91,49 +94,104 @@ def scenes_of(paths: list[str]) -> _Found:
     tiled = marked | {scene for scene, pairs in places.items() if _are_places(pairs)}
     return scenes if 2 * sum(scene in tiled for scene in scenes) > len(paths) else [None] * len(paths)
 
-# %% ../../nbs/api/data/24_groups.ipynb #717bc995
-def _candidates(samples: Samples) -> Iterator[tuple[str, _Found]]:
-    if identities := dicom_identities(samples.source["folder"], samples.paths):
-        for place, what in enumerate(("patient ids", "studies", "series")):
-            yield f"the {what} in the DICOM headers", [each[place] or None for each in identities]
+# %% ../../nbs/api/data/24_groups.ipynb #7bb7fd74
+_PLACEHOLDER = re.compile(r"(?i)anon[a-z]*|unknown|none|null|n/?a|removed|patient|0*")
+
+
+class _Files(NamedTuple):
+    """The files of one split, and each one's class, or else its folder."""
+
+    folder: str
+    paths: list[str]
+    owners: list[str]
+
+
+def _files_of(samples: Samples, splits: Splits) -> _Files:
+    folder, paths = samples.source.get("folder", ""), samples.paths
+    if whole := splits.dataset_files.get(samples.source.get("option", "")):
+        folder = os.path.commonpath(list(set(map(folder_of, whole))))
+        paths = [path[len(folder) :].lstrip("/") for path in whole]
+    if len(splits.classes) > 1 and not (splits.multi_label or samples.targets):
+        return _Files(folder, paths, [splits.classes[label] for label in samples.labels])
+    return _Files(folder, paths, [folder_of(path)[:-1].rpartition("/")[2] for path in paths])
+
+
+def _by_headers(splits: list[_Files]) -> _Found:
+    identities = []
+    for files in splits:
+        identities += dicom_identities(files.folder, files.paths) or [["", "", ""]] * len(files.paths)
+    found: _Found = [None] * len(identities)
+    for level in zip(*identities, strict=True):  # patients, then studies, then series
+        unplaced = {name for name, group in zip(level, found, strict=True) if not group}
+        if len(unplaced) > 1 or any(found):
+            found = [
+                group or (None if _PLACEHOLDER.fullmatch(name) else name)
+                for group, name in zip(found, level, strict=True)
+            ]
+    return found
+
+
+def _without_classes(found: _Found, paths: list[str], owners: list[str], classes: list[str]) -> _Found:
+    by_owner = defaultdict[str, set[str | None]](set)
+    for group, owner, path in zip(found, owners, paths, strict=True):
+        if owner in classes or (group and group in path.rpartition("/")[2]):
+            by_owner[owner].add(group)
+    lone = {owner: str(*groups) for owner, groups in by_owner.items() if len(groups) == 1}
+    dropped = {
+        name for owner, name in lone.items() if set(words(name)) & set(words(owner)) and not re.search(r"\d", name)
+    }
+    keys = set(map(group_key, classes))
+    dropped |= {name for name in set(found) if name and group_key(name.rpartition("/")[2]) in keys}
+    return [None if group in dropped else group for group in found]
+
+
+def _candidates(splits: list[_Files], classes: list[str]) -> Iterator[tuple[str, _Found]]:
+    yield "the DICOM headers", _by_headers(splits)
+    paths = [path for files in splits for path in files.paths]
+    owners = [owner for files in splits for owner in files.owners]
     for pattern in _NAME_PATTERNS:
-        yield "the paths", _by_pattern(pattern, samples.paths)
-    yield "the names of the tiles", scenes_of(samples.paths)
+        if any(found := _by_pattern(pattern, paths)):
+            yield "the paths", _without_classes(found, paths, owners, classes)
+    yield "the names of the tiles", _without_classes(scenes_of(paths), paths, owners, classes)
 
 
-def _evident_groups(samples: Samples, is_class: Callable[[str], bool]) -> tuple[str, _Found] | None:
-    patients = _by_pattern(_PATIENT_FOLDER, samples.ids[:1])
-    if patients[0] and not is_class(patients[0]):
-        return "the paths", _by_pattern(_PATIENT_FOLDER, samples.ids)
-    if "folder" not in samples.source:
-        return None
-    for origin, found in _candidates(samples):
+def _evident_groups(splits: Splits) -> dict[str, tuple[str, _Found]]:
+    """By split, where its groups come from, and each sample's."""
+    files = {split: _files_of(samples, splits) for split, samples in splits.samples.items()}
+    files = {split: each for split, each in files.items() if each.folder}
+    if all(splits.samples[split].groups and "folder" in splits.samples[split].source for split in files):
+        return {}
+    for origin, found in _candidates(list(files.values()), splits.classes):
         named = list(filter(None, found))
-        if 1 < len(set(named)) < len(named) and not all(map(is_class, set(named))):
-            return origin, found
-    return None
+        if 1 < len(set(named)) < len(named):
+            remaining = iter(found)
+            return {
+                split: (origin, list(itertools.islice(remaining, len(each.paths)))) for split, each in files.items()
+            }
+    return {}
 
 
 def with_groups(splits: Splits, options: DataOptions) -> None:
     """Give groups to the samples that have none yet, and spell each group in one way."""
-    classes = set(map(group_key, splits.classes))
-
-    def is_class(name: str) -> bool:
-        return group_key(name.rpartition("/")[2]) in classes
-
+    is_open = options.group_column != "none" and not options.group_pattern
+    evident = _evident_groups(splits) if is_open else {}
     for split, samples in splits.samples.items():
         if options.group_column == "none":
             splits.samples[split] = dataclasses.replace(samples, groups=None)
             continue
+        patient = _by_pattern(_PATIENT_FOLDER, samples.ids[:1])[0]
+        is_ours = not samples.groups or set(samples.groups) <= set(samples.ids)  # they are no more than repeats
         if options.group_pattern:
             origin, found = "the paths", _by_pattern(options.group_pattern, samples.ids)
             if None in found:
                 raise InputError(f"group_pattern finds no group in {samples.ids[found.index(None)]!r}.")
-        elif not samples.groups and (evident := _evident_groups(samples, is_class)):
-            origin, found = evident
+        elif not samples.groups and patient and patient not in splits.classes:
+            origin, found = "the paths", _by_pattern(_PATIENT_FOLDER, samples.ids)
+        elif is_ours and split in evident and any(evident[split][1]):
+            origin, found = evident[split]
         else:
             continue
-        groups = [group or name for group, name in zip(found, samples.ids, strict=True)]
+        groups = [group or name for group, name in zip(found, samples.groups or samples.ids, strict=True)]
         splits.samples[split] = dataclasses.replace(samples, groups=groups)
         if split == "train":
             cure = "" if options.group_pattern else " To use none, set group_column='none'."

@@ -11,7 +11,7 @@ import hashlib
 import importlib.util
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -200,6 +200,13 @@ THUMBNAIL = 8
 
 
 TRAINED_ON = "dltoolkit-trained-on"  # in the text of a PNG file that a model drew
+
+
+def record_text(file: Path, key: str) -> str:
+    """The text that the image in `file` holds under `key`; empty if it has none."""
+    with suppress(OSError, ValueError, Image.DecompressionBombError), Image.open(file) as image:
+        return image.info.get(key, "")
+    return ""
 
 
 class Verified(NamedTuple):

@@ -20,6 +20,9 @@ STORAGE_WORDS |= {"data", "dataset", "files", "folder", "archive", "set", "list"
 _PIECES = {"part", "batch", "shard", "chunk", "fold", "subset"}
 
 
+GROUP_NAMES = {"patient", "patientid", "subject", "subjectid", "lesionid", "groupid"}
+
+
 def words(name: str) -> list[str]:
     """The words of `name`, in lower case and without its numbers."""
     return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())

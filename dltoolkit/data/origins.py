@@ -11,6 +11,7 @@ import itertools
 import os
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,22 @@ from dltoolkit.usercode.parts import texts_in
 _SAMPLE_FILES = (*EXTENSIONS, ".npy", ".npz", ".nii", ".nii.gz", ".mat")
 
 # %% ../../nbs/api/data/25_origins.ipynb #00912a0c
+def _listed_files(dataset: Any) -> list[str] | None:
+    """The whole path of each sample's image, if one of the Dataset's attributes lists them."""
+    for held in getattr(dataset, "__dict__", {}).values():
+        for column in (held[name] for name in held.columns) if hasattr(held, "iloc") and held.ndim == 2 else [held]:
+            is_column = isinstance(column, list | tuple) or getattr(column, "ndim", 0) == 1
+            first = _path_in(next(iter(column))) if is_column and len(column) == len(dataset) else ""
+            if first.lower().endswith(_SAMPLE_FILES) and os.path.isfile(first):  # noqa: PTH113
+                return [os.path.abspath(_path_in(each)) for each in column]  # noqa: PTH100
+    return None
+
+
+def _path_in(entry: Any) -> str:
+    path = entry[0] if isinstance(entry, list | tuple) and entry else entry
+    return str(path) if isinstance(path, str | PurePath) else ""
+
+
 def origins(dataset: Any) -> list[Hashable]:
     """A value for each sample, which is equal for samples that are the same one."""
     if isinstance(dataset, Subset):
@@ -34,9 +51,8 @@ def origins(dataset: Any) -> list[Hashable]:
         return [inner[int(index)] for index in dataset.indices]
     if isinstance(dataset, ConcatDataset):
         return [origin for part in dataset.datasets for origin in origins(part)]
-    listed = getattr(dataset, "samples", None)
-    if hasattr(dataset, "class_to_idx") and isinstance(listed, list) and len(listed) == len(dataset):
-        return [os.path.abspath(path) for path, _ in listed]  # noqa: PTH100
+    if paths := _listed_files(dataset):
+        return list(paths)
     pixels = dataset.tensors[0] if isinstance(dataset, TensorDataset) else getattr(dataset, "data", None)
     if isinstance(pixels, Tensor | np.ndarray) and pixels.ndim > 2 and len(pixels) == len(dataset):
         return _by_content(pixels) or [(id(dataset), index) for index in range(len(dataset))]
@@ -56,10 +72,10 @@ def _by_content(pixels: Tensor | np.ndarray) -> list[Hashable] | None:
     return digests if len(set(digests)) >= 20 else None
 
 
-def repeats_as_groups(dataset: Any) -> list[str] | None:
-    """For each sample, the first index at which it comes; None if no sample comes twice."""
+def repeats_as_groups(found: list[Hashable]) -> list[str] | None:
+    """For each of the origins that were `found`, the first index at which it comes; None if none comes twice."""
     first = dict[Hashable, str]()
-    groups = [first.setdefault(origin, str(index)) for index, origin in enumerate(origins(dataset))]
+    groups = [first.setdefault(origin, str(index)) for index, origin in enumerate(found)]
     return groups if len(first) < len(groups) else None
 
 # %% ../../nbs/api/data/25_origins.ipynb #5bb8cd96

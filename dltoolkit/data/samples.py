@@ -172,6 +172,7 @@ class Splits:
     pool: Samples | None = None
     layouts: dict[Any, Any] = field(default_factory=dict)
     seen: dict[str, Verified] = field(default_factory=dict)
+    dataset_files: dict[str, list[str]] = field(default_factory=dict)  # by option: each sample's file, if it has one
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from dltoolkit.data.datasets import as_dataset, dataset_source, is_stream
 from dltoolkit.data.folders import TABLES, is_table
-from dltoolkit.data.inputs import part_of
+from dltoolkit.data.inputs import extra_keys, part_of
 from dltoolkit.data.layouts.listing import list_folder
 from dltoolkit.data.layouts.reader import LabelledDownload
 from dltoolkit.data.named import (
@@ -31,14 +31,15 @@ from dltoolkit.data.named import (
     named_set,
     set_name,
 )
-from dltoolkit.data.names import split_in
-from dltoolkit.data.origins import listed_labels, repeats_as_groups
+from dltoolkit.data.names import GROUP_NAMES, split_in, words
+from dltoolkit.data.origins import listed_labels, origins, repeats_as_groups
 from dltoolkit.data.samples import Samples, Source, Splits, marks_of
 from dltoolkit.data.streams import MOST_COUNTED, head_of, needs_length, stream_source
 from dltoolkit.data.unpacking import PACKED, unpacked
 from dltoolkit.errors import InputError, name_some, suggestion
 from dltoolkit.options.data import DataOptions
 from dltoolkit.options.declarations import FRAME, HUB_DATASET
+from dltoolkit.runs.named_files import record_files
 from dltoolkit.utils.files import full_path
 from dltoolkit.utils.messages import transient_bar
 from dltoolkit.utils.rng import fork_rng
@@ -78,10 +79,29 @@ def numbers_of(item: Any) -> np.ndarray:
     return np.asarray(given, float).ravel()
 
 
-def unlabelled_dataset_samples(given: Any, dataset: Any, option: str) -> Samples:
+def _groups_in_items(dataset: Any, option: str, splits: Splits) -> list[str] | None:
+    """Each sample's group, if the items are dicts with a key such as `patient_id`."""
+    with fork_rng(0):
+        keys = [key for key in extra_keys(dataset[0]) if "".join(words(key)) in GROUP_NAMES]
+        if not keys:
+            return None
+        splits.note(f"Groups are taken from the items' {keys[0]!r}. To use none, set group_column='none'.")
+        values = (dataset[index][keys[0]] for index in transient_bar(f"Groups of {option}", range(len(dataset))))
+        return [str(value.tolist() if hasattr(value, "tolist") else value) for value in values]
+
+
+def unlabelled_dataset_samples(given: Any, dataset: Any, option: str, splits: Splits) -> Samples:
     """The samples of the `dataset` that `given`, the value of `option`, stands for. Their ids are their indices."""
     ids = [str(index) for index in range(len(dataset))]
-    return Samples(dataset_source(given, dataset, option), ids, [0] * len(ids), groups=repeats_as_groups(dataset))
+    found = origins(dataset)
+    groups = _groups_in_items(dataset, option, splits) or repeats_as_groups(found)
+    samples = Samples(dataset_source(given, dataset, option), ids, [0] * len(ids), groups=groups)
+    if not all(isinstance(origin, str) for origin in found):
+        return samples
+    files = splits.dataset_files[option] = list(map(str, found))
+    known = record_files(files)["files"]  # other runs then know these samples by their contents
+    digests = [digest for file in files if isinstance(digest := known.get(file), str)]
+    return dataclasses.replace(samples, file_digests=digests) if len(digests) == len(files) else samples
 
 
 def _dataset_labels(dataset: Any, option: str) -> list[Any]:
@@ -103,6 +123,14 @@ def _own_classes(dataset: Any) -> list[str] | None:
     """The dataset's `classes`, unless a `target_transform` has given them other numbers."""
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
+    if isinstance(dataset, ConcatDataset):
+        first, *others = map(_own_classes, dataset.datasets)
+        if first and (other := next((each for each in others if each and each != first), None)):
+            raise InputError(
+                f"The parts of a ConcatDataset have different classes, {name_some(first)} and {name_some(other)}, and "
+                "each numbers its own from 0. Give every part the same `classes`, with the labels to match."
+            )
+        return first if all(others) else None
     if (named := getattr(dataset, "classes", None)) is None:
         return None
     listed = {label for label in listed_labels(dataset) or [] if isinstance(label, int)}
@@ -230,7 +258,7 @@ def _add_dataset(splits: Splits, split: str, data: Any, option: str, options: Da
     if is_stream(dataset):
         _add_stream(splits, split, dataset, option, options)
         return
-    samples = unlabelled_dataset_samples(data, dataset, option)
+    samples = unlabelled_dataset_samples(data, dataset, option, splits)
     samples = splits.samples[split] = dataclasses.replace(samples, labels=_dataset_labels(dataset, option))
     is_multi = isinstance(samples.labels[0], str)
     if not splits.classes:
@@ -310,7 +338,7 @@ def _add_numbers(splits: Splits, split: str, data: Any, options: DataOptions, op
 
 def _add_numbered_dataset(splits: Splits, split: str, data: Any, option: str) -> None:
     dataset = as_dataset(data, option)
-    samples = unlabelled_dataset_samples(data, dataset, option)
+    samples = unlabelled_dataset_samples(data, dataset, option, splits)
     count = len(dataset)
     with fork_rng(0):
         items = (dataset[index] for index in transient_bar(f"Targets of {option}", range(count)))

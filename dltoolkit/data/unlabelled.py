@@ -102,7 +102,7 @@ def unlabelled_samples(data: Any, split: str, option: str, options: DataOptions,
         if split not in found and len(found) > 1:
             raise InputError(f"{data} has splits, but no {split} folder. Name one of its folders itself.")
         return found if split in found else {split: found["train"]}
-    return {split: unlabelled_dataset_samples(data, as_dataset(data, option), option)}
+    return {split: unlabelled_dataset_samples(data, as_dataset(data, option), option, splits)}
 
 # %% ../../nbs/api/data/14_unlabelled.ipynb #cf95ab17
 def unlabelled_splits(options: DataOptions) -> Splits:

@@ -19,11 +19,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from dltoolkit.data.folders import files_under, folder_names, is_image
-from dltoolkit.data.images import TRAINED_ON
+from dltoolkit.data.images import TRAINED_ON, record_text
 from dltoolkit.data.provenance import read_keys
 from dltoolkit.data.samples import Samples
 from dltoolkit.errors import InputError, name_some
-from dltoolkit.generative.diffusion.sample_files import record_of, record_text
+from dltoolkit.generative.diffusion.sample_files import record_of
 from dltoolkit.options.declarations import Count, Location, Options
 from dltoolkit.recipes.trained import load
 from dltoolkit.runs.folder import earlier_run

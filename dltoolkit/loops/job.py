@@ -20,7 +20,7 @@ import torch
 from dltoolkit.data.samplers import ShardedBatchSampler
 from dltoolkit.errors import InputError
 from dltoolkit.loops.merging import Merger
-from dltoolkit.loops.state import check_saveable, stateful_objects
+from dltoolkit.loops.state import check_saveable, live_objects
 from dltoolkit.loops.values import Entry, on_host, snapshot
 from dltoolkit.runs.devices import one_device, outside_rank
 from dltoolkit.utils.messages import say
@@ -71,7 +71,6 @@ class CurrentJob:
         self.folder = folder
         self.total_steps: int | None = None
         self._objects: dict[str, Any] | None = None
-        self._stateful: dict[str, Any] = {}
         self._samplers: list[ShardedBatchSampler] = []
         self._said_at: dict[str, float] = {}
 
@@ -102,8 +101,7 @@ class CurrentJob:
                 )
         others = {name: each for name, each in objects.items() if name not in samplers and each is not None}
         check_saveable(others)
-        self._objects = others
-        self._stateful = stateful_objects(others)
+        self._objects = live_objects(others)
         self._samplers = list(samplers.values())
         for sampler in self._samplers:
             sampler._rewind()

@@ -217,7 +217,8 @@ class LaunchedJob(CurrentJob):
             recorder.progress = {"total_steps": whole_step(total) if total else None, "steps_per_epoch": per_epoch}
 
     def _modules(self) -> dict[str, Any]:
-        return {name: plain_weights(each) for name, each in self._stateful.items() if isinstance(each, nn.Module)}
+        objects = self._objects or {}
+        return {name: plain_weights(each) for name, each in objects.items() if isinstance(each, nn.Module)}
 
     def _keep_weights(self, step: int) -> None:
         if (recorder := self._logbook.recorder) and self._objects and step != self._last_validated:
@@ -238,7 +239,7 @@ class LaunchedJob(CurrentJob):
             self._meeting = None
         saved = self._load() if self._checkpoints.last.exists() else {}
         if not saved:
-            self._counting.watch(self._stateful.values())
+            self._counting.watch((self._objects or {}).values())
         self._tick()
         if recorder := self._logbook.recorder:
             with self._logbook.lock:
@@ -319,7 +320,7 @@ class LaunchedJob(CurrentJob):
                     "batches, in a loop over sampler.epochs(count)."
                 )
         self._logbook.settle(self._group)
-        state = collect_state(self._objects or {}, self.device, self._group, self._stateful)
+        state = collect_state(self._objects or {}, self.device, self._group)
         self._checkpoints.save(self._step, state | {"counts_from_0": self._counts_from_0})
         gather(None, self._group)  # nobody stops until it is written
         self._is_due = False

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/loops/13_outputs.ipynb #88761c71
+# %% ../../nbs/api/loops/13_outputs.ipynb #5f0dea95
 import functools
 import os
 import sys
@@ -14,68 +14,90 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from dltoolkit.runs.named_files import WEIGHTS, WRITTEN, read_named
+from dltoolkit.runs.named_files import FILE_USE, NAMED_FILES, TEXT, WEIGHTS, NamedFiles, files_in, is_inside
+from dltoolkit.utils.files import read_json
 
-_MOST_WEIGHTS = 1000  # more such files than this are a data set
+_WRITTEN_UNHEARD = (*WEIGHTS, ".bin", ".db", ".sqlite")
+_MOST_WATCHED = 1000  # more such files than this are a data set
 
-# %% ../../nbs/api/loops/13_outputs.ipynb #4867e577
+# %% ../../nbs/api/loops/13_outputs.ipynb #19e853b1
 class OutputWatcher:
-    """Notes which named files and folders of the run in `folder` are written to."""
+    """Notes which named files and folders of the run in `folder` are read, and which are written."""
 
     def __init__(self, folder: Path) -> None:
-        named = read_named(folder)
-        self._log = folder / WRITTEN
-        self._places = {_absolute(path): path for path in [*named["files"], *named["folders"]]}
-        weights = [place for place, path in self._places.items() if path.endswith(WEIGHTS)]
-        self._times = {place: _time_of(place) for place in weights} if len(weights) <= _MOST_WEIGHTS else {}
+        has_record = (folder / NAMED_FILES).exists()
+        named: Any = read_json(folder / NAMED_FILES) if has_record else NamedFiles(files={}, folders=[])
+        self._log = folder / FILE_USE
+        self._folders = {os.path.abspath(path): path for path in named["folders"]}  # noqa: PTH100
+        self._files = {os.path.abspath(path): path for path in named["files"]}  # noqa: PTH100
+        self._noted = set[str]()
+        watched = [place for place in self._files if place.endswith(_WRITTEN_UNHEARD)]
+        self._times = {place: _time_of(place) for place in watched} if len(watched) <= _MOST_WATCHED else {}
 
-    def wrote(self, file: Path) -> None:
-        for place in (file, *file.parents):
-            if path := self._places.pop(place, None):
-                with suppress(OSError), self._log.open("a") as log:
-                    log.write(f"{path}\n")
+    def used(self, how: str, file: str) -> None:
+        """Note that the job has "read" or "wrote" `file`, if that is named, or is in a named folder."""
+        place = os.path.abspath(file)  # noqa: PTH100
+        folders = [whole for whole in self._folders if place == whole or is_inside(place, whole)]
+        paths = [self._folders[whole] for whole in folders]
+        if place in self._files and (how == "wrote" or not folders or place.endswith(TEXT)):
+            paths.append(self._files[place])
+        elif folders and how == "wrote":
+            paths.append(os.path.relpath(place) if not Path(paths[0]).is_absolute() else place)
+        elif place not in self._files and place not in self._folders:
+            return  # it has read back an output of its own
+        self._note([f"{how} {path}\n" for path in paths])
+
+    def _note(self, lines: list[str]) -> None:
+        if new := [line for line in lines if line not in self._noted]:
+            self._noted.update(new)
+            with suppress(OSError), self._log.open("a", errors="surrogateescape") as log:
+                log.writelines(new)
 
     def look_at_weights(self) -> None:
         for place, time in self._times.items():
             if _time_of(place) != time:
-                self.wrote(place)
+                self.used("wrote", place)
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """Hear of what this process writes inside the block."""
-        if self._places:
-            _add_audit_hook()
+        """Hear of what this process reads and writes inside the block."""
+        if not (self._files or self._folders):
+            yield
+            return
+        _add_audit_hook()
+        self._note(["began\n"])
         _LISTENING.append(self)
         try:
             yield
         finally:
             _LISTENING.remove(self)
             self.look_at_weights()
+            for file in (file for folder in self._folders for file in files_in(folder)):
+                if file not in self._files:
+                    self.used("wrote", file)
 
 
-def _absolute(path: str) -> Path:
-    return Path(os.path.abspath(path))  # noqa: PTH100
-
-
-def _time_of(file: Path) -> int | None:
+def _time_of(file: str) -> int | None:
     with suppress(OSError):
-        return file.stat().st_mtime_ns
+        return Path(file).stat().st_mtime_ns
     return None
 
-
+# %% ../../nbs/api/loops/13_outputs.ipynb #fc1b6d50
 _LISTENING: list[OutputWatcher] = []
 
 
 def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if event == "os.remove" or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)):
-        file = arguments[0]
-    elif event == "os.rename":
-        file = arguments[1]
+    if event == "open":
+        how, file = "wrote" if arguments[2] & (os.O_WRONLY | os.O_RDWR) else "read", arguments[0]
+    elif event in ("os.remove", "os.rename"):
+        how, file = "wrote", arguments[event == "os.rename"]
+    elif event in ("os.listdir", "os.scandir"):
+        how, file = "read", arguments[0]
     else:
         return
     for watcher in _LISTENING:
-        if not isinstance(file, int):  # else it is open already
-            watcher.wrote(_absolute(os.fsdecode(file)))
+        if isinstance(file, str | bytes | os.PathLike):  # else it is open already
+            watcher.used(how, os.fsdecode(file))
 
 
 @functools.cache

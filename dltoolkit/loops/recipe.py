@@ -79,6 +79,11 @@ def named_parameters(function: Callable[..., Any]) -> dict[str, inspect.Paramete
     return {name: parameter for name, parameter in parameters.items() if parameter.kind in kinds}
 
 
+def _files_named_in(code: Any) -> list[str]:
+    """A word in the code, such as "data", may be a folder's name by chance. A file's name is seldom there by chance."""
+    return [text for text in texts_in(code) if "." in text and os.path.isfile(text)]  # noqa: PTH113
+
+
 def _takes_any_name(function: Callable[..., Any]) -> bool:
     return any(each.kind is each.VAR_KEYWORD for each in inspect.signature(function).parameters.values())
 
@@ -134,9 +139,7 @@ class Function(Loop):
 
     def _possible_paths(self) -> list[str]:
         defaults = [each.default for name, each in named_parameters(self.function).items() if name not in self.args]
-        # A word in the code, such as "data", may be a folder's name by chance. A file's name is seldom there by chance.
-        files = [text for text in texts_in(self.function) if "." in text and os.path.isfile(text)]  # noqa: PTH113
-        return texts_in([list(self.args.values()), defaults]) + files
+        return texts_in([list(self.args.values()), defaults]) + _files_named_in(self.function)
 
     def _stored(self) -> dict[str, Any]:
         return super()._stored() | {"args": {name: _shown(value) for name, value in self.args.items()}}
@@ -215,7 +218,8 @@ class Script(Loop):
         return pack_script(Path(self.path), self.args)
 
     def _possible_paths(self) -> list[str]:
-        return [part for word in self.args for part in (word, *re.split("[=,@]", word))]
+        code = compile(Path(self.path).read_bytes(), self.path, "exec", dont_inherit=True)
+        return [part for word in self.args for part in (word, *re.split("[=,@]", word))] + _files_named_in(code)
 
     def _varied(self, point: Mapping[str, Any]) -> Self:
         """A grid may name flags, as in {"--lr": [0.1, 0.01]}. They go last, where they override earlier ones."""

@@ -72,7 +72,8 @@ def _is_run(folder: Path) -> bool:
 _GRACE_SECONDS = {"ours": 2, "theirs": 10}  # for our handler of the signal, and for the loop's own way out
 _FIRST_MEETING_SECONDS = 120
 _FIRST_CHECKPOINT_SECONDS = 30  # that a stop waits for a loop that has never called job.checkpoint
-_SETTINGS_FILES = (".yaml", ".yml", ".toml", ".ini", ".cfg")
+# A JSON file may as well hold the results of all the runs of a sweep.
+_SETTINGS_FILES = r"(?i)\.(ya?ml|toml|ini|cfg)$|^(?!.*(result|metric|score|stat|hist|summary|log|out)).*\.json$"
 _STARTS_AGAIN = "It has no checkpoint from job.checkpoint, so a resume will start it again."
 
 

@@ -10,37 +10,33 @@ import hashlib
 import io
 import pickle
 import random
-from collections.abc import Collection, Mapping
+from collections import deque
+from collections.abc import Iterable, Mapping
+from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from dltoolkit.data.datasets import generator_state, restore_generator
 from dltoolkit.data.samplers import ShardedBatchSampler
 from dltoolkit.errors import InputError, headline, name_some
 from dltoolkit.metrics.meters import Meter
+from dltoolkit.models.factory import unwrapped
 from dltoolkit.runs.trusting import state_pickles
-from dltoolkit.usercode.parts import is_generator
+from dltoolkit.usercode.parts import ATOMS, is_generator
 from dltoolkit.usercode.pickling import cannot_travel, without_spare_storage
 from dltoolkit.usercode.trust import signature
 from dltoolkit.utils.distributed import gather, rank, world_size
 from dltoolkit.utils.rng import derive_seed, rng_state, seed_globals, set_rng_state
 
 # %% ../../nbs/api/loops/06_state.ipynb #cc1caec9
-def _unwrapped(module: nn.Module) -> nn.Module:
-    inner = dict(module.named_children())
-    if isinstance(module, DistributedDataParallel | nn.DataParallel):
-        return _unwrapped(module.module)
-    return _unwrapped(inner["_orig_mod"]) if list(inner) == ["_orig_mod"] else module
-
-
 def plain_weights(module: nn.Module) -> dict[str, Any]:
     """A copy of the state of `module`, on the CPU."""
     weights = {}
-    for key, value in _unwrapped(module).state_dict().items():
+    for key, value in unwrapped(module).state_dict().items():
         if hasattr(value, "to_local"):
             raise InputError("A sharded model cannot be saved by its job. Use torch.distributed.checkpoint for it.")
         weights[key.replace("_orig_mod.", "")] = value.to("cpu", copy=True) if isinstance(value, Tensor) else value
@@ -48,45 +44,58 @@ def plain_weights(module: nn.Module) -> dict[str, Any]:
 
 
 def _load_weights(module: nn.Module, weights: dict[str, Any]) -> None:
-    plain = _unwrapped(module)
+    plain = unwrapped(module)
     state = plain.state_dict()  # its metadata tells each layer which version of its state this is
     own_keys = {key.replace("_orig_mod.", ""): key for key in state}
     state.clear()
     state.update({own_keys.get(key, key): value for key, value in weights.items()})
     plain.load_state_dict(state)
 
-# %% ../../nbs/api/loops/06_state.ipynb #293d6679
+# %% ../../nbs/api/loops/06_state.ipynb #a5954c30
 def _has_state(thing: Any) -> bool:
     has_state_dict = hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict") and not isinstance(thing, type)
-    is_trained = isinstance(thing, Tensor) and thing.requires_grad and thing.is_leaf
-    return has_state_dict or is_trained or isinstance(thing, Meter) or is_generator(thing)
+    return has_state_dict or isinstance(thing, Meter) or is_generator(thing)
 
 
-def stateful_objects(objects: Any, prefix: str = "") -> dict[str, Any]:
-    """All that must be restored in place, in dicts and lists at any depth, by names such as `state.model`."""
-    found = {}
-    for key, thing in objects.items() if isinstance(objects, dict) else enumerate(objects):
-        if type(thing) in (float, int, str):  # a list of losses may be long
-            continue
-        if isinstance(thing, ShardedBatchSampler):
-            raise InputError(f"{prefix}{key} is a sampler. Name it by itself, as in job.restore(sampler=sampler, ...).")
-        if _has_state(thing):
-            found[f"{prefix}{key}"] = thing
-        elif isinstance(thing, dict | list | tuple):
-            found |= stateful_objects(thing, f"{prefix}{key}.")
+def _contents(thing: Any) -> Iterable[tuple[Any, Any]]:
+    if _has_state(thing) or isinstance(thing, Tensor | type | FunctionType | ModuleType):
+        return ()
+    if isinstance(thing, dict):
+        return thing.items()
+    if isinstance(thing, set | frozenset) and any(map(_has_state, thing)):
+        raise InputError("job.restore cannot restore a set of models or optimisers, as it has no order. Use a list.")
+    return enumerate(thing) if isinstance(thing, list | tuple | deque) else getattr(thing, "__dict__", {}).items()
+
+
+def live_objects(objects: Mapping[str, Any]) -> dict[str, Any]:
+    """The named `objects`, and all inside them that is restored in place, by names such as `state.model`."""
+    found = dict(objects)
+    seen = set(map(id, objects.values()))
+    waiting = deque(objects.items())
+    while waiting:
+        outer, holder = waiting.popleft()
+        for key, thing in _contents(holder):
+            if isinstance(thing, ATOMS) or id(thing) in seen:
+                continue
+            seen.add(id(thing))
+            waiting.append((name := f"{outer}.{key}", thing))
+            if isinstance(thing, ShardedBatchSampler):
+                raise InputError(f"{name} is a sampler. Name it by itself, as in job.restore(sampler=sampler, ...).")
+            if _has_state(thing) or isinstance(thing, Tensor | np.ndarray | dict | list | deque):
+                found[name] = thing
     return found
 
 
 def check_saveable(objects: Mapping[str, Any]) -> None:
     """Raise `InputError` unless each of `objects` can be saved, and restored in place."""
     for name, thing in objects.items():
-        if not (_has_state(thing) or isinstance(thing, dict)):
+        if not (_has_state(thing) or isinstance(thing, dict | nn.Parameter)):
             raise InputError(
                 f"job.restore cannot restore {name}, which is a {type(thing).__name__}. It takes anything with a "
                 "state_dict and a load_state_dict, a dl.data sampler, a meter, a generator, or a dict of other values."
             )
 
-# %% ../../nbs/api/loops/06_state.ipynb #63ec17d8
+# %% ../../nbs/api/loops/06_state.ipynb #2de097de
 def _state_of(thing: Any) -> Any:
     if isinstance(thing, nn.Module):
         return plain_weights(thing)
@@ -94,18 +103,13 @@ def _state_of(thing: Any) -> Any:
         return generator_state(thing)
     if isinstance(thing, Meter):
         return thing.state()
-    return thing.detach() if isinstance(thing, Tensor) else thing.state_dict()
-
-
-def _saved(thing: Any, stateful: Collection[int]) -> Any:
-    """`thing`, with a state in the place of each object whose id is among `stateful`."""
-    if id(thing) in stateful:
-        return _state_of(thing)
-    if not (isinstance(thing, dict | list | tuple) and stateful_objects(thing)):
-        return thing
-    if isinstance(thing, dict):
-        return {key: _saved(each, stateful) for key, each in thing.items()}
-    return [_saved(each, stateful) for each in thing]
+    if hasattr(thing, "state_dict"):
+        return thing.state_dict()
+    if isinstance(thing, Tensor):
+        return thing.detach()
+    if isinstance(thing, np.ndarray):
+        return thing.copy()
+    return dict(thing) if isinstance(thing, dict) else list(thing)
 
 
 def _load(thing: Any, state: Any) -> None:
@@ -116,35 +120,36 @@ def _load(thing: Any, state: Any) -> None:
     elif isinstance(thing, Meter):
         thing.reset()
         thing.merge(state)
-    elif isinstance(thing, Tensor):
-        thing.detach().copy_(state)
-    else:
+    elif hasattr(thing, "state_dict"):
         thing.load_state_dict(state)
-
-
-def _restored(thing: Any, saved: Any) -> Any:
-    """`thing` with its `saved` state loaded; or for a plain value, the saved one."""
-    if _has_state(thing):
-        _load(thing, _state_of(saved) if _has_state(saved) else saved)  # one that the loop replaced was saved whole
-    elif isinstance(thing, dict) and isinstance(saved, dict):
-        values = {key: _restored(thing.get(key), each) for key, each in saved.items()}
+    elif isinstance(thing, Tensor):
+        if not torch.equal(thing, state.to(thing.device)):  # a constant may be a view that cannot be written to
+            thing.detach().copy_(state)
+    elif isinstance(thing, np.ndarray):
+        if thing.flags.writeable:
+            thing[...] = state
+    elif isinstance(thing, dict):
         thing.clear()
-        thing.update(values)
-    elif isinstance(thing, list) and isinstance(saved, list):
-        thing[:] = [*map(_restored, thing, saved), *saved[len(thing) :]]
-    elif isinstance(thing, tuple) and stateful_objects(thing):
-        return tuple(map(_restored, thing, saved))
+        thing.update(state)
     else:
-        return saved
-    return thing
+        thing.clear()
+        thing.extend(state)
 
 # %% ../../nbs/api/loops/06_state.ipynb #9cd62677
+def _with_parameters(live: Mapping[str, Any]) -> dict[str, Any]:
+    modules = {name: thing for name, thing in live.items() if isinstance(thing, nn.Module)}
+    return {f"{name}#{at}": each for name in modules for at, each in enumerate(modules[name].parameters())} | dict(live)
+
+
 class _Packer(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, tensors: dict[str, Tensor]) -> None:
+    def __init__(self, file: io.BytesIO, tensors: dict[str, Tensor], live: Mapping[str, Any]) -> None:
         super().__init__(file)
         self._tensors = tensors
+        self._names = {id(thing): name for name, thing in _with_parameters(live).items()}
 
     def persistent_id(self, thing: Any) -> Any:
+        if id(thing) in self._names:
+            return self._names[id(thing)]
         if type(thing) is not Tensor or thing.layout != torch.strided or thing.is_quantized:
             return None
         held = without_spare_storage(thing.detach().cpu())
@@ -155,29 +160,34 @@ class _Packer(cloudpickle.Pickler):
 
 
 class _Unpacker(pickle.Unpickler):
-    def __init__(self, pickled: Tensor, tensors: dict[str, Tensor], device: torch.device) -> None:
+    def __init__(
+        self, pickled: Tensor, tensors: dict[str, Tensor], device: torch.device, live: Mapping[str, Any]
+    ) -> None:
         super().__init__(io.BytesIO(pickled.numpy().tobytes()))
         self._tensors = tensors
         self._device = device
 
-    def persistent_load(self, key: Any) -> Tensor:
+        self._live = _with_parameters(live)
+
+    def persistent_load(self, key: Any) -> Any:
+        if isinstance(key, str):
+            if key not in self._live:
+                raise InputError(f"The checkpoint holds {key}, but job.restore was given nothing of that name.")
+            return self._live[key]
         digest, is_cpu = key
         return self._tensors[digest].to("cpu" if is_cpu else self._device, copy=True)  # equal ones must not be one
 
 # %% ../../nbs/api/loops/06_state.ipynb #75d4b9aa
-def collect_state(
-    objects: dict[str, Any], device: torch.device, group: Any = None, stateful: dict[str, Any] | None = None
-) -> dict[str, Any]:
+def collect_state(objects: Mapping[str, Any], device: torch.device, group: Any = None) -> dict[str, Any]:
     """The `modules`' weights by name, and under `updaters`, all that a resume needs. Every process must call this.
 
-    `stateful` are the `stateful_objects` that there were before the loop, and that a resume will therefore have.
+    `objects` are the `live_objects` that there were before the loop, and that a resume will therefore have.
     """
-    stateful = stateful_objects(objects) if stateful is None else stateful
-    states = {name: _saved(thing, set(map(id, stateful.values()))) for name, thing in objects.items()}
+    states = {name: _state_of(thing) for name, thing in objects.items()}
     tensors: dict[str, Tensor] = {}
     pickled = io.BytesIO()
     try:
-        _Packer(pickled, tensors).dump((states, rng_state(device)))
+        _Packer(pickled, tensors, objects).dump((states, rng_state(device)))
     except Exception as error:
         raise cannot_travel(states, error) from None
     firsts = set(gather(list(tensors) if rank() == 0 else [], group)[0])
@@ -185,11 +195,7 @@ def collect_state(
     for _, others in parts:
         tensors |= others
     ranks = [torch.frombuffer(bytearray(own), dtype=torch.uint8) for own, _ in parts]
-    modules = {
-        name: states[name] if name in states else plain_weights(thing)
-        for name, thing in stateful.items()
-        if isinstance(thing, nn.Module)
-    }
+    modules = {name: states[name] for name, thing in objects.items() if isinstance(thing, nn.Module)}
     updaters = {"tensors": tensors, "ranks": ranks}
     return {"modules": modules, "updaters": updaters | {"signature": signature(state_pickles(updaters))}}
 
@@ -197,17 +203,20 @@ def collect_state(
 def restore_state(objects: Mapping[str, Any], saved: dict[str, Any], device: torch.device) -> None:
     """Load the `updaters` of such a state. With another number of processes, each takes that of process 0."""
     is_same_size = len(saved["ranks"]) == world_size()
-    states, generators = _Unpacker(saved["ranks"][rank() if is_same_size else 0], saved["tensors"], device).load()
-    if states.keys() != objects.keys():
-        raise InputError(f"The checkpoint holds {name_some(states)}, but job.restore was given {name_some(objects)}.")
+    pickled = saved["ranks"][rank() if is_same_size else 0]
+    states, generators = _Unpacker(pickled, saved["tensors"], device, objects).load()
+    held, given = ([name for name in each if "." not in name] for each in (states, objects))
+    if set(held) != set(given):
+        raise InputError(f"The checkpoint holds {name_some(held)}, but job.restore was given {name_some(given)}.")
+    if objects.keys() - states.keys():  # an earlier release saved a dict with copies of all that it held
+        states = {name: _state_of(copy) for name, copy in live_objects(states).items() if name not in states} | states
     for name, thing in objects.items():
+        if name not in states or (isinstance(thing, Meter) and rank() and not is_same_size):
+            continue  # or process 0's counts would count twice
         try:
-            _restored(thing, states[name])
+            _load(thing, states[name])
         except Exception as error:
             raise InputError(f"The checkpoint's {name} does not fit the loop's ({headline(error)}).") from error
     set_rng_state(generators, device)
     if rank() and not is_same_size:
-        for thing in stateful_objects(objects).values():
-            if isinstance(thing, Meter):
-                thing.reset()  # or process 0's counts would count twice
         seed_globals(derive_seed(random.getrandbits(63), rank()), device)

@@ -198,6 +198,14 @@ def instantiate(given: Any, arguments: dict[str, Any], offer: dict[str, Any] | N
     return module
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    """`module` without the wrappers of DDP, `DataParallel` and `torch.compile`."""
+    inner = dict(module.named_children())
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrapped(module.module)
+    return unwrapped(inner["_orig_mod"]) if list(inner) == ["_orig_mod"] else module
+
+
 def trial_model(given: Any, arguments: dict[str, Any], offer: dict[str, Any]) -> nn.Module | None:
     """The user's model, built to be looked at. None if that fails: the job will show the error with its traceback."""
     if isinstance(given, nn.Module):

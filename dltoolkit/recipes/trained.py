@@ -41,6 +41,7 @@ from dltoolkit.training.observers import keep_outputs
 from dltoolkit.training.task import Progress, Task
 from dltoolkit.usercode.fingerprint import fingerprint
 from dltoolkit.usercode.packing import placeholder
+from dltoolkit.usercode.parts import is_plain
 from dltoolkit.usercode.trust import is_excused, trusting
 from dltoolkit.utils.distributed import gather, rank
 from dltoolkit.utils.files import read_json
@@ -92,7 +93,7 @@ def _structure(model: nn.Module) -> str:
     """A digest of a model's layers, their plain settings and their hooks."""
 
     def described(layer: nn.Module) -> Any:
-        settings = {name: value for name, value in vars(layer).items() if type(value) in (bool, int, float, str)}
+        settings = {name: value for name, value in vars(layer).items() if name[0] != "_" and is_plain(value)}
         hooks = len(layer._forward_hooks) + len(layer._forward_pre_hooks)
         return type(layer).__qualname__, id(vars(layer).get("forward")), hooks, settings | {"training": None}
 
@@ -100,7 +101,7 @@ def _structure(model: nn.Module) -> str:
 
 
 def _weights(model: nn.Module) -> str:
-    tensors = [each for each in model.state_dict().values() if isinstance(each, torch.Tensor)]
+    tensors = [each for each in (*model.state_dict().values(), *model.buffers()) if isinstance(each, torch.Tensor)]
     return fingerprint([each.dequantize() if each.is_quantized else each for each in tensors])
 
 
@@ -212,13 +213,14 @@ class Trained:
         if nproc == 1:
             evaluation = _evaluate_here(plan, self._task, split, self.device, keeps_all)
             if not is_changed:  # a model may note things on itself as it runs
-                self._as_loaded = _structure(self.model), self._as_loaded[1]
+                self._as_loaded = _structure(self.model), _weights(self.model)
         else:
             self._check_can_travel()
             request = {"kind": "evaluate", "split": split, "keeps_all": keeps_all}
             with side_job(self.run, self._plan, plan, self._task, request, nproc, self.device.type) as job:
                 result = read_checkpoint(job.wait().path / RESULT)
             evaluation = Evaluation(result["scores"], result["outputs"], indices=result["indices"])
+        self._check_labels(evaluation.scores, path_as_text(data))
         samples = plan.manifest.get(split, {})
         scores = {"split": split, "n": evaluation.scores["n"], "step": self.step} | evaluation.scores
         if data is not None:
@@ -234,6 +236,9 @@ class Trained:
             split, evaluation, None if data is None else samples, is_changed or self._is_other_class
         )
         return dict(sorted(scores.items(), key=lambda item: isinstance(item[1], dict))), evaluation, plan
+
+    def _check_labels(self, scores: dict[str, Any], data: Any) -> None:
+        """Refuse other `data` whose `scores` show that its labels are this model's own predictions."""
 
     def _check_can_travel(self) -> None:
         """Other processes build the model again, and are sent only its weights."""

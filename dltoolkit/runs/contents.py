@@ -16,21 +16,21 @@ from pathlib import Path
 from typing import Any
 
 from dltoolkit.errors import InputError
-from dltoolkit.runs.folder import CLAIM, CONFIG, INPUTS, OWN_LOOP, SWEEP, read_config
+from dltoolkit.runs.folder import CLAIM, CONFIG, FINAL, INPUTS, LAST, OWN_LOOP, SWEEP, read_config, scored_checkpoint
 from dltoolkit.runs.results import RESULT
-from dltoolkit.runs.status import read_status
+from dltoolkit.runs.status import Status, read_status
 from dltoolkit.utils.files import read_json, temporary_for, temporary_path
 from dltoolkit.utils.lock import LOCK
 from dltoolkit.utils.own_files import LIST, written_files
 
 # For each sub-folder, the names that a run writes there.
 _NAMES = {
-    "": r"(config|manifest|status|run_notes|named_files)\.json|events\.jsonl|curves\.png|report\.html|result\.pt",
+    "": r"(config|manifest|status|run_notes|\.named-files)\.json|events\.jsonl|curves\.png|report\.html|result\.pt",
     "checkpoints": r"(best|last|step-\d{8,})\.pt",
     "evaluations": r"(best|last|final)\.json|"
     r"(train|val|test|other-[0-9a-f]{10})(-at-\d+(-no-ema|-changed)?)?(-\d{8,})?\.npz",
     "samples": r".+-\d{8,}\.png",
-    "logs": r"pulse|written|\d+\.(log|stop|kill|pause|rank\d+\.stacks\.log|rank\d+\.error\.json|.+\.lock|.+\.values)",
+    "logs": r"pulse|file-use|\d+\.(log|stop|kill|pause|rank\d+\.stacks\.log|rank\d+\.error\.json|.+\.lock|.+\.values)",
     "tensorboard": r"events\.out\.tfevents\..+",
     "wandb": r"latest-run|debug(-internal)?\.log",
 }
@@ -61,13 +61,22 @@ def is_loop_checkpoint(file: Path) -> bool:
     return False
 
 
-def _is_ours(path: Path, folder: Path, is_loop: bool, written: set[Path]) -> bool:
+def _is_ours(path: Path, folder: Path, is_loop: bool, status: Status, written: set[Path]) -> bool:
     """Whether the run in `folder` wrote `path`, which has one of a run's names."""
     part = path.parent.name if path.parent != folder else ""
     if path.name in ("curves.png", "report.html"):
         return path in written
     if path.name == RESULT:
-        return is_loop and read_status(folder).state == "finished"
+        return is_loop and status.state == "finished"
+    # A date, as in logs/20270101.log, looks like the number of an attempt or of a step.
+    if part == "logs" and path.stem.isdecimal():
+        return int(path.stem) <= max(status.attempt, 99)
+    if part == "samples" and not is_loop and status.total_steps:
+        return int(path.stem.rpartition("-")[2]) <= max(status.step, status.total_steps)
+    if path == folder / FINAL:
+        return any(name.startswith("final/") for name in status.latest)
+    if path == folder / LAST:
+        return scored_checkpoint(folder) == "last"
     if not is_loop or part in ("", "logs"):
         return True
     return is_loop_checkpoint(path) if part == "checkpoints" else path in written
@@ -76,6 +85,9 @@ def _is_ours(path: Path, folder: Path, is_loop: bool, written: set[Path]) -> boo
 def own_files(folder: Path) -> Iterator[Path]:
     """All that the run in `folder` has written, with its `config.json` last."""
     config = read_config(folder)
+    status = Status()
+    with suppress(InputError):  # a damaged run can be deleted too
+        status = read_status(folder)
     if _entries(folder, "code"):
         yield from _code_files(folder / "code")
     for copy in _entries(folder, INPUTS):
@@ -86,7 +98,7 @@ def own_files(folder: Path) -> Iterator[Path]:
         entries = [path for path in _entries(folder, part) if path.is_file() or path.is_symlink()]
         written = set(written_files(folder / part)) if entries else set()
         named = [path for path in entries if re.fullmatch(names, path.name) and path != folder / CONFIG]
-        ours = [path for path in named if _is_ours(path, folder, bool(config.get(OWN_LOOP)), written)]
+        ours = [path for path in named if _is_ours(path, folder, bool(config.get(OWN_LOOP)), status, written)]
         yield from ours
         if folder / part / LIST in entries and written <= set(ours):
             yield folder / part / LIST

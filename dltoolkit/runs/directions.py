@@ -22,7 +22,9 @@ _HIGHER_IS_BETTER = {
 # %% ../../nbs/api/runs/26_directions.ipynb #27355177
 def direction_by_name(name: str) -> bool | None:
     """Whether higher is better, going by the words in a score's `name`; None if they do not say."""
-    words = set(re.findall(r"r2|f1|l[12]|[a-z]+", name.lower()))
-    if words & _LOWER_IS_BETTER:
+    measure = re.split(r"@|[_\W]at[_\W\d]", name.lower())[0]
+    words = set(re.findall(r"r2|f1|l[12]|[a-z]+", measure))
+    if words & {"loss", "error", "err"}:
         return False
-    return True if words & _HIGHER_IS_BETTER else None
+    falls, rises = bool(words & _LOWER_IS_BETTER), bool(words & _HIGHER_IS_BETTER)
+    return None if falls == rises or words & {"drop", "gap", "diff", "delta", "std", "neg"} else rises

@@ -6,8 +6,11 @@
 __all__ = []
 
 # %% ../../nbs/api/runs/25_named_files.ipynb #f8806cb7
+import fnmatch
+import glob
 import itertools
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -16,10 +19,12 @@ from typing import TypedDict, cast
 from dltoolkit.errors import InputError
 from dltoolkit.runs.data_files import file_digest, remembered
 from dltoolkit.runs.folder import CONFIG, MANIFEST, read_config
+from dltoolkit.runs.status import read_status
 from dltoolkit.utils.files import read_json
 
-NAMED_FILES = "named_files.json"
-WRITTEN = "logs/written"  # the named files and folders that the job itself wrote to, one to a line
+NAMED_FILES = ".named-files.json"
+FILE_USE = "logs/file-use"  # lines of "read PATH" and "wrote PATH"
+TEXT = (".csv", ".tsv", ".txt", ".log", ".json", ".jsonl")
 WEIGHTS = (".pt", ".pth", ".ckpt", ".safetensors", ".pth.tar", ".h5", ".onnx")
 _MOST_FILES = 200_000  # of one folder
 _MOST_BYTES = 2**30  # that are read for one launch
@@ -32,7 +37,17 @@ class NamedFiles(TypedDict):
     folders: list[str]
 
 
-def _files_in(folder: str) -> Iterator[str]:
+def files_in(folder: str) -> Iterator[str]:
+    """The files that a named `folder`, or a pattern such as `data/*.png`, stands for."""
+    found = _walk(folder) if Path(folder).is_dir() else glob.iglob(folder, recursive=True)  # noqa: PTH207
+    return itertools.islice(found, _MOST_FILES)
+
+
+def is_inside(path: str, folder: str) -> bool:
+    return path.startswith(f"{folder}/") or ("*" in folder and fnmatch.fnmatch(path, folder))
+
+
+def _walk(folder: str) -> Iterator[str]:
     for parent, folders, names in os.walk(folder):
         if {CONFIG, MANIFEST} <= set(names):
             folders[:], names = {"checkpoints"} & set(folders), []
@@ -63,7 +78,8 @@ def record_files(names: Iterable[str]) -> NamedFiles:
     here = Path.cwd()
     paths = sorted({os.path.normpath(os.path.expanduser(name)) for name in names if name})  # noqa: PTH111
     folders = [path for path in filter(os.path.isdir, paths) if not here.is_relative_to(Path(path).resolve())]
-    inside = (file for folder in folders for file in itertools.islice(_files_in(folder), _MOST_FILES))
+    folders += [path for path in paths if "*" in path and re.search(r"\w/|\.\w", path) and path[:2] != "/*"]
+    inside = (file for folder in folders for file in files_in(folder))
     stats = _stats(filter(os.path.isfile, [*paths, *inside]), here)
     named = set(paths)
     order = sorted(stats, key=lambda path: (path not in named, stats[path].st_size))
@@ -77,15 +93,21 @@ def read_named(folder: Path) -> NamedFiles:
     if not (folder / NAMED_FILES).exists():
         return NamedFiles(files={}, folders=[])
     record = cast(NamedFiles, read_json(folder / NAMED_FILES))
-    return _without(record, (folder / WRITTEN).read_text().splitlines() if (folder / WRITTEN).exists() else [])
+    read, wrote = _used(folder, "read"), _used(folder, "wrote")
+    is_cut_short = (folder / FILE_USE).exists() and read_status(folder).state in ("stopped", "failed")
+    outputs = [path for path in record["folders"] if path not in read and (path in wrote or is_cut_short)]
+
+    def is_input(path: str) -> bool:
+        is_untouched_text = is_cut_short and path.endswith(TEXT) and path not in read
+        return not (path in wrote or is_untouched_text or any(is_inside(path, each) for each in outputs))
+
+    files = {path: digest for path, digest in record["files"].items() if is_input(path)}
+    return NamedFiles(files=files, folders=[path for path in record["folders"] if path not in outputs])
 
 
-def _without(record: NamedFiles, outputs: list[str]) -> NamedFiles:
-    starts = tuple(f"{path}/" for path in outputs)
-    return NamedFiles(
-        files={path: digest for path, digest in record["files"].items() if not f"{path}/".startswith(starts)},
-        folders=[path for path in record["folders"] if path not in outputs],
-    )
+def _used(folder: Path, how: str) -> set[str]:
+    lines = (folder / FILE_USE).read_text(errors="surrogateescape").splitlines() if (folder / FILE_USE).exists() else []
+    return {line.partition(" ")[2] for line in lines if line.startswith(f"{how} ")}
 
 
 def _edited(files: dict[str, str | int], base: Path) -> list[str]:
@@ -97,20 +119,20 @@ def _edited(files: dict[str, str | int], base: Path) -> list[str]:
 def changed_files(folder: Path, now: NamedFiles) -> list[str]:
     """The files in which a new launch, with the record `now`, differs from the run in `folder`."""
     then = read_named(folder)
-    added = [path for path in now["files"] if path not in then["files"]]
-    weights = [path for path in added if path.endswith(WEIGHTS)]
-    then = _without(then, [each for each in then["folders"] if any(path.startswith(f"{each}/") for path in weights)])
-    inside = tuple(f"{path}/" for path in then["folders"])
+    known = {*read_json(folder / NAMED_FILES)["files"], *_used(folder, "wrote")} if then["folders"] else set()
+    added = [
+        path for path in now["files"] if path not in known and any(is_inside(path, each) for each in then["folders"])
+    ]
     gone = [path for path in then["files"] if path not in now["files"]]
-    return _edited(then["files"], Path.cwd()) + gone + [path for path in added if path.startswith(inside)]
+    return _edited(then["files"], Path.cwd()) + gone + added
 
 
-def check_named_files(folder: Path, suffixes: str | tuple[str, ...] = "") -> None:
-    """Raise `InputError` if a named file, or one with those `suffixes`, has changed since the run's launch.
+def check_named_files(folder: Path, pattern: str = "") -> None:
+    """Raise `InputError` if a named file, or one whose path has that `pattern`, has changed since the run's launch.
 
     A file that has gone is left to the code that opens it, as it may have been read into memory already.
     """
-    if files := {path: digest for path, digest in read_named(folder)["files"].items() if path.endswith(suffixes)}:
+    if files := {path: digest for path, digest in read_named(folder)["files"].items() if re.search(pattern, path)}:
         base = Path(read_config(folder).get("cwd", ""))
         if edited := _edited(files, base.resolve() if base.is_dir() else Path.cwd()):
             raise InputError(f"{edited[0]} has changed since this run was launched. Restore it, or start a new run.")

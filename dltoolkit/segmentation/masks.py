@@ -270,19 +270,25 @@ def _names(recipe: Segment, found: set[int], ignored: int | None) -> dict[int, s
     raise InputError(f"classes has {len(given)} names, but the masks have the {len(codes)} values {values}.")
 
 # %% ../../nbs/api/segmentation/02_masks.ipynb #482b95b3
-_MOST_STRAYS = 50  # pixels of one value, in all the masks together
+_MOST_STRAYS = 50  # pixels of one value, in all the masks together, if few masks have it
 
 
 def _stray_codes(recipe: Segment, surveys: Sequence[MaskSurvey], palette: list[int] | None) -> dict[int, int]:
     """The values that have too few pixels to be a class, with their counts. The two commonest never do."""
-    counts = Counter[int]()
+    counts, masks = Counter[int](), Counter[int]()
     for survey in surveys:
         for code, count in zip(codes_in(survey, palette), survey.counts, strict=True):
             counts[code] += count
+            masks[code] += 1
     if isinstance(recipe.classes, list) and len(recipe.classes) == len(counts):
         return {}
-    most = min(_MOST_STRAYS, counts.total() / 1000)
-    return {code: count for code, count in counts.most_common()[2:] if count <= most}
+    strays = {}
+    for code, count in counts.most_common()[2:]:
+        is_specks = count < 4 * masks[code] and count <= counts.total() / 100
+        is_slip = count <= min(_MOST_STRAYS, counts.total() / 1000) and masks[code] <= max(3, len(surveys) / 10)
+        if is_specks or is_slip:
+            strays[code] = count
+    return strays
 
 
 def find_coding(

@@ -196,6 +196,12 @@ def texts_in(root: object) -> list[str]:
             yield "", str(thing)
         elif isinstance(thing, CodeType):
             yield "", thing.co_consts
+        elif hasattr(type(thing), "to_numpy") and hasattr(
+            type(thing), "iloc"
+        ):  # pandas may keep text in Arrow's buffers
+            yield "", thing.to_numpy(object).ravel().tolist()
+        elif is_array(thing) and getattr(thing.dtype, "kind", "") == "U":
+            yield "", thing.ravel().tolist()
         else:
             yield from (pair for pair in parts_of(thing) if pair[0] != ".keys()")
 

@@ -9,9 +9,10 @@ import pydicom
 import pytest
 import torch
 from helpers import TINY_UNET, make_images
+from PIL import Image
 from scenes import make_scenes, save, scene, tiny_segmenter
 from tiny import net
-from torch.utils.data import ConcatDataset, Subset, TensorDataset, random_split
+from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset, random_split
 from torchvision.datasets import ImageFolder
 
 import dltoolkit as dl
@@ -37,13 +38,34 @@ def test_a_patient_is_one_group_however_the_name_is_spelt():
         assert is_apart(dl.Classify(data=table, folds=3, fold=fold), lambda name: int(Path(name).stem) // 4)
 
 
+class Listed(Dataset):
+    def __init__(self, paths):
+        self.table = pd.DataFrame({"file": paths})
+
+    def __len__(self):
+        return len(self.table)
+
+    def __getitem__(self, index):
+        path = self.table["file"][index]
+        return Image.open(path), int("/b/" in path)
+
+
+def test_a_dataset_s_paths_and_keys_give_the_groups():
+    paths = [f"photos/{'ab'[number // 24]}/patient{number // 4}/{number % 4}.png" for number in range(48)]
+    for number, path in enumerate(paths):
+        save(scene(number)[0], path)
+    items = [{"image": torch.rand(3, 8, 8), "label": number // 24, "patient_id": number // 4} for number in range(48)]
+    for data in (ImageFolder("photos"), Listed(paths), ConcatDataset([Listed(paths), Listed(paths)]), items):
+        assert is_apart(dl.Classify(data=data, model=net), lambda name: int(name) % 48 // 4)
+
+
 @pytest.mark.parametrize("differs", ["PatientID", "StudyInstanceUID", None])
 def test_dicom_headers_give_the_groups(differs):
     for number in range(32):
         scan = pydicom.Dataset()
         scan.file_meta = pydicom.dataset.FileMetaDataset()
         scan.SOPClassUID, scan.SOPInstanceUID = pydicom.uid.CTImageStorage, f"1.2.{number}"
-        scan.PatientID, scan.StudyInstanceUID = "anonymous", "1.3"
+        scan.PatientID, scan.StudyInstanceUID = ["ANON", "anonymous"][number // 16], "1.3"
         if differs:
             setattr(scan, differs, f"1.{number // 4}")
         scan.set_pixel_data(np.full((8, 8), number, np.uint8), "MONOCHROME2", 8)
@@ -75,7 +97,7 @@ def test_parts_of_one_scene_stay_on_one_side(name):
         assert not is_apart(recipe.replace(group_column="none"), lambda path: owners[Path(path).stem])
 
 
-@pytest.mark.parametrize("name", ["{kind}_{a}_{b}", "IMG_202{a}_{c:04}", "{kind}_frame{c}"])
+@pytest.mark.parametrize("name", ["{kind}_{a}_{b}", "IMG_202{a}_{c:04}", "{kind}_frame{c}", "{kind}_leaf_crop_{c}"])
 def test_names_that_only_look_like_parts_give_no_groups(name):
     for number, (kind, a, b) in enumerate(np.ndindex(2, 3, 3)):
         save(scene(number)[0], f"photos/{'xy'[kind]}/{name.format(kind='xy'[kind], a=a, b=b, c=number**2)}.png")
@@ -122,6 +144,13 @@ def test_predictions_are_not_taken_for_labels():
     assert trained.evaluate(data=pd.read_csv("set/test.csv")[["path", "label"]])["accuracy"] == 1
 
 
+def test_true_labels_may_stand_beside_probabilities():
+    make_images(Path(), {"images": 12})
+    table = pd.DataFrame({"path": [f"images/{number}.png" for number in range(12)], "label": ["a", "b"] * 6})
+    table = table.assign(prob_a=np.linspace(0, 1, 12), prob_b=np.linspace(1, 0, 12))
+    assert dl.Classify(data=table, label_columns=["label"]).plan().facts["classes"] == ["a", "b"]
+
+
 def test_a_regressor_s_and_a_segmenter_s_predictions_are_not_taken_for_labels():
     make_scenes("set"), make_scenes("new", range(20, 23), mask=None)
     pd.DataFrame({"path": [f"images/{number}.png" for number in range(12)], "age": range(12)}).to_csv(
@@ -133,7 +162,8 @@ def test_a_regressor_s_and_a_segmenter_s_predictions_are_not_taken_for_labels():
     regressor.predict(Path("new").absolute(), out="set/test.csv")
     segmenter.predict("new/images", out="new/masks")
     assert "test" not in regress.plan().manifest
-    for trained, data in [(regressor, "set/test.csv"), (segmenter, "new")]:
+    regressor.predict(Path("new").absolute()).to_csv("saved.csv", index=False)
+    for trained, data in [(regressor, "set/test.csv"), (regressor, "saved.csv"), (segmenter, "new")]:
         with pytest.raises(dl.InputError, match="predict"):
             trained.evaluate(data=data)
 
@@ -144,6 +174,8 @@ def test_starting_weights_never_have_trained_on_our_cut():
     first = dl.fit(recipe)
     with pytest.raises(dl.InputError, match=r"trained on \d+ of the 18 validation images.*split_seed"):
         dl.fit(recipe.replace(init_from=first, split_seed=1))
+    with pytest.raises(dl.InputError, match="trained on"):
+        dl.fit(recipe.replace(data=ImageFolder(folder), init_from=first, split_seed=1))
     learnt = set(dl.load(first).plan.manifest["train"]["ids"])
     wider = recipe.replace(val_fraction=0.4)
     assert learnt & sides(wider, str)[1] and not learnt & sides(wider.replace(init_from=first), str)[1]

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from helpers import cli, contents, make_images
@@ -107,3 +108,22 @@ def test_frames_and_partial_predictions_do_not_replace_files(digits_run):
     Path("labels.csv.partial").write_text("mine")
     with pytest.raises(dl.InputError, match="partial"):
         dl.load(digits_run).predict(make_images(Path("new"), {"a": 1}), out="labels.csv")
+
+
+def test_predictions_that_were_given_another_column_are_not_replaced(digits_run):
+    trained, folder = dl.load(digits_run), make_images(Path("new"), {"a": 1})
+    for _ in range(2):
+        table = pd.read_csv(trained.predict(folder, out="labels.csv"))
+    table.insert(1, "checked", "yes")
+    table.to_csv("labels.csv", index=False)
+    with pytest.raises(dl.InputError, match="there already"):
+        trained.predict(folder, out="labels.csv")
+
+
+def test_a_date_in_a_name_is_not_taken_for_a_step(digits_run):
+    run = dl.Run(shutil.copytree(digits_run, "run"))
+    for name in ("logs/20270101.log", "samples/figure-20270101.png"):
+        (run.path / name).parent.mkdir(exist_ok=True)
+        (run.path / name).write_text("mine")
+    run.delete()
+    assert list(contents("run").values()) == [b"mine"] * 2

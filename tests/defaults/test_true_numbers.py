@@ -33,7 +33,11 @@ def replaced(trained):
     trained.model = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
 
 
-@pytest.mark.parametrize("change", [zeroed, hooked, replaced])
+def strided(trained):
+    next(each for each in trained.model.modules() if isinstance(each, nn.Conv2d)).stride = (8, 1)
+
+
+@pytest.mark.parametrize("change", [zeroed, hooked, replaced, strided])
 def test_a_changed_model_s_scores_are_its_own_and_replace_nothing(digits_run, change):
     run = dl.Run(shutil.copytree(digits_run, "run"))
     trained = dl.load(run)
@@ -154,6 +158,38 @@ def test_files_that_arguments_name_are_part_of_the_experiment_unless_the_loop_wr
     Path("job.json").write_text("3")
     with pytest.raises(dl.InputError, match=r"job\.json has changed"):
         dl.Run("failed").resume()
+
+
+@pytest.mark.parametrize("named", ["data", "data/*.txt"])
+def test_a_folder_that_a_loop_reads_counts_although_it_keeps_a_cache_there(named):
+    def train(data):
+        Path("data/cache.bin").write_text(str(torch.rand(())))
+        return [file.read_text() for file in Path("data").glob("*.txt")]
+
+    Path("data").mkdir()
+    Path("data/labels.txt").write_text("1")
+    recipe = dl.Function(function=train, args={"data": named})
+    assert dl.fit(recipe, out="run") == dl.fit(recipe, out="run")
+    Path("data/labels.txt").write_text("2")
+    with pytest.raises(dl.InputError, match=r"labels\.txt"):
+        dl.fit(recipe, out="run")
+
+
+def test_results_that_another_run_has_added_to_do_not_bar_a_resume():
+    def train(seed, results="results.csv"):
+        if not seed and not Path("crashed").exists():
+            Path("crashed").touch()
+            raise RuntimeError("a crash")
+        with Path(results).open("a") as file:
+            file.write(str(seed))
+
+    Path("results.csv").touch()
+    first, second = (dl.Function(function=train, args={"seed": seed}) for seed in (0, 1))
+    with pytest.raises(RuntimeError):
+        dl.fit(first, out="run")
+    dl.fit(second)
+    dl.fit(first, out="run", if_exists="resume")
+    assert Path("results.csv").read_text() == "10"
 
 
 @pytest.mark.slow

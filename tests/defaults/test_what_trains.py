@@ -16,7 +16,7 @@ from PIL import Image
 from scenes import make_scenes, save, scene, tiny_segmenter
 from tiny import line, net
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorDataset, default_collate
 from torchvision.datasets import ImageFolder
 
 import dltoolkit as dl
@@ -121,6 +121,21 @@ def test_further_keys_reach_the_model_by_name_in_training_and_prediction(data):
         dl.Classify(**data, model=Aged, mixup=0.2).plan()
 
 
+def test_further_keys_reach_a_wrapped_model_and_one_that_takes_any():
+    class Open(Aged):
+        def forward(self, image, **others):
+            return super().forward(image, **others)
+
+    for model in (Open, lambda num_classes: nn.DataParallel(Aged(num_classes))):
+        assert dl.Classify(data=PEOPLE, model=model).plan().facts["extra_inputs"] == ["age"]
+
+
+def test_parts_that_number_different_classes_are_not_joined():
+    parts = [ImageFolder(make_images(Path(names), dict.fromkeys(names, 4))) for names in ("ab", "bc")]
+    with pytest.raises(dl.InputError, match="different classes"):
+        dl.Classify(data=ConcatDataset(parts)).plan()
+
+
 class Wrapped(nn.Module):
     def __init__(self, num_classes):
         super().__init__()
@@ -158,7 +173,8 @@ def test_a_sampler_moves_on_in_a_plain_loop_and_set_epoch_overrides_that(workers
 def nested_state(crash_at):
     job, model, scale = dl.current_job(), nn.Linear(1, 1), nn.Parameter(torch.ones(()))
     optimizer, losses = torch.optim.Adam([*model.parameters(), scale], 0.1), []
-    state = {"model": model, "parts": {"optimizers": [optimizer], "scale": scale}, "losses": losses}
+    mean = torch.zeros(())
+    state = {"model": model, "parts": {"optimizers": [optimizer], "scale": scale}, "losses": losses, "mean": mean}
     for step in range(job.restore(state=state), 8):
         if step == crash_at and not Path("crashed").exists():
             Path("crashed").touch()
@@ -167,7 +183,11 @@ def nested_state(crash_at):
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        losses.append(loss.item())
+        losses.append(mean.lerp_(loss.detach(), 0.5).item())
+        if step == 2:  # made in the loop, so it comes back as a copy that must hold the live parameters
+            state["later"] = torch.optim.SGD(model.parameters(), 0.01)
+        if "later" in state:
+            state["later"].step()
         job.checkpoint(step)
     return losses
 
@@ -265,6 +285,16 @@ def test_a_few_stray_pixels_are_no_class(split):
     save(mask, file)
     plan = dl.Segment(data="scenes", model=tiny_segmenter).plan()
     assert plan.facts["classes"] == ["0", "255"] and any("3 stray pixels" in note for note in plan.notes)
+
+
+@pytest.mark.parametrize(("side", "is_class"), [(1, False), (2, True)])
+def test_a_speck_in_every_mask_is_no_class_but_a_small_object_is(side, is_class):
+    def coded(mask):
+        (values := np.uint8(mask > 0))[:side, :side] = 2
+        return values
+
+    plan = dl.Segment(data=make_scenes("scenes", coded=coded), model=tiny_segmenter).plan()
+    assert ("2" in plan.facts["classes"]) == is_class
 
 
 def test_layer_decay_that_finds_no_layers_is_refused():

@@ -173,7 +173,7 @@ def own_loop(on):
 
     with mock.patch("dltoolkit.loops.launched._TICK_SECONDS", 1000):
         run = dl.fit(loop, out="loop")
-    assert run.result == (on.device.type, 0) and len(list(run.path.glob("samples/*"))) == 5
+    assert run.result == (on.device.type, 0) and len(list(run.path.glob("samples/*.png"))) == 5
     assert run.history().iloc[-1][["train/loss", "train/each", "train/meter"]].tolist() == [4, 4, 2]
 
 

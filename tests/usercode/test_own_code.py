@@ -125,8 +125,10 @@ def test_cell_code_reaches_two_ranks_and_its_run_stands_alone(kernel, tmp_path):
     assert "beside" not in sys.modules and dl.load(run).predict(torch.eye(4)[:3])["label"].tolist() == ["0", "1", "2"]
     (run.path / "code/objects.pkl").write_bytes(b"not a pickle")
     assert dl.list_runs(".") == [run]
-    with pytest.raises(dl.InputError, match="model=YourModel"):
+    with pytest.raises(dl.InputError, match="not signed"):
         dl.load(run)
+    with pytest.raises(dl.InputError, match="model=YourModel"):
+        dl.load(run, trust=True)
     namespace = {"nn": nn, "WIDTH": 8}
     exec(CELL[CELL.index("class Net") : CELL.index("class Points")], namespace)
     trained = dl.load(run, model=namespace["Net"])

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from dltoolkit.data.folders import names_image
-from dltoolkit.data.names import SPLIT_NAMES, class_name, is_bare, split_in, splits_in, words
+from dltoolkit.data.names import GROUP_NAMES, SPLIT_NAMES, class_name, is_bare, split_in, splits_in, words
 from dltoolkit.data.tables.formats import mapped
 from dltoolkit.data.tables.sheets import PATH_NAMES, Sheet, plain
 from dltoolkit.errors import InputError, name_some, suggestion
@@ -23,7 +23,6 @@ from dltoolkit.options.data import DataOptions
 LABEL_NAMES = {"label", "labels", "labelname", "class", "classes", "classname", "category", "target", "tags"}
 LABEL_NAMES |= {"finding", "findings", "findinglabels", "diagnosis", "dx"}
 _LABEL_WORDS = {"label", "labels", "class", "classes", "category"}
-_GROUP_NAMES = {"patient", "patientid", "subject", "subjectid", "lesionid", "groupid"}
 _NO_LABELS = {"sex", "gender", "fold", "kfold", "isvalid", "isval", "istrain", "istest"}
 _SPLIT_TITLES = {"split", "set", "subset", "partition"}
 
@@ -206,7 +205,7 @@ def find_columns(sheet: Sheet, options: DataOptions, classes: list[str], needs_l
     if len({path, *labels}) <= len(labels):
         raise InputError(f"label_columns repeats a column, or has that of the images: {name_some(labels)}.")
     group = _optional(
-        sheet, "none" if options.group_pattern else options.group_column, _GROUP_NAMES, "group_column", labels
+        sheet, "none" if options.group_pattern else options.group_column, GROUP_NAMES, "group_column", labels
     )
     given = None if classes and options.split_column not in (*names, "none") else options.split_column
     splits = split_columns(sheet, given, [path, *labels])
@@ -218,7 +217,7 @@ def find_columns(sheet: Sheet, options: DataOptions, classes: list[str], needs_l
 
 
 def _free(sheet: Sheet, taken: list[str | None]) -> list[str]:
-    free = [name for name in sheet.cells.columns if name not in taken and plain(name) not in _GROUP_NAMES]
+    free = [name for name in sheet.cells.columns if name not in taken and plain(name) not in GROUP_NAMES]
     return [name for name in free if not name.startswith("Unnamed: ")]
 
 

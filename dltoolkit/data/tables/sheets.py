@@ -182,14 +182,25 @@ def _from_frame(frame: pd.DataFrame, name: str, separator: str) -> Sheet:
     return Sheet(name, _named(_without_blanks(cells, name), list(map(str, frame.columns)), name), None, has_header)
 
 # %% ../../../nbs/api/data/tables/01_sheets.ipynb #c6c16eea
+def _follow_from(labels: pd.Series, cells: pd.DataFrame) -> bool:
+    """Whether the probabilities in `cells` decide the `labels`: by the likeliest, or by a threshold for each."""
+    chances = cells.apply(pd.to_numeric, errors="coerce").rename(columns=lambda name: name.removeprefix("prob_"))
+    is_scored = chances.notna().all(axis=1)
+    chances, labels = chances[is_scored], labels[is_scored].str.lstrip("'")
+    given = labels.str.get_dummies("|").astype(bool) if len(labels) else pd.DataFrame()
+    if not len(labels) or not set(given) <= set(chances):
+        return False
+    has_thresholds = all(not chances[name][~given[name]].max() > chances[name][given[name]].min() for name in given)
+    likeliest = chances.eq(chances.max(axis=1), axis=0)  # rounding may have made a tie
+    return has_thresholds or bool((likeliest[given.columns] & given).any(axis=1).all())
+
+
 def predicted_columns(sheet: Sheet) -> list[str]:
     """The columns of `sheet` that `predict` wrote, if it is such a file."""
     names = list(sheet.cells.columns)
     probabilities = [name for name in names if name.startswith("prob_")]
-    if "label" in names and probabilities:
-        labels = {label for cell in sheet.cells["label"].unique() for label in cell.lstrip("'").split("|") if label}
-        if all(f"prob_{label}" in names for label in labels):
-            return ["label", *probabilities]
+    if "label" in names and probabilities and _follow_from(sheet.cells["label"], sheet.cells[probabilities]):
+        return ["label", *probabilities]
     is_streamed = len(names) > 2 and (names[0], names[-1]) == ("path", "error")
     if is_streamed and all(cell.startswith("Cannot ") for cell in sheet.cells["error"].unique() if cell):
         return names[1:]

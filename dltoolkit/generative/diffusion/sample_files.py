@@ -15,11 +15,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 from dltoolkit.data.folders import files_under, is_image
-from dltoolkit.data.images import TRAINED_ON
+from dltoolkit.data.images import TRAINED_ON, record_text
 from dltoolkit.data.provenance import LIST_CHUNK, list_chunk
 from dltoolkit.errors import InputError
 from dltoolkit.generative.generated import grid, write_frames, write_png
@@ -27,13 +26,6 @@ from dltoolkit.generative.generated import grid, write_frames, write_png
 _KEY, _TRAJECTORY_KEY = "dltoolkit", "dltoolkit-trajectory"
 
 # %% ../../../nbs/api/generative/diffusion/03_sample_files.ipynb #aab88396
-def record_text(file: Path, key: str) -> str:
-    """The text that the image in `file` holds under `key`; empty if it has none."""
-    with suppress(OSError, ValueError, Image.DecompressionBombError), Image.open(file) as image:
-        return image.info.get(key, "")
-    return ""
-
-
 def record_of(file: Path, key: str = _KEY) -> dict[str, Any] | None:
     """How the image in `file` was drawn, if it says."""
     with suppress(ValueError, TypeError):
