@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/api/data/12_splits.ipynb #f04907c9
 import dataclasses
 import itertools
+import unicodedata
 from collections import defaultdict
 from typing import Any, TypeVar
 
@@ -114,12 +115,18 @@ def _check_options(splits: Splits, options: DataOptions) -> None:
         splits.samples["train"] = dataclasses.replace(train, weights=weights)
 
 
-def _warn_of_classes(splits: Splits) -> None:
+def _check_classes(splits: Splits) -> None:
     spellings = defaultdict(list)
-    for name in splits.classes:
-        spellings[name.casefold()].append(name)
-    if splits.rows and (alike := next((names for names in spellings.values() if len(names) > 1), None)):
-        splits.warnings.append(f"The classes {name_some(alike)} differ only in case, and count as different.")
+    for name in splits.classes if splits.rows else ():
+        spellings[unicodedata.normalize("NFKC", name).casefold().rstrip(".")].append(name)
+    for word, alike in spellings.items():
+        if len(alike) > 1 and (len(word) > 2 or word == "no"):
+            raise InputError(
+                f"The table's classes {name_some(alike)} look like one class that was typed in different ways. "
+                "Spell them alike, or if they are different classes, give them different names."
+            )
+        if len(alike) > 1:  # letters and genotypes do differ by case
+            splits.warnings.append(f"The classes {name_some(alike)} differ only in spelling, and count as different.")
     known = set(splits.classes) if splits.rows and not splits.multi_label else set()
     for separator in ";, ":
         joined = [name for name in sorted(known) if separator in name]
@@ -192,5 +199,5 @@ def settle_splits(splits: Splits, options: DataOptions) -> Splits:
         _cut(splits, options)
     splits.samples = {split: splits.samples[split] for split in ("train", "val", "test") if split in splits.samples}
     if not options._has_numbers:
-        _warn_of_classes(splits)
+        _check_classes(splits)
     return splits

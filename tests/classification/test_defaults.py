@@ -10,7 +10,7 @@ import dltoolkit as dl
 from dltoolkit.data.augment import trivially_augmented
 from dltoolkit.recipes.resolver import planning_for
 from dltoolkit.runs.devices import Placement
-from dltoolkit.runs.folder import amend_options
+from dltoolkit.utils.files import write_json
 
 CPU = Placement(1, "cpu", ["cpu"])
 GPU = Placement(1, "cuda", ["cuda:0"])
@@ -115,7 +115,9 @@ def test_only_random_crops_come_from_a_reduced_jpeg_and_they_are_nearly_the_same
 
 def test_a_layer_decay_that_had_no_effect_on_an_earlier_run_is_not_claimed():
     run = dl.fit(dl.Classify(data="digits", steps=1, transform=torch.nn.Identity()))
-    amend_options(run.path, "As an earlier release allowed.", layer_decay=0.5)
+    config = run.config | {"warnings": ["layer_decay has no effect."]}  # as an earlier release stored it
+    config["options"]["layer_decay"] = 0.5
+    write_json(run.path / "config.json", config)
     said = dl.load(run).methods()
     assert "layer_decay" not in said and "transform=our own Identity" in said
 

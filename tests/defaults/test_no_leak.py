@@ -141,6 +141,9 @@ def test_predictions_are_not_taken_for_labels():
     assert recipe.plan().manifest == trained.plan.manifest
     with pytest.raises(dl.InputError, match="predictions"):
         trained.evaluate(data="set/test.csv")
+    trained.predict(Path("set/test").absolute()).rename(columns=str.upper).to_csv("excel.csv", sep=";", decimal=",")
+    with pytest.raises(dl.InputError, match="predictions"):
+        trained.evaluate(data="excel.csv")
     assert trained.evaluate(data=pd.read_csv("set/test.csv")[["path", "label"]])["accuracy"] == 1
 
 

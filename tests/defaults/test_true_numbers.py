@@ -33,11 +33,13 @@ def replaced(trained):
     trained.model = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
 
 
-def strided(trained):
-    next(each for each in trained.model.modules() if isinstance(each, nn.Conv2d)).stride = (8, 1)
+def dilated(trained):
+    for layer in trained.model.modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.dilation = layer.padding = (8, 8)
 
 
-@pytest.mark.parametrize("change", [zeroed, hooked, replaced, strided])
+@pytest.mark.parametrize("change", [zeroed, hooked, replaced, dilated])
 def test_a_changed_model_s_scores_are_its_own_and_replace_nothing(digits_run, change):
     run = dl.Run(shutil.copytree(digits_run, "run"))
     trained = dl.load(run)

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import tifffile
 import timm
@@ -295,6 +296,15 @@ def test_a_speck_in_every_mask_is_no_class_but_a_small_object_is(side, is_class)
 
     plan = dl.Segment(data=make_scenes("scenes", coded=coded), model=tiny_segmenter).plan()
     assert ("2" in plan.facts["classes"]) == is_class
+
+
+def test_a_class_in_two_spellings_is_refused_but_letters_keep_their_case():
+    make_images(Path(), {"images": 12})
+    table = pd.DataFrame({"path": [f"images/{number}.png" for number in range(12)]})
+    for other in ("Cat", "cat."):
+        with pytest.raises(dl.InputError, match="Spell them alike"):
+            dl.Classify(data=table.assign(label=["cat", other, "dog"] * 4)).plan()
+    assert dl.Classify(data=table.assign(label=list("Aab") * 4)).plan().facts["classes"] == list("Aab")
 
 
 def test_layer_decay_that_finds_no_layers_is_refused():

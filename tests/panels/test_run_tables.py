@@ -111,7 +111,8 @@ def test_a_ticked_run_that_is_renamed_during_a_survey_stays_ticked(digits_run, m
     panel.close()
 
 
-def test_saving_in_manage_keeps_what_was_changed_elsewhere(digits_run):
+def test_saving_in_manage_keeps_what_was_changed_elsewhere(digits_run, monkeypatch):
+    monkeypatch.setattr("dltoolkit.panels.presses._QUIET_SECONDS", 0)  # or two presses are a double click
     run = dl.Run(shutil.copytree(digits_run, "runs/a"))
     run.tags = ["old", "kept"]
     browser = dl.RunBrowser("runs")

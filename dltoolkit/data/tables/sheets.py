@@ -184,9 +184,10 @@ def _from_frame(frame: pd.DataFrame, name: str, separator: str) -> Sheet:
 # %% ../../../nbs/api/data/tables/01_sheets.ipynb #c6c16eea
 def _follow_from(labels: pd.Series, cells: pd.DataFrame) -> bool:
     """Whether the probabilities in `cells` decide the `labels`: by the likeliest, or by a threshold for each."""
-    chances = cells.apply(pd.to_numeric, errors="coerce").rename(columns=lambda name: name.removeprefix("prob_"))
+    chances = cells.apply(lambda column: pd.to_numeric(column.str.replace(",", "."), errors="coerce"))
+    chances = chances.T.groupby(lambda name: name[len("prob_") :].casefold()).max().T
     is_scored = chances.notna().all(axis=1)
-    chances, labels = chances[is_scored], labels[is_scored].str.lstrip("'")
+    chances, labels = chances[is_scored], labels[is_scored].str.lstrip("'").str.casefold()
     given = labels.str.get_dummies("|").astype(bool) if len(labels) else pd.DataFrame()
     if not len(labels) or not set(given) <= set(chances):
         return False
@@ -198,10 +199,11 @@ def _follow_from(labels: pd.Series, cells: pd.DataFrame) -> bool:
 def predicted_columns(sheet: Sheet) -> list[str]:
     """The columns of `sheet` that `predict` wrote, if it is such a file."""
     names = list(sheet.cells.columns)
-    probabilities = [name for name in names if name.startswith("prob_")]
-    if "label" in names and probabilities and _follow_from(sheet.cells["label"], sheet.cells[probabilities]):
-        return ["label", *probabilities]
-    is_streamed = len(names) > 2 and (names[0], names[-1]) == ("path", "error")
-    if is_streamed and all(cell.startswith("Cannot ") for cell in sheet.cells["error"].unique() if cell):
+    probabilities = [name for name in names if re.match(r"(?i)prob[_ ]", name)]
+    label = next((name for name in names if plain(name) == "label"), None)
+    if label and probabilities and _follow_from(sheet.cells[label], sheet.cells[probabilities]):
+        return [label, *probabilities]
+    is_streamed = len(names) > 2 and (plain(names[0]), plain(names[-1])) == ("path", "error")
+    if is_streamed and all(cell.startswith("Cannot ") for cell in sheet.cells[names[-1]].unique() if cell):
         return names[1:]
     return []
