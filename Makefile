@@ -67,6 +67,7 @@ docs: $(READY) $(QUARTO)  ## Render the site into _docs/
 bench: $(READY)  ## Time dltoolkit beside its peers; ARGS="--help" lists the options
 	"$(BIN)/python" -m pip install --quiet --editable ".[bench]"
 	"$(BIN)/python" -m benchmarks.operations
+	"$(BIN)/python" -m benchmarks.launching
 	"$(BIN)/python" -m benchmarks.speed --json bench.json $(ARGS)
 
 gpu-check: export HF_HUB_OFFLINE = 1

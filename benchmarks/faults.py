@@ -54,7 +54,7 @@ def kill(run: dl.Run, victim: str, chance: random.Random) -> int:
     if not wait_until(lambda: events.exists() and events.read_bytes().count(b"train/loss") >= step, 300):
         raise TimeoutError(run.log())
     (agent,) = [process for process in processes(run) if "dltoolkit.worker.agent" in process.cmdline()]
-    ranks = sorted(agent.children(), key=lambda rank: int(rank.environ()["RANK"]))
+    ranks = sorted(agent.children(), key=lambda rank: rank.pid)  # they are started in order
     time.sleep(chance.uniform(0, 0.03))
     while victim == "save":
         if not wait_until(lambda: is_saving(run), 60):

@@ -31,7 +31,10 @@ SlurmctldPidFile={folder}/controller.pid
 SlurmdPidFile={folder}/%n.pid
 NodeName=node1 NodeAddr=10.77.0.1 CPUs=4
 NodeName=node2 NodeAddr=10.77.0.2 CPUs=4
-PartitionName=main Nodes=ALL Default=YES State=UP
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+PartitionName=main Nodes=ALL Default=YES State=UP GraceTime=300
+PartitionName=urgent Nodes=ALL State=UP PriorityTier=2
 PartitionName=closed Nodes=ALL State=DOWN
 """
 
@@ -73,9 +76,10 @@ def slurm_cluster(folder):
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         for name in ("bin", "spool-node1", "spool-node2"):
             (folder / name).mkdir()
-        for name in ("sbatch", "squeue", "scancel", "sinfo", "scontrol"):
+        for name in ("sbatch", "squeue", "scancel", "sinfo", "scontrol", "srun"):
             (folder / "bin" / name).write_text(f'#!/bin/sh\nexec {" ".join(machines[0])} {shutil.which(name)} "$@"\n')
             (folder / "bin" / name).chmod(0o755)
+        (folder / "bin/srun").rename(folder / "bin/srun-from-outside")  # a job's own srun must stay on its machine
         patch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
         patch.setenv("PATH", f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}")
         commands = [[*machines[0], "slurmctld", "-D"]]

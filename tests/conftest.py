@@ -16,6 +16,7 @@ import torch
 from helpers import FIXTURES, cli, job_processes, unavailable
 
 import dltoolkit as dl
+from dltoolkit.runs.detaching import STANDBYS, Standbys
 
 pytest_plugins = ["stuck_jobs"]
 
@@ -67,6 +68,19 @@ def own_cache(tmp_path_factory):
         patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("keys")))
         assert cli("trust", FIXTURES).returncode == 0  # as the changelog tells users to
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_launches():
+    """A launch waits for a standby's imports, where a user's would do them again. `test_warm.py` tests cold starts."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(STANDBYS, "start_agent", start_warm_agent)
+        yield
+
+
+def start_warm_agent(arguments, output, nproc, descriptors):
+    STANDBYS.warm_up(nproc, is_awaited=True)
+    Standbys.start_agent(STANDBYS, arguments, output, nproc, descriptors)
 
 
 @pytest.fixture(autouse=True)

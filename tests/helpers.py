@@ -18,6 +18,7 @@ import dltoolkit as dl
 from dltoolkit.cli.main import main
 from dltoolkit.data import splits
 from dltoolkit.options.data import DataOptions
+from dltoolkit.runs.detaching import STANDBYS
 from dltoolkit.runs.status import read_status
 from dltoolkit.training.observers import BarObserver
 
@@ -50,13 +51,18 @@ def job_processes(folder):
     return found
 
 
+def warm(nproc=1):
+    """Wait until a launch from here would be warm."""
+    assert STANDBYS.warm_up(nproc, is_awaited=True).is_ready()
+
+
 def training(run, step=25):
     """Wait until `run` has passed `step`, and return its agent and its ranks."""
     wait_until(lambda: read_status(run.path).step >= step or run.status != "running")
     assert run.status == "running", run.log()
     processes = job_processes(run.path)
     agent = next(process for process in processes if "dltoolkit.worker.agent" in process.cmdline())
-    return agent, sorted(agent.children(), key=lambda rank: rank.environ()["RANK"])
+    return agent, sorted(agent.children(), key=lambda rank: rank.pid)
 
 
 def cli(*arguments):

@@ -7,13 +7,15 @@ __all__ = ['launch']
 
 # %% ../../nbs/api/api/04_launching.ipynb #c661c560
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from dltoolkit.api.claiming import IfExists, claim_folder, reusable, say_reused
 from dltoolkit.api.preparing import prepare
 from dltoolkit.errors import InputError
-from dltoolkit.recipes.recipe import BaseRecipe
+from dltoolkit.recipes.recipe import BaseRecipe, Recipe
+from dltoolkit.runs.detaching import STANDBYS
 from dltoolkit.runs.devices import Devices, outside_rank, placement
 from dltoolkit.runs.launcher import check_launch, join_job, start_job
 from dltoolkit.runs.run import Run
@@ -51,6 +53,8 @@ def launch(
         raise InputError(
             "Several machines need one `out`, in a folder that they share, and if_exists 'reuse' or 'resume'."
         )
+    if where.slurm is None and isinstance(recipe, Recipe) and "torch" not in sys.modules:
+        STANDBYS.warm_up(where.nproc, is_awaited=True)  # planning imports torch too, and both can do it at once
     with claim_folder(
         prepare(recipe, must_travel=True, where=where, earlier=reusable(out, if_exists)), out, if_exists
     ) as claim:

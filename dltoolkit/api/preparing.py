@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/api/api/01_preparing.ipynb #f54c6724
 import dataclasses
 import importlib.metadata
+import multiprocessing
 import platform
 import sys
 import warnings
@@ -206,6 +207,8 @@ def prepare(given: Any, must_travel: bool, where: Placement | None = None, earli
 
     `earlier` is a folder that may hold its run already.
     """
+    if getattr(multiprocessing.current_process(), "_inheriting", False):  # a worker of a loader of the user's own
+        raise InputError("A worker is running your script again. Put its training under `if __name__ == '__main__':`.")
     if isinstance(given := as_recipe(given), Loop):
         return _prepare_loop(given, must_travel)
     from dltoolkit.api.leaks import check_leaks, own_datasets

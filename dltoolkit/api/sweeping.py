@@ -24,6 +24,7 @@ from dltoolkit.errors import InputError
 from dltoolkit.loops.recipe import as_recipe
 from dltoolkit.recipes.recipe import BaseRecipe, default_options
 from dltoolkit.runs.contents import check_is_run_or_empty
+from dltoolkit.runs.detaching import STANDBYS
 from dltoolkit.runs.devices import Devices
 from dltoolkit.runs.folder import (
     ADJUSTABLE,
@@ -207,6 +208,8 @@ def sweep(
     shown = _shown(grid, [each._taken(point) for each, point in zip(recipes, points, strict=True)])
     if repeated := [point for at, point in enumerate(shown) if point in shown[:at]]:
         raise InputError(f"grid gives {repeated[0]} twice. For repeats of a setting, add seeds.")
+    if where.slurm is None:
+        STANDBYS.warm_up(where.nproc * most)
     planned = [prepare(each, must_travel=True, where=where) for each in recipes]
     _warn_of_other_sets(shown, planned)
     fixed = _fixed_options(recipe, grid)

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 
 from dltoolkit.cli.parser import make_parser
 from dltoolkit.errors import InputError, JobError
+from dltoolkit.runs.detaching import STANDBYS
 
 # %% ../../nbs/api/cli/03_main.ipynb #1afb76cd
 def _defer_full_collections() -> None:
@@ -27,6 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit code."""
     if arguments is None:  # the process is ours, and not a caller's
         _defer_full_collections()
+        STANDBYS.launches_once = True
     try:
         flags = vars(make_parser().parse_args(arguments))
         with warnings.catch_warnings():

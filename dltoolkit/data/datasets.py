@@ -39,6 +39,7 @@ from dltoolkit.usercode.parts import Parts, is_generator, objects_in, parts_of
 from dltoolkit.usercode.sources import local_file
 from dltoolkit.utils.forking import FORK_CAN_DEADLOCK, CheckedFork
 from dltoolkit.utils.rng import derive_seed, fork_rng, seed_globals
+from dltoolkit.utils.spawning import SpawnWithoutScript, would_run_again
 
 # %% ../../nbs/api/data/10_datasets.ipynb #e2598b8c
 def _generators_in(holder: object) -> list[Any]:
@@ -265,7 +266,11 @@ def _settle_worker(is_exiting: Any, _number: int) -> None:
 def worker_options(workers: int, start_method: str | None) -> dict[str, Any]:
     """A DataLoader's arguments for such workers."""
     start_method = start_method or multiprocessing.get_all_start_methods()[0]
-    context = CheckedFork() if start_method == "fork" and FORK_CAN_DEADLOCK else start_method
+    context: Any = start_method
+    if start_method == "fork" and FORK_CAN_DEADLOCK:
+        context = CheckedFork()
+    elif start_method != "fork" and would_run_again():
+        context = SpawnWithoutScript()
     return {
         "num_workers": workers,
         "worker_init_fn": functools.partial(_settle_worker, _exit_flag()) if workers else None,

@@ -16,15 +16,17 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
+import torch
 import torch.distributed as dist
 
 # %% ../../nbs/api/loops/08_rendezvous.ipynb #cf2dd1f5
 def loop_environment(devices: list[str], environment: Mapping[str, str]) -> dict[str, str]:
     """The variables to add to torchrun's `environment`, for processes that have `devices`."""
     numbers = [device.partition(":")[2] for device in devices if device.startswith("cuda")]
-    if visible := environment.get("CUDA_VISIBLE_DEVICES"):
+    names = ["HIP_VISIBLE_DEVICES"] * bool(torch.version.hip) + ["CUDA_VISIBLE_DEVICES"]  # on ROCm, the first wins
+    if visible := next(filter(None, map(environment.get, names)), None):
         numbers = [visible.split(",")[int(number)].strip() for number in numbers]
-    added = {"CUDA_VISIBLE_DEVICES": ",".join(numbers), "PL_TRAINER_DEVICES": environment["LOCAL_WORLD_SIZE"]}
+    added = dict.fromkeys(names, ",".join(numbers)) | {"PL_TRAINER_DEVICES": environment["LOCAL_WORLD_SIZE"]}
     added["PL_TRAINER_NUM_NODES"] = environment["GROUP_WORLD_SIZE"]
     if devices[0] == "cpu":
         added |= {"ACCELERATE_USE_CPU": "true", "PL_TRAINER_ACCELERATOR": "cpu"}

@@ -37,6 +37,7 @@ from dltoolkit.panels.presses import button
 from dltoolkit.panels.theme import close_all, error_html, row, set_shown, stack, text_box
 from dltoolkit.recipes.recipe import BaseRecipe, Recipe, is_built_in, recipe_named, recipe_names
 from dltoolkit.reports.text import as_html, as_text, pre_html
+from dltoolkit.runs.detaching import STANDBYS
 from dltoolkit.runs.folder import CONFIG
 from dltoolkit.runs.run import Run
 from dltoolkit.usercode.parts import is_plain
@@ -300,6 +301,11 @@ class LaunchPanel(Panel):
             self._nest(RunPanel(self.run))
         self.refresh()
         return self.run
+
+    def _ipython_display_(self) -> None:
+        super()._ipython_display_()
+        if "slurm" not in (arguments := self._devices.arguments()):
+            STANDBYS.warm_up(arguments.get("nproc") or 1)  # while the form is being filled in
 
     def _request(self) -> object:
         """What a launch would now be given. An object counts by its identity."""

@@ -140,8 +140,7 @@ class Attempt:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        self._over.set()
-        self._heart.join()
+        self.stop_heart()
         self.lease.check()
         self._catch_up()
         failure = self.failure
@@ -163,6 +162,11 @@ class Attempt:
             self.status.phase = PAUSED
         with self.lease.guarding():
             self.status.save(self.folder)
+
+    def stop_heart(self) -> None:
+        """End the thread that keeps the status current."""
+        self._over.set()
+        self._heart.join()
 
     def keep_waiting(self, reason: str) -> bool:
         """Show the job as queued for `reason`, and say whether it is still wanted."""

@@ -13,14 +13,15 @@ import socket
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from dltoolkit.errors import InputError
 from dltoolkit.runs.gpus import Gpu, free_gpus, gpu_usage, holding_gpus, visible_gpus
-from dltoolkit.runs.slurm import check_request, has_gpus, request, slurm_options
+from dltoolkit.runs.slurm import check_request, gpus_per_node, has_gpus, request, slurm_options
 from dltoolkit.utils.messages import in_kernel
 
 Devices = str | int | Sequence[int]
@@ -126,8 +127,14 @@ def _in_slurm(nproc: int | None, devices: Devices, nnodes: int, max_restarts: in
     options = slurm_options(slurm)
     if devices not in ("auto", "cpu", "cuda"):
         raise InputError(f"Slurm chooses the GPUs, so devices cannot be {devices!r}. Give 'auto', 'cpu' or 'cuda'.")
-    count = int(nproc or 1)
     uses_gpus = devices == "cuda" or (devices == "auto" and has_gpus(options))
+    gpus = gpus_per_node(options, nnodes) if uses_gpus else None
+    count = int(nproc or gpus or 1)
+    if gpus is not None and gpus != count:
+        mismatch = f"slurm asks for {gpus} GPUs on each machine, and nproc={count} needs one for each process"
+        if gpus < count:
+            raise InputError(f"{mismatch}. Lower nproc, or ask for more.")
+        warnings.warn(f"{mismatch}. The others will be idle.", stacklevel=4)
     check_request(request(options, count, nnodes, uses_gpus))
     kind = "cuda" if uses_gpus else "cpu"
     return Placement(count, kind, [kind] * count, nnodes, None, max_restarts, slurm=options)
@@ -219,12 +226,22 @@ class OutsideRank:
     local_rank: int
 
 
+def _is_at_a_prompt() -> bool:
+    """In `srun -n 4 --pty bash`, only the first task has a terminal, and the other three end at once."""
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    with suppress(OSError):
+        _, *arguments, _ = Path(f"/proc/{os.environ.get('SLURM_TASK_PID')}/cmdline").read_bytes().split(b"\0")
+        return hasattr(sys, "ps1") or all(word.startswith(b"-") for word in arguments)
+    return True  # as in a tmux that has outlived its shell
+
+
 def outside_rank() -> OutsideRank | None:
     """Where torchrun or Slurm has put this process, if one of them has."""
     names = None
     if "TORCHELASTIC_RUN_ID" in os.environ:
         names = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
-    elif int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+    elif int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and not _is_at_a_prompt():
         names = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
     return OutsideRank(*(int(os.environ[name]) for name in names)) if names and not in_kernel() else None
 

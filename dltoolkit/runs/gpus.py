@@ -50,6 +50,8 @@ def describe(cuda: Any) -> list[Gpu]:
     """The GPUs of the module `torch.cuda`, in its order. This starts CUDA."""
     if cuda.device_count() and not cuda.is_available():
         return [Gpu("", "GPU", 0, "CUDA cannot start; the driver may be too old for this torch")] * cuda.device_count()
+    if cuda.device_count():
+        cuda.init()  # until then the count is NVML's, which is of whole cards even under MIG
     found = []
     for index in range(cuda.device_count()):
         about = cuda.get_device_properties(index)
@@ -75,11 +77,13 @@ def visible_gpus(starts_cuda: bool = False) -> list[Gpu]:
     has_driver = shutil.which("nvidia-smi") or any(Path("/dev", name).exists() for name in ("nvidiactl", "kfd", "dxg"))
     if not (torch or has_driver):
         return []
-    return _ask_torch(os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER"))
+    return _ask_torch(
+        *map(os.environ.get, [*(f"{kind}_VISIBLE_DEVICES" for kind in ("CUDA", "HIP", "ROCR")), "CUDA_DEVICE_ORDER"])
+    )
 
 
 @functools.cache
-def _ask_torch(visible_devices: str | None, order: str | None) -> list[Gpu]:
+def _ask_torch(*_settings: str | None) -> list[Gpu]:
     home = Path(str(sys.modules["dltoolkit"].__file__)).parents[1]  # from where it imports this same dltoolkit
     answer = subprocess.run([sys.executable, "-c", _QUESTION], cwd=home, capture_output=True, text=True, check=False)
     if answer.returncode:

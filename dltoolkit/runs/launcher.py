@@ -10,7 +10,6 @@ import getpass
 import json
 import os
 import shlex
-import subprocess
 import sys
 import time
 import uuid
@@ -20,7 +19,8 @@ from pathlib import Path
 
 from dltoolkit.errors import InputError, JobError
 from dltoolkit.runs.attempt import Lease, begin_attempt
-from dltoolkit.runs.devices import Placement, core_count, outside_rank
+from dltoolkit.runs.detaching import STANDBYS, job_environment, start_cold, worker_command
+from dltoolkit.runs.devices import Placement, outside_rank
 from dltoolkit.runs.slurm import SlurmJob, request, submit
 from dltoolkit.runs.status import is_asked_to_stop, log_file, pause_file, read_status
 from dltoolkit.utils.lock import LOCK, Lock, is_locked
@@ -39,9 +39,12 @@ def enqueue(folder: Path, jobs: list[tuple[Path, Lock]], where: Placement, max_j
         status.save(path)
     descriptors = {str(path.relative_to(folder)): lock.descriptor for path, lock in jobs}
     arguments = [str(folder), json.dumps(descriptors), json.dumps(vars(where)), str(max_jobs)]
-    start_detached(
-        "supervisor", arguments, folder / "supervisor.log", where.nproc * max_jobs, list(descriptors.values())
-    )
+    nproc = where.nproc * max_jobs
+    channels = [standby.channel.fileno()] if (standby := STANDBYS.warm_up(nproc)) else []
+    handed = [*descriptors.values(), *channels]
+    start_cold("supervisor", [*arguments, *map(str, channels)], folder / "supervisor.log", nproc, handed)
+    if STANDBYS.launches_once:
+        STANDBYS.dismiss()
 
 # %% ../../nbs/api/runs/11_launcher.ipynb #63d7177e
 def supervise(folder: Path, jobs: dict[Lease, Lock], where: Placement, max_jobs: int) -> None:
@@ -62,8 +65,12 @@ def supervise(folder: Path, jobs: dict[Lease, Lock], where: Placement, max_jobs:
                 suppress(OSError, InputError),
             ):  # without its lock, it shows as failed
                 running.append(lease)
+                STANDBYS.warm_up(where.nproc, is_awaited=True)
                 start_agent(lease, "holder", where, [jobs[lease].descriptor])
-        time.sleep(0.3)
+        for _ in range(15):  # locks are quick to look at, and the statuses of a long queue are not
+            time.sleep(0.02)
+            if any(is_locked(lease.folder / LOCK) is False for lease in running):
+                break
 
 
 def _is_running(lease: Lease) -> bool:
@@ -89,18 +96,6 @@ def _is_withdrawn(lease: Lease) -> bool:
         status.save(path)
     return True
 
-# %% ../../nbs/api/runs/11_launcher.ipynb #a8f23a88
-def job_environment(nproc: int) -> dict[str, str]:
-    """The variables for `nproc` processes that share this machine's cores."""
-    environment = {"OMP_NUM_THREADS": str(max(1, core_count() // nproc)), **os.environ}
-    if "OMP_WAIT_POLICY" not in environment:
-        environment.setdefault("GOMP_SPINCOUNT", "30000")  # a tenth of GNU OpenMP's default
-    environment["PYTHONSAFEPATH"] = "1"  # a random.py beside the notebook must not replace Python's
-    home = Path(str(sys.modules["dltoolkit"].__file__)).parents[1]
-    if home.name not in ("site-packages", "dist-packages"):
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(home), os.environ.get("PYTHONPATH")]))
-    return environment
-
 # %% ../../nbs/api/runs/11_launcher.ipynb #f226e990
 def check_launch() -> None:
     """Raise `InputError` if no job can be launched from this process."""
@@ -115,7 +110,7 @@ def check_launch() -> None:
 def start_job(folder: Path, lock: Lock, where: Placement) -> None:
     """Start a new attempt at the job that `folder` describes, and hand it `lock`."""
     if where.slurm is not None:
-        say(f"Submitted Slurm job {_submit(folder, where, {'job-name': f'dltoolkit-{folder.name}'})}.")
+        say(f"Submitted Slurm job {_submit(folder, where, {})}.")
         return
     begin_attempt(folder, where)
     start_agent(Lease.current(folder), "holder", where, [lock.descriptor])
@@ -137,24 +132,7 @@ def join_job(folder: Path, where: Placement) -> bool:
 def start_agent(lease: Lease, role: str, where: Placement, descriptors: list[int]) -> None:
     """Start the agent of an attempt that has begun."""
     arguments = [str(lease.folder), lease.run_id, str(lease.attempt), role, json.dumps(vars(where))]
-    start_detached("agent", arguments, log_file(lease.folder, lease.attempt), where.nproc, descriptors)
-
-
-def start_detached(worker: str, arguments: list[str], output: Path, nproc: int, descriptors: list[int]) -> None:
-    """Start a module of `dltoolkit.worker`, for `nproc` processes that share the cores."""
-    command = [sys.executable, "-m", f"dltoolkit.worker.{worker}", *arguments]
-    with output.open("ab") as log:
-        # This returns at once, because the worker leaves its work to a child that is not ours to wait for.
-        subprocess.run(
-            command,
-            env=job_environment(nproc),
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            pass_fds=descriptors,
-            start_new_session=True,
-            check=False,
-        )
+    STANDBYS.start_agent(arguments, log_file(lease.folder, lease.attempt), where.nproc, descriptors)
 
 # %% ../../nbs/api/runs/11_launcher.ipynb #ccd0ddcf
 _SCRIPT = """#!/bin/sh
@@ -165,18 +143,24 @@ trap : TERM
 srun --kill-on-bad-exit=0 --cpu-bind=none ${{SLURM_CPUS_PER_TASK:+--cpus-per-task=$SLURM_CPUS_PER_TASK}} {agent} &
 step=$!
 while wait $step; code=$?; kill -0 $step 2>/dev/null; do :; done
+{afterwards}
 exit $code
 """
 
 
-def _submit(folder: Path, where: Placement, usual: dict[str, str]) -> str:
+def _submit(folder: Path, where: Placement, naming: dict[str, str]) -> str:
     given = where.slurm or {}
     status = begin_attempt(folder, where)
     lease = Lease.current(folder)
     arguments = [str(folder), lease.run_id, str(lease.attempt), "slurm", json.dumps(vars(where))]
-    agent = shlex.join([sys.executable, "-m", "dltoolkit.worker.agent", *arguments])
-    script = _SCRIPT.format(pause=shlex.quote(str(pause_file(folder, lease.attempt))), agent=agent)
-    options = usual | request(given, where.nproc, where.nnodes, where.uses_gpus)
+    agent = shlex.join(worker_command("agent", arguments))
+    afterwards = shlex.join(worker_command("preempted", [str(folder)]))
+    script = _SCRIPT.format(
+        pause=shlex.quote(str(pause_file(folder, lease.attempt))), agent=agent, afterwards=afterwards
+    )
+    options = (
+        {"job-name": f"dltoolkit-{folder.name}"} | request(given, where.nproc, where.nnodes, where.uses_gpus) | naming
+    )
     environment = job_environment(where.nproc)
     if "OMP_NUM_THREADS" not in os.environ or "SLURM_JOB_ID" in os.environ:
         del environment["OMP_NUM_THREADS"]  # it is for the cores that the job will get
@@ -198,6 +182,10 @@ def _submit(folder: Path, where: Placement, usual: dict[str, str]) -> str:
 
 # %% ../../nbs/api/runs/11_launcher.ipynb #8fd7e3d6
 def _submit_all(folder: Path, runs: list[Path], where: Placement, max_jobs: int) -> None:
-    sweep = f"dltoolkit-{folder.name}-{uuid.uuid5(uuid.NAMESPACE_URL, folder.as_uri()).hex[:4]}"
+    given = where.slurm or {}
+    sweep = (
+        f"{given.get('job-name', f'dltoolkit-{folder.name}')}-{uuid.uuid5(uuid.NAMESPACE_URL, folder.as_uri()).hex[:4]}"
+    )
+    dependency = f"{given['dependency']},singleton" if "dependency" in given else "singleton"
     for number, run in enumerate(runs):
-        _submit(run, where, {"job-name": f"{sweep}-{number % max_jobs}", "dependency": "singleton"})
+        _submit(run, where, {"job-name": f"{sweep}-{number % max_jobs}", "dependency": dependency})

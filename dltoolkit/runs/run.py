@@ -95,7 +95,7 @@ class Job:
         while (status := read_status(self.path)).is_live:
             if timeout is not None and time.monotonic() - started >= timeout:
                 raise TimeoutError(f"{self.path} is still {status.state} after {timeout:g} s, at step {status.step:,}.")
-            time.sleep(_POLL_SECONDS)
+            time.sleep(min(_POLL_SECONDS, (time.monotonic() - started) / 20))  # a short job is seen to end at once
 
     def _explain_failure(self) -> str:
         status = read_status(self.path)

@@ -67,7 +67,7 @@ def _flags(options: Mapping[str, Any]) -> list[str]:
 
 # %% ../../nbs/api/runs/18_slurm.ipynb #de73bfb5
 def _is_inherited(name: str) -> bool:
-    if name in ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"):
+    if name in ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS", "SLURM_UMASK"):  # no job sets these
         return False
     is_in_job = "SLURM_JOB_ID" in os.environ
     return name.endswith("_VISIBLE_DEVICES") or (is_in_job and name.startswith(("SLURM_", "SLURMD_", "SRUN_")))
@@ -78,7 +78,7 @@ def _call(command: list[str], script: str = "", environment: Mapping[str, str] =
     kept = {
         name: value
         for name, value in environment.items()
-        if not _is_inherited(name) and not name.startswith(("SQUEUE_", "SCANCEL_", "SINFO_"))
+        if not _is_inherited(name) and not name.startswith(("SQUEUE_", "SCANCEL_", "SINFO_", "SLURM_TIME_FORMAT"))
     }
     try:
         done = subprocess.run(command, input=script, env=kept, capture_output=True, text=True, timeout=120, check=False)
@@ -96,6 +96,18 @@ _GPU_OPTIONS = {"gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket"}
 
 def _names_gpus(options: Mapping[str, Any]) -> bool:
     return bool(_GPU_OPTIONS & options.keys()) or "gpu" in str(options.get("gres", ""))
+
+
+def gpus_per_node(options: Mapping[str, Any], nnodes: int) -> int | None:
+    """How many GPUs `options` ask for on each machine, if they say."""
+    gres = [each for each in str(options.get("gres", "")).split(",") if re.match(r"(gres[:/])?gpu(:|$)", each)]
+    name = next((name for name in ("gpus-per-node", "gpus-per-task", "gpus") if name in options), None)
+    parts = str(options[name]).split(",") if name else gres
+    if not parts:
+        return None
+    counts = [part.rpartition(":")[2] for part in parts]  # as in a100:4, where no number means one
+    total = sum(int(count) if count.isdecimal() else 1 for count in counts)
+    return total // nnodes if name == "gpus" else total
 
 
 def has_gpus(options: Mapping[str, Any]) -> bool:
@@ -157,6 +169,14 @@ def submit(options: Mapping[str, Any], script: str, log: Path, environment: Mapp
 def requeue(job: SlurmJob) -> None:
     """Put a running job back in the queue. Slurm then ends its processes."""
     _call(["scontrol", "requeue", job["id"]])
+
+
+def is_preempted(job: SlurmJob) -> bool:
+    """Whether a job still runs, in the time of grace that a preemption gives it."""
+    with suppress(InputError):
+        about = _call(["squeue", "--noheader", f"--jobs={job['id']}", "--Format=State,PreemptTime"]).split()
+        return about[-2:-1] == ["RUNNING"] and about[-1][0].isdecimal()
+    return False
 
 
 def cancel(job: SlurmJob) -> None:

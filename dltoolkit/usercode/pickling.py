@@ -7,13 +7,14 @@ __all__ = []
 
 # %% ../../nbs/api/usercode/06_pickling.ipynb #291e55f1
 import functools
+import importlib
 import io
 import marshal
 import operator
 import pickle
 import pkgutil
 import sys
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -62,6 +63,8 @@ class _Pickler(cloudpickle.Pickler):
             return NotImplemented if small is thing else small.__reduce_ex__(self.proto)
         if path := _public_path(thing):
             return pkgutil.resolve_name, (path,)
+        if isinstance(thing, ModuleType) and type(thing) is not ModuleType and sys.modules.get(thing.__name__) is thing:
+            return importlib.import_module, (thing.__name__,)  # such as torch.backends.cudnn, which cloudpickle misses
         if isinstance(thing, CodeType):
             return marshal.loads, (marshal.dumps(thing),)
         if isinstance(thing, CACHED) and travels_by_value(thing):

@@ -64,11 +64,12 @@ def process_group(store: "dist.Store", rank: int, size: int, device: torch.devic
 # %% ../../nbs/api/utils/04_distributed.ipynb #3b9c9328
 @contextmanager
 def deterministic(enabled: bool) -> Iterator[None]:
-    """Run the block with the quickest kernels, or only deterministic ones, and put the settings back afterwards."""
+    """Run the block with only deterministic kernels, if that is `enabled`, and put the settings back afterwards."""
     benchmark = torch.backends.cudnn.benchmark
     strict = torch.are_deterministic_algorithms_enabled()
     sets_workspace = enabled and "CUBLAS_WORKSPACE_CONFIG" not in os.environ
-    torch.backends.cudnn.benchmark = not (enabled or strict)
+    if enabled:
+        torch.backends.cudnn.benchmark = False
     if sets_workspace:
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     if enabled and not strict:
@@ -76,7 +77,8 @@ def deterministic(enabled: bool) -> Iterator[None]:
     try:
         yield
     finally:
-        torch.backends.cudnn.benchmark = benchmark
+        if enabled:
+            torch.backends.cudnn.benchmark = benchmark
         if enabled and not strict:
             torch.use_deterministic_algorithms(False)
         if sets_workspace:
@@ -89,9 +91,13 @@ def tf32(enabled: bool = True) -> Iterator[None]:
     backends = torch.backends
     # Only these newer switches can always be read. torch.compile reads the older ones, which set these too.
     switches: list[Any] = [backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn]  # type: ignore[attr-defined]
-    on_gpu, on_cpu, in_convolutions, _ = before = [switch.fp32_precision for switch in switches]
+    switches += [backends.mkldnn.conv, backends.mkldnn.rnn]  # type: ignore[attr-defined]
+    on_gpu, on_cpu, in_convolutions, *_ = before = [switch.fp32_precision for switch in switches]
     torch.set_float32_matmul_precision("high" if enabled else "highest")
     backends.cudnn.allow_tf32 = enabled
+    if not enabled:
+        for switch in switches:
+            switch.fp32_precision = "ieee"  # or each would follow torch.backends.fp32_precision
     try:
         yield
     finally:

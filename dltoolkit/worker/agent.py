@@ -7,7 +7,6 @@ __all__ = []
 
 # %% ../../nbs/api/worker/01_agent.ipynb #b017b39a
 import dataclasses
-import gc
 import json
 import os
 import signal
@@ -16,13 +15,14 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
 
 from dltoolkit.errors import InputError
 from dltoolkit.runs.attempt import Attempt, Lease
+from dltoolkit.runs.detaching import job_environment
 from dltoolkit.runs.devices import (
     OPEN_PRECISIONS,
     Placement,
@@ -33,8 +33,7 @@ from dltoolkit.runs.devices import (
     route_to,
 )
 from dltoolkit.runs.folder import CONFIG, amend_options, read_config
-from dltoolkit.runs.launcher import job_environment
-from dltoolkit.runs.slurm import requeue
+from dltoolkit.runs.slurm import is_preempted, requeue
 from dltoolkit.runs.status import (
     PAUSED,
     Failure,
@@ -46,9 +45,12 @@ from dltoolkit.runs.status import (
     read_status,
     stop_file,
 )
+from dltoolkit.runs.warm import may_fork
 from dltoolkit.utils.files import write_json
 from dltoolkit.utils.lock import LOCK, Lock
 from dltoolkit.utils.messages import say
+from dltoolkit.worker.forks import FOR_EVERY_JOB, is_safe_to_fork, preload
+from dltoolkit.worker.spare_ranks import fork_ranks, hides_loaded_module, sets_variables
 
 _GRACE_SECONDS = 3
 
@@ -135,11 +137,15 @@ class Reaper(threading.Thread):
                     process.kill()
 
 # %% ../../nbs/api/worker/01_agent.ipynb #e2cb19c5
-def _meeting(where: Placement, name: str, scratch: str) -> tuple[list[str], dict[str, str]]:
+def _meeting(where: Placement, name: str) -> tuple[list[str], dict[str, str]]:
     """torchrun's arguments for the rendezvous, and the environment that goes with them."""
     variables = ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"]
     if where.rdzv_endpoint is None:
-        arguments = [f"--rdzv-endpoint={scratch}/agents", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
+        from dltoolkit.worker import one_machine
+
+        one_machine.register()
+        arguments = [f"--rdzv-backend={one_machine.BACKEND}", "--rdzv-endpoint=127.0.0.1", "--local-addr=127.0.0.1"]
+        arguments.append("--monitor-interval=0.02")
         return arguments, dict.fromkeys(variables, "lo0" if sys.platform == "darwin" else "lo")
     route = route_to(where.rdzv_endpoint)
     # torchrun finds the host by its name, which fails for a bare address. On loopback, the first to bind is the host.
@@ -148,19 +154,17 @@ def _meeting(where: Placement, name: str, scratch: str) -> tuple[list[str], dict
     interface = next(
         name for name, addresses in psutil.net_if_addrs().items() if route.address in (a.address for a in addresses)
     )
-    return [*arguments, f"--rdzv-conf=read_timeout=600{hosting}"], {
+    return [*arguments, "--rdzv-backend=c10d", f"--rdzv-conf=read_timeout=600{hosting}"], {
         name: os.environ.get(name, interface) for name in variables
     }
 
 # %% ../../nbs/api/worker/01_agent.ipynb #dfcd0ba3
 def _run_ranks(lease: Lease, where: Placement, devices: list[str], reaper: Reaper) -> Failure | None:
-    gc.disable()  # importing torch makes many objects and no garbage
+    preload(["torch.distributed.run"])
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    gc.freeze()
-    gc.enable()
     if not reaper.is_alive():
         reaper.start()
     is_ending = False
@@ -174,7 +178,7 @@ def _run_ranks(lease: Lease, where: Placement, devices: list[str], reaper: Reape
     try:
         signal.signal(signal.SIGTERM, end)
         with tempfile.TemporaryDirectory(prefix="dltoolkit-", ignore_cleanup_errors=True) as scratch:
-            meeting, environment = _meeting(where, f"{lease.run_id}-{lease.attempt}", scratch)
+            meeting, environment = _meeting(where, f"{lease.run_id}-{lease.attempt}")
             os.environ.update(environment, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
             size = [
                 f"--nnodes={where.nnodes}",
@@ -185,9 +189,7 @@ def _run_ranks(lease: Lease, where: Placement, devices: list[str], reaper: Reape
             store = f"{scratch}/ranks" if where.nnodes == 1 else "network"
             run = [str(lease.folder), lease.run_id, str(lease.attempt)]
             worker = ["--module", "dltoolkit.worker.rank", *run, store, str(os.getpid()), *devices]
-            torchrun.run(
-                torchrun.parse_args([*size, f"--log-dir={scratch}/logs", "--rdzv-backend=c10d", *meeting, *worker])
-            )
+            torchrun.run(torchrun.parse_args([*size, f"--log-dir={scratch}/logs", *meeting, *worker]))
     except SignalException:
         pass  # torchrun has passed the signal on, and the ranks have taken it as a request to stop
     except ChildFailedError as error:
@@ -248,7 +250,6 @@ def _serve(lease: Lease, role: str, where: Placement) -> None:
 
 # %% ../../nbs/api/worker/01_agent.ipynb #fffa2fac
 def _on_this_node(asked: Placement) -> Placement:
-    os.environ.update(job_environment(asked.nproc))
     endpoint = None
     if asked.nnodes > 1:
         endpoint = f"{os.environ['SLURM_LAUNCH_NODE_IPADDR']}:{20_000 + int(os.environ['SLURM_JOB_ID']) % 10_000}"
@@ -285,8 +286,6 @@ def _requeue(folder: Path, status: Status, first_step: int) -> None:
 def _serve_in_slurm(lease: Lease, asked: Placement) -> bool:
     """Do this machine's part, and say whether it went well."""
     folder = lease.folder
-    if is_asked_to_stop(folder, lease.attempt) or read_status(folder).state == "finished":
-        return True
     if os.environ["SLURM_NODEID"] != "0":
         _join(lease, _on_this_node(asked))
         return True
@@ -298,24 +297,47 @@ def _serve_in_slurm(lease: Lease, asked: Placement) -> bool:
         where = _on_this_node(asked)
         _settle_precision(folder, where)
         _hold(attempt, where)
-    if attempt.status.phase == PAUSED and pause_file(folder, lease.attempt).exists():
+    is_warned = attempt.status.phase == PAUSED and pause_file(folder, lease.attempt).exists()
+    if is_warned and not (attempt.status.slurm and is_preempted(attempt.status.slurm)):
         _requeue(folder, attempt.status, first_step)
     return attempt.status.state != "failed"
 
+# %% ../../nbs/api/worker/01_agent.ipynb #0b02b64a
+def _is_ready_to_fork(lease: Lease, role: str) -> bool:
+    with ExitStack() as stack:
+        attempt = stack.enter_context(Attempt(lease)) if role == "holder" else None
+        is_safe = may_fork() and not sets_variables(lease.folder) and preload(FOR_EVERY_JOB)
+        is_safe = is_safe and not hides_loaded_module(lease.folder)
+        stack.pop_all()  # only an error or a signal ends the attempt here
+    if attempt:
+        attempt.stop_heart()
+    return is_safe and is_safe_to_fork()
+
 # %% ../../nbs/api/worker/01_agent.ipynb #a7cdf3a1
-def main() -> None:
-    """Run the job that the command line names."""
+def run(locks: list[int]) -> None:
+    """Run the job that the command line names. `locks` are the open files that it was handed."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # until the ranks are started
     folder, run_id, attempt, role, asked = sys.argv[1:]
-    if role != "slurm" and os.fork():
-        os._exit(0)
     lease = Lease(Path(folder), run_id, int(attempt))
     lease.check()
     where = Placement(**json.loads(asked))
     if role == "slurm":
+        if is_asked_to_stop(lease.folder, lease.attempt) or read_status(lease.folder).state == "finished":
+            os._exit(0)
+        os.environ.update(job_environment(where.nproc))
+    if _is_ready_to_fork(lease, role):
+        fork_ranks(lease.folder, where.nproc, locks)
+    if role == "slurm":
         os._exit(0 if _serve_in_slurm(lease, where) else 1)
     _serve(lease, role, where)
     os._exit(0)  # frees the lock now, rather than after torch's slow teardown
+
+
+def main() -> None:
+    if sys.argv[4] != "slurm" and os.fork():
+        os._exit(0)
+    files = psutil.Process().open_files() if may_fork() else []
+    run([file.fd for file in files if file.fd > 2 and os.get_inheritable(file.fd)])
 
 # %% ../../nbs/api/worker/01_agent.ipynb #884c0135
 if __name__ == "__main__":

@@ -65,6 +65,7 @@ def _work(lease: Lease, meeting: str, device_name: str, interrupted: Flag) -> No
     lease.check()
     folder = lease.folder
     device = torch.device(device_name)
+    torch.backends.cudnn.benchmark = True  # before the user's code, which may choose otherwise
     with process_group(_store(meeting), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), device):
         if (folder / "code/index.json").exists():
             adopt(folder / "code")
@@ -85,9 +86,13 @@ def _work_or_fail(lease: Lease, work: Callable[[], None]) -> None:
         os._exit(1)  # a normal exit could hang on the other ranks
 
 
+_AT_EXIT = ExitStack()
+atexit.register(_AT_EXIT.close)  # before any library's hook, so that it runs after them
+
+
 def _work_on_loop(lease: Lease, meeting: str, devices: list[str], interrupted: Flag) -> None:
     closing = ExitStack()
-    atexit.register(_work_or_fail, lease, closing.close)  # before any library's hook, so that it runs after them
+    _AT_EXIT.callback(_work_or_fail, lease, closing.close)
     from dltoolkit.loops.starting import run_launched
 
     lease.check()

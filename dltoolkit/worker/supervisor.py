@@ -8,23 +8,29 @@ __all__ = []
 # %% ../../nbs/api/worker/03_supervisor.ipynb #90a537b1
 import json
 import os
+import socket
 import sys
 from pathlib import Path
 
 from dltoolkit.runs.attempt import Lease
+from dltoolkit.runs.detaching import STANDBYS
 from dltoolkit.runs.devices import Placement
 from dltoolkit.runs.launcher import supervise
+from dltoolkit.runs.warm import Standby
 from dltoolkit.utils.lock import Lock
 
 # %% ../../nbs/api/worker/03_supervisor.ipynb #dd85848b
 def main() -> None:
     """Supervise the jobs that the command line names."""
-    folder, descriptors, where, max_jobs = sys.argv[1:]
+    folder, descriptors, asked, max_jobs, *channels = sys.argv[1:]
     # Before the fork, as whoever queued the jobs waits for that, and their folders are still the ones that it wrote.
     jobs = {Lease.current(Path(folder, name)): Lock(descriptor) for name, descriptor in json.loads(descriptors).items()}
     if os.fork():
         os._exit(0)
-    supervise(Path(folder), jobs, Placement(**json.loads(where)), int(max_jobs))
+    where = Placement(**json.loads(asked))
+    for channel in channels:
+        STANDBYS.keep(Standby(socket.socket(fileno=int(channel))), where.nproc)
+    supervise(Path(folder), jobs, where, int(max_jobs))
 
 # %% ../../nbs/api/worker/03_supervisor.ipynb #8f131e70
 if __name__ == "__main__":

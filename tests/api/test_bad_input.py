@@ -1,23 +1,17 @@
 import json
 import shutil
-import subprocess
 
 import pytest
 from helpers import contents, make_images
 
 import dltoolkit as dl
 from dltoolkit.cli.main import main
+from dltoolkit.runs.detaching import STANDBYS
 
 
 @pytest.fixture(autouse=True)
 def no_process_may_start(monkeypatch):
-    start = subprocess.run
-
-    def guarded(command, *arguments, **settings):
-        assert "dltoolkit.worker.agent" not in command
-        return start(command, *arguments, **settings)
-
-    monkeypatch.setattr(subprocess, "run", guarded)
+    monkeypatch.setattr(STANDBYS, "start_agent", lambda *_: pytest.fail("a job was started"))
 
 
 @pytest.mark.parametrize(

@@ -14,5 +14,5 @@ def test_the_benchmark_runs_with_whichever_peers_are_installed(tmp_path):
     arguments = ["--small", "--rounds", "1", "--json", tmp_path / "bench.json", "--only", *groups]
     subprocess.run([sys.executable, "-m", "benchmarks.speed", *arguments], cwd=PROJECT, check=True)
     workloads = json.loads((tmp_path / "bench.json").read_text())["workloads"]
-    assert len(workloads) == 11 and all(len(each["entries"]) + len(each["not_installed"]) > 1 for each in workloads)
+    assert len(workloads) == 10 and all(len(each["entries"]) + len(each["not_installed"]) > 1 for each in workloads)
     assert all(entry["median"] > 0 for each in workloads for entry in each["entries"].values())

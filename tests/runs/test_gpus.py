@@ -15,6 +15,7 @@ from tasks import Plain, points
 import dltoolkit as dl
 from dltoolkit.api import fitting
 from dltoolkit.api.preparing import prepare
+from dltoolkit.loops.rendezvous import loop_environment
 from dltoolkit.panels.fields import DevicePicker, gpu_labels
 from dltoolkit.runs import gpus
 from dltoolkit.runs.attempt import Attempt, Lease, begin_attempt
@@ -47,6 +48,7 @@ def machine(monkeypatch, tmp_path):
         cuda = SimpleNamespace(
             device_count=lambda: len(found),
             is_available=lambda: True,
+            init=lambda: None,
             get_device_properties=found.__getitem__,
             get_arch_list=lambda: ["sm_75", "sm_80", "sm_90a"],
         )
@@ -61,6 +63,25 @@ def machine(monkeypatch, tmp_path):
 def taken(where, reasons=None):
     with holding_devices(where, [].append if reasons is None else reasons.append) as devices:
         return devices
+
+
+def test_under_mig_the_count_is_that_of_cuda_and_not_of_the_cards():
+    started = []
+    cuda = SimpleNamespace(
+        device_count=lambda: 1 if started else 8,
+        is_available=lambda: True,
+        init=lambda: started.append(True),
+        get_device_properties=[SimpleNamespace(uuid="a", name="A100 MIG", major=8, minor=0)].__getitem__,
+        get_arch_list=lambda: ["sm_80"],
+    )
+    assert [gpu.uuid for gpu in gpus.describe(cuda)] == ["a"]
+
+
+def test_on_rocm_a_loop_gets_its_gpus_through_the_variable_that_wins(monkeypatch):
+    given = {"HIP_VISIBLE_DEVICES": "4,5,6", "LOCAL_WORLD_SIZE": "2", "GROUP_WORLD_SIZE": "1"}
+    assert loop_environment(["cuda:1", "cuda:2"], given)["CUDA_VISIBLE_DEVICES"] == "1,2"
+    monkeypatch.setattr("torch.version.hip", "6.4")
+    assert loop_environment(["cuda:1", "cuda:2"], given)["HIP_VISIBLE_DEVICES"] == "5,6"
 
 
 def test_a_fresh_interpreter_can_be_asked_for_the_gpus():

@@ -255,3 +255,25 @@ def test_fit_gives_back_the_gpu_memory_of_its_task(monkeypatch):
     monkeypatch.setattr(torch.cuda, "empty_cache", count)
     dl.fit(dl.Custom(task=Marked, data=points(8), steps=1), devices="cpu")
     assert alive == [0, 0]
+
+
+def test_float32_holds_against_torch_s_global_setting():
+    def look():  # in a job, as the setting cannot be taken back
+        switches = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]
+        torch.backends.fp32_precision = "tf32"
+        with tf32(False):
+            inside = {switch.fp32_precision for switch in switches}
+        return [*inside, *{switch.fp32_precision for switch in switches}]
+
+    assert dl.launch(look, devices="cpu").wait().result == ["ieee", "tf32"]
+
+
+@pytest.mark.parametrize("chosen", [False, True])
+def test_the_user_s_choice_of_cudnn_s_benchmark_stays(chosen, monkeypatch):
+    class Looking(dl.Observer):
+        def advanced(self):
+            Path("seen").write_text(str(torch.backends.cudnn.benchmark))
+
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", chosen)
+    dl.fit(dl.Classify(data="digits", steps=1, observers=[Looking]))
+    assert Path("seen").read_text() == str(chosen)

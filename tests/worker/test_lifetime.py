@@ -13,7 +13,7 @@ from tasks import Plain, points
 
 import dltoolkit as dl
 from dltoolkit.cli.main import main
-from dltoolkit.runs import launcher
+from dltoolkit.runs import detaching
 from dltoolkit.runs.status import read_status
 
 
@@ -70,5 +70,5 @@ def test_a_resume_refuses_another_experiment_and_points_to_init_from(digits_run,
     ("given", "spins"), [({}, "30000"), ({"GOMP_SPINCOUNT": "5"}, "5"), ({"OMP_WAIT_POLICY": "ACTIVE"}, None)]
 )
 def test_a_job_s_threads_spin_briefly_unless_the_user_has_chosen(monkeypatch, given, spins):
-    monkeypatch.setattr(launcher.os, "environ", given)
-    assert launcher.job_environment(nproc=1).get("GOMP_SPINCOUNT") == spins
+    monkeypatch.setattr(detaching.os, "environ", given)
+    assert detaching.job_environment(nproc=1).get("GOMP_SPINCOUNT") == spins

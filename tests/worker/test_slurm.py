@@ -3,6 +3,8 @@
 import itertools
 import os
 import re
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from tasks import Jittered, Plain, points
 
 import dltoolkit as dl
 from dltoolkit.runs import slurm
+from dltoolkit.runs.devices import placement
 from dltoolkit.runs.status import read_status
 
 
@@ -75,13 +78,40 @@ def test_at_its_time_limit_a_job_saves_is_requeued_and_ends_with_an_unbroken_run
 
 
 @pytest.mark.slow
-def test_a_preempted_job_on_two_machines_goes_on_exactly(cluster, unbroken):
+def test_a_job_on_two_machines_that_is_preempted_with_a_time_of_grace_goes_on_exactly(cluster, unbroken):
     Path("hold").touch()
     run = dl.launch(recipe(), nnodes=2, slurm={})
     training(run)
-    ask("scontrol", "requeue", job_of(run))  # SIGTERM to every process, with no warning
+    ask("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=touch urgent")
     start_again_now(run)
     assert run.wait(timeout=200).status == "finished" and same_weights(weights(run), unbroken)
+    wait_until(lambda: not ask("squeue", "-h"))
+    assert Path("urgent").exists() and "Restarts=1" in ask("scontrol", "show", "job", job_of(run))
+
+
+@pytest.mark.slow
+def test_a_job_that_is_cancelled_as_it_runs_stays_cancelled(cluster):
+    Path("hold").touch()
+    training(run := dl.launch(recipe(), slurm={}))
+    ask("scancel", job_of(run))
+    wait_until(lambda: not ask("squeue", "-h"))
+    assert run.wait(timeout=30).status == "stopped"
+
+
+@pytest.mark.slow
+def test_a_shell_from_srun_is_no_rank_but_a_program_is(cluster):
+    Path("ask.py").write_text(
+        "import os; from dltoolkit.runs.devices import outside_rank\n"
+        "open('found', 'a').write(f'{bool(outside_rank())} ')"
+    )
+    for program, found in [(["bash"], "False "), ([sys.executable, "ask.py"], "True True ")]:
+        ours, terminal = os.openpty()
+        os.write(ours, f"{sys.executable} ask.py; exit\n".encode())
+        command = ["srun-from-outside", "-N1", "-n2", "--pty", *program]
+        subprocess.run(command, stdin=terminal, stdout=terminal, check=True, timeout=60)
+        os.close(ours), os.close(terminal)
+        assert Path("found").read_text() == found
+        Path("found").unlink()
 
 
 @pytest.mark.slow
@@ -140,6 +170,9 @@ def test_stop_saves_a_running_job_and_a_failure_has_its_reason(cluster):
 @pytest.mark.slow
 def test_a_sweep_keeps_to_max_jobs_and_the_form_submits(cluster):
     short = recipe().replace(steps=3, workers=0)
+    named = dl.sweep(short, {"lr": [0.1, 0.01]}, out="named", slurm={"job_name": "mine", "partition": "closed"})
+    names = {read_status(run.path).slurm["name"] for run in named.runs}
+    assert len(names) == 2 and all(name.startswith("mine") for name in names) and named.stop()
     sweep = dl.sweep(short, {"lr": [0.1, 0.01]}, max_jobs=1, slurm={"time": "10:00"})
     wait_until(lambda: "Dependency" in (read_status(sweep.runs[1].path).reason or ""))
     assert sweep.wait(timeout=200).status == "finished" and len(sweep.leaderboard()) == 2
@@ -185,11 +218,24 @@ def test_wrong_options_are_named(where, message, monkeypatch):
         dl.launch(recipe(), **where)
 
 
+@pytest.mark.parametrize(
+    "asked", [{"gres": "tmp:1G,gpu:a100:4"}, {"gpus_per_node": "a100:3,v100:1"}, {"gpus": 8}, {"gpus_per_task": 4}]
+)
+def test_gpus_that_the_options_count_are_compared_with_nproc(asked, monkeypatch):
+    monkeypatch.setattr(slurm, "_call", lambda *_: "")
+    assert placement(None, "auto", nnodes=2, slurm=asked).nproc == 4
+    with pytest.raises(dl.InputError, match="4 GPUs on each machine, and nproc=8"):
+        placement(8, "auto", nnodes=2, slurm=asked)
+    with pytest.warns(UserWarning, match="will be idle"):
+        placement(2, "auto", nnodes=2, slurm=asked)
+
+
 def test_gpus_are_asked_for_where_the_partition_has_them_and_the_kernel_s_own_job_is_left_behind(monkeypatch, tmp_path):
     listing = "printf 'cpu*|(null)\\ngpu|gpu:a100:4(S:0-1)\\n'"
-    (tmp_path / "sinfo").write_text(f'#!/bin/sh\n[ -z "$SLURM_MEM_PER_NODE$CUDA_VISIBLE_DEVICES" ] && {listing}\n')
+    only_clusters = '[ -z "$SLURM_MEM_PER_NODE$CUDA_VISIBLE_DEVICES" ] && [ -n "$SLURM_CLUSTERS" ]'
+    (tmp_path / "sinfo").write_text(f"#!/bin/sh\n{only_clusters} && {listing}\n")
     (tmp_path / "sinfo").chmod(0o755)
-    for name in ("SLURM_JOB_ID", "SLURM_MEM_PER_NODE", "CUDA_VISIBLE_DEVICES"):
+    for name in ("SLURM_JOB_ID", "SLURM_MEM_PER_NODE", "CUDA_VISIBLE_DEVICES", "SLURM_CLUSTERS"):
         monkeypatch.setenv(name, "1")
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     assert slurm.has_gpus({"partition": "gpu"}) and not slurm.has_gpus({})

@@ -1,4 +1,4 @@
-"""The least that a rank can do: join the others, take one step, and say so in a file. Run by `launch.py`."""
+"""The least that a rank can do: join the others, take one step, and say so in a file. Run by `launching.py`."""
 
 import os
 import sys
@@ -16,7 +16,7 @@ def main(folder: Path) -> None:
     optimizer.step()
     (folder / "stepped").touch()
     dist.barrier()
-    os._exit(0)
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
