@@ -11,7 +11,7 @@ QUARTO := .quarto-env/bin/quarto
 WITH_QUARTO := micromamba run -p "$(CURDIR)/.quarto-env"
 endif
 
-.PHONY: demo lab test test-slow test-all test-oldest test-colab check export docs bench gpu-check
+.PHONY: demo lab test test-notebooks test-quick test-slow test-all test-oldest test-colab check export docs bench gpu-check
 
 demo: $(READY)  ## Train on the built-in digits, and print the scores
 	"$(BIN)/dltoolkit" train classify --data digits --epochs 10
@@ -26,7 +26,13 @@ OWN_CACHE := cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && DLTOOLKIT_CA
 test test-slow test-oldest test-colab: export CUDA_VISIBLE_DEVICES =
 
 test: $(READY)  ## Run the notebooks and the quicker tests
-	$(OWN_CACHE) OMP_NUM_THREADS=1 "$(BIN)/nbdev-test" --n-workers $(WORKERS)
+	$(MAKE) --jobs 2 --no-print-directory test-notebooks test-quick
+
+# They fill the moments in which a test waits.
+test-notebooks:
+	$(OWN_CACHE) OMP_NUM_THREADS=1 nice "$(BIN)/nbdev-test" --n-workers $(WORKERS)
+
+test-quick:
 	"$(BIN)/pytest" -n $(WORKERS) -m "not slow"
 
 test-slow: $(READY)  ## Run the slow tests: accuracy targets, several machines, the wheel

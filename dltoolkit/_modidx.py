@@ -1457,6 +1457,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'dltoolkit.data.named.Part.checksum': ( 'api/data/named.html#part.checksum',
                                                                               'dltoolkit/data/named.py'),
                                       'dltoolkit.data.named._database': ('api/data/named.html#_database', 'dltoolkit/data/named.py'),
+                                      'dltoolkit.data.named._digit_parts': ('api/data/named.html#_digit_parts', 'dltoolkit/data/named.py'),
                                       'dltoolkit.data.named._digit_rows': ('api/data/named.html#_digit_rows', 'dltoolkit/data/named.py'),
                                       'dltoolkit.data.named._digits': ('api/data/named.html#_digits', 'dltoolkit/data/named.py'),
                                       'dltoolkit.data.named._from_torchvision': ( 'api/data/named.html#_from_torchvision',

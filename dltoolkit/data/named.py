@@ -104,13 +104,18 @@ def _digit_rows() -> np.ndarray:
     return np.column_stack(load_digits(return_X_y=True))
 
 
-def _digits(part: str) -> Part:
+@functools.cache  # a job asks for them several times
+def _digit_parts() -> tuple[np.ndarray, Samples, Samples]:
     rows = _digit_rows()
     everything = Samples({}, [str(index) for index in range(len(rows))], rows[:, 64].astype(int).tolist())
-    train, test = stratified_cut(everything, fraction=0.2, seed=0)
+    return rows, *stratified_cut(everything, fraction=0.2, seed=0)
+
+
+def _digits(part: str) -> Part:
+    rows, train, test = _digit_parts()
     chosen = train if part == "train" else test
     images = (rows[[int(index) for index in chosen.ids], :64].reshape(-1, 1, 8, 8) * 255 / 16).round().astype(np.uint8)
-    return Part(torch.from_numpy(images), chosen.labels, [str(digit) for digit in range(10)])
+    return Part(torch.from_numpy(images), list(chosen.labels), [str(digit) for digit in range(10)])
 
 # %% ../../nbs/api/data/08_named.ipynb #2edfaf14
 def torchvision_set(class_name: str, root: str | None, **which: Any) -> Any:

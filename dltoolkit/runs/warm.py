@@ -34,12 +34,18 @@ _READ_AT_START = (
 )
 
 
+# Importing torch or scikit-learn sets these, in the launcher too. Loading a library does not depend on them.
+_SET_BY_IMPORTS = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK")
+
+
 def conditions(environment: Mapping[str, str]) -> Hashable:
     """What must be the same for a standby as for a job that is launched now, with `environment`."""
     import resource
 
     pattern = re.compile(f"{READ_BY_LIBRARIES}|{_READ_AT_START}")
-    variables = frozenset((name, value) for name, value in environment.items() if pattern.match(name))
+    variables = frozenset(
+        item for item in environment.items() if pattern.match(item[0]) and item[0] not in _SET_BY_IMPORTS
+    )
     folders = environment.get("PYTHONPATH", "/").split(os.pathsep)
     reads_here = not all(Path(folder).is_absolute() for folder in folders) or Path("matplotlibrc").exists()
     limits = tuple(resource.getrlimit(getattr(resource, name)) for name in dir(resource) if name.startswith("RLIMIT_"))

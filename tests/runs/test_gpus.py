@@ -5,6 +5,7 @@ import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -115,8 +116,11 @@ def test_the_picker_shows_the_free_memory_of_each_gpu(machine):
     assert picker.arguments() == {"devices": [1]}
 
 
-def test_jobs_wait_for_free_gpus(machine):
+def test_jobs_wait_for_free_gpus(machine, monkeypatch):
     machine(a="A100", b="A100")
+    monkeypatch.setenv("PYTHON_EXEC", str(Path("waiting").absolute()))  # a real rank would fail for want of a GPU
+    Path("waiting").write_text("#!/bin/sh\nexec sleep 60\n")
+    Path("waiting").chmod(0o755)
     recipe = dl.Classify(data="digits", steps=1)
     with Lock.take(slot_file("a")):
         with Lock.take(slot_file("b")):

@@ -1,7 +1,5 @@
-"""One rank of test_ranks.py: RANK WORLD_SIZE FOLDER."""
+"""What each rank of test_ranks.py does."""
 
-import os
-import sys
 from contextlib import suppress
 from functools import partial
 
@@ -85,9 +83,8 @@ def interrupted(folder, step):
     return {name: saved[name] for name in ("step", "model", "ema", "selection")}
 
 
-def main(rank, world_size, folder):
-    store = dist.FileStore(f"{folder}/store", world_size)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
+def main(folder):
+    rank, world_size = dist.get_rank(), dist.get_world_size()
     results = {task.__name__: trained(task(), batches()) for task in (Plain, Weighted, HeadByHead, Adversarial)}
     results["fewer samples than ranks"] = trained(Weighted(), batches(5, batch_size=2))
     results["micro-batches"] = trained(
@@ -109,9 +106,3 @@ def main(rank, world_size, folder):
         evaluation = evaluate(Classification(network(), "abc"), batches(count, 16, shuffle=False), torch.device("cpu"))
         results[count] = {"scores": evaluation.scores, "outputs": evaluation.outputs}
     torch.save(results, f"{folder}/{rank}.pt")
-    dist.barrier()
-    os._exit(0)  # gloo's threads can abort a normal shutdown
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])

@@ -1,15 +1,13 @@
 """The trainer and the meters in one, two and three real processes."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
+import rank_script
 import torch
-from helpers import PROJECT, same_weights
+from helpers import same_weights
 from sklearn import metrics as sk
 from tasks import network, points
+
+import dltoolkit as dl
 
 EXPERIMENTS = [
     "Plain",
@@ -27,23 +25,11 @@ EXPERIMENTS = [
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     """For each world size, what each of its ranks saved."""
-    environment = os.environ | {
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": str(PROJECT / "tests"),
-    }
     found = {}
     for size in (1, 2, 3):
-        folder, script = tmp_path_factory.mktemp("ranks"), Path(__file__).with_name("rank_script.py")
-        ranks = [
-            subprocess.Popen([sys.executable, script, str(rank), str(size), folder], env=environment)
-            for rank in range(size)
-        ]
-        try:
-            assert [process.wait(timeout=180) for process in ranks] == [0] * size
-        finally:
-            for process in ranks:
-                process.kill()
+        folder = tmp_path_factory.mktemp("ranks")
+        recipe = dl.Function(function=rank_script.main, args={"folder": str(folder)})
+        dl.launch(recipe, nproc=size, devices="cpu", out=tmp_path_factory.mktemp("run")).wait()
         found[size] = [torch.load(folder / f"{rank}.pt") for rank in range(size)]
     return found
 

@@ -145,6 +145,20 @@ time.sleep(600)
 
 
 @pytest.mark.slow
+def test_a_standby_that_was_started_before_the_kernel_s_own_imports_still_fits():
+    kernel = """
+import dltoolkit as dl
+from dltoolkit.runs.detaching import STANDBYS
+first = STANDBYS.warm_up(1)
+import sklearn, timm
+dl.check(dl.Classify(data="digits"))
+assert STANDBYS.warm_up(1) is first
+"""
+    plain = {name: value for name, value in os.environ.items() if not name.startswith(("TORCH", "KMP"))}
+    subprocess.run([sys.executable, "-c", kernel], env=plain, check=True)
+
+
+@pytest.mark.slow
 def test_the_imports_ask_nothing_of_cuda_and_an_idle_standby_ends():
     program = """
 import os, socket, sys, torch
