@@ -177,7 +177,7 @@ class LaunchPanel(Panel):
         self._fields: dict[str, OptionField] = {}
         self._put_by: dict[str, dict[str, Any]] = {}
         self._in_common: dict[str, Any] = {}
-        self._is_filling = False
+        self._is_filling = self._is_shown = False
         self._python = ""
         self._launched: object = None
         self._previewed: object = None
@@ -304,8 +304,15 @@ class LaunchPanel(Panel):
 
     def _ipython_display_(self) -> None:
         super()._ipython_display_()
-        if "slurm" not in (arguments := self._devices.arguments()):
-            STANDBYS.warm_up(arguments.get("nproc") or 1)  # while the form is being filled in
+        self._is_shown = True
+        self._warm_up()
+
+    def _warm_up(self) -> None:
+        """Have the job's imports done while the form is being filled in."""
+        arguments = self._devices.arguments()
+        if self._is_shown and "slurm" not in arguments:
+            ticked = arguments.get("devices")
+            STANDBYS.warm_up(len(ticked) if isinstance(ticked, list) else arguments.get("nproc", 1))
 
     def _request(self) -> object:
         """What a launch would now be given. An object counts by its identity."""
@@ -429,6 +436,7 @@ class LaunchPanel(Panel):
         if self._is_filling:
             return
         self._drop_outdated()
+        self._warm_up()
         options = {}
         problems = dict[str, str]()
         recipe = None

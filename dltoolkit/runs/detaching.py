@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/runs/28_detaching.ipynb #f3fc7663
+import atexit
 import os
 import socket
 import subprocess
@@ -15,7 +16,7 @@ from collections.abc import Hashable
 from pathlib import Path
 
 from dltoolkit.runs.devices import core_count
-from dltoolkit.runs.warm import Standby, conditions, has_hung_up, may_fork
+from dltoolkit.runs.warm import Standby, conditions, has_hung_up, may_fork, new_line
 
 # %% ../../nbs/api/runs/28_detaching.ipynb #7bf7173f
 def job_environment(nproc: int) -> dict[str, str]:
@@ -67,7 +68,7 @@ class Standbys:
         with self._lock:
             standby = self._kept.get(conditions(job_environment(nproc)))
             if standby is None or has_hung_up(standby.channel):
-                ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+                ours, theirs = new_line(socket.SOCK_SEQPACKET)
                 with theirs:
                     room = " " * 1024  # for the command lines of its jobs
                     start_cold("standby", [str(theirs.fileno()), room], Path(os.devnull), nproc, [theirs.fileno()])
@@ -112,3 +113,4 @@ class Standbys:
 
 
 STANDBYS = Standbys()
+atexit.register(STANDBYS.dismiss)

@@ -228,12 +228,12 @@ class OutsideRank:
 
 def _is_at_a_prompt() -> bool:
     """In `srun -n 4 --pty bash`, only the first task has a terminal, and the other three end at once."""
-    if "SLURM_PTY_PORT" not in os.environ:
+    if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_PROCID") != "0":
         return False
-    with suppress(OSError):
+    with suppress(OSError, ValueError):
         _, *arguments, _ = Path(f"/proc/{os.environ.get('SLURM_TASK_PID')}/cmdline").read_bytes().split(b"\0")
         return hasattr(sys, "ps1") or all(word.startswith(b"-") for word in arguments)
-    return True  # as in a tmux that has outlived its shell
+    return os.isatty(0)  # as in a tmux that has outlived its shell
 
 
 def outside_rank() -> OutsideRank | None:

@@ -186,6 +186,8 @@ def _submit_all(folder: Path, runs: list[Path], where: Placement, max_jobs: int)
     sweep = (
         f"{given.get('job-name', f'dltoolkit-{folder.name}')}-{uuid.uuid5(uuid.NAMESPACE_URL, folder.as_uri()).hex[:4]}"
     )
-    dependency = f"{given['dependency']},singleton" if "dependency" in given else "singleton"
+    dependency = str(given.get("dependency", ""))
+    if "?" not in dependency or len(runs) > max_jobs:  # Slurm cannot join "any of these" with a lane, and says so
+        dependency = f"{dependency},singleton".lstrip(",")
     for number, run in enumerate(runs):
         _submit(run, where, {"job-name": f"{sweep}-{number % max_jobs}", "dependency": dependency})

@@ -26,7 +26,7 @@ def may_fork() -> bool:
 # %% ../../nbs/api/runs/27_warm.ipynb #52be6fce
 READ_BY_LIBRARIES = (
     r"HF_|HUGGINGFACE_|TRANSFORMERS_|TIMM_|WANDB_|TQDM_|MPL|MATPLOTLIB|PANDAS_|PILLOW_|PYDANTIC_|XDG_(CACHE|CONFIG)_|"
-    r"TORCH(?!ELASTIC)|PYTORCH_|(AOT)?INDUCTOR_|TRITON_|KINETO_|CXX$|DO_NOT_TRACK"
+    r"TORCH(?!ELASTIC)|PYTORCH_|AOT|INDUCTOR_|TRITON_|KINETO_|CXX$|DO_NOT_TRACK|DISABLE_TELE|PROTOCOL_BUFFERS_"
 )
 _READ_AT_START = (
     r"PYTHON|LD_|MALLOC_|GLIBC_|LANG|LC_|TZ|HOME$|USER$|TE?MP|LOGLEVEL|"
@@ -54,6 +54,13 @@ def conditions(environment: Mapping[str, str]) -> Hashable:
     return variables, reads_here and Path.cwd(), owner, share
 
 # %% ../../nbs/api/runs/27_warm.ipynb #3223e6a6
+def new_line(kind: socket.SocketKind = socket.SOCK_STREAM) -> tuple[socket.socket, socket.socket]:
+    ends = socket.socketpair(type=kind)
+    for end in ends:
+        end.setblocking(True)  # whatever the user has given to socket.setdefaulttimeout
+    return ends
+
+
 def give_order(line: socket.socket, order: Mapping[str, Any], descriptors: Sequence[int] = ()) -> bool:
     """Send `order`, and say whether the process at the other end of `line` has taken it."""
     with suppress(OSError):
@@ -88,7 +95,7 @@ class Standby:
         """Have it run `command` as a new process would from here, and say whether it does."""
         os.umask(umask := os.umask(0o077))
         order = {"command": command, "environment": environment, "umask": umask}
-        ours, theirs = socket.socketpair()
+        ours, theirs = new_line()
         folder = os.open(".", os.O_PATH)
         try:
             with theirs:

@@ -68,7 +68,7 @@ def deterministic(enabled: bool) -> Iterator[None]:
     benchmark = torch.backends.cudnn.benchmark
     strict = torch.are_deterministic_algorithms_enabled()
     sets_workspace = enabled and "CUBLAS_WORKSPACE_CONFIG" not in os.environ
-    if enabled:
+    if enabled or strict:
         torch.backends.cudnn.benchmark = False
     if sets_workspace:
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
@@ -77,7 +77,7 @@ def deterministic(enabled: bool) -> Iterator[None]:
     try:
         yield
     finally:
-        if enabled:
+        if enabled or strict:
             torch.backends.cudnn.benchmark = benchmark
         if enabled and not strict:
             torch.use_deterministic_algorithms(False)

@@ -50,7 +50,7 @@ from dltoolkit.utils.files import write_json
 from dltoolkit.utils.lock import LOCK, Lock
 from dltoolkit.utils.messages import say
 from dltoolkit.worker.forks import FOR_EVERY_JOB, is_safe_to_fork, preload
-from dltoolkit.worker.spare_ranks import fork_ranks, hides_loaded_module, sets_variables
+from dltoolkit.worker.spare_ranks import fork_ranks, hides_loaded_module, prepares_imports
 
 _GRACE_SECONDS = 3
 
@@ -306,7 +306,7 @@ def _serve_in_slurm(lease: Lease, asked: Placement) -> bool:
 def _is_ready_to_fork(lease: Lease, role: str) -> bool:
     with ExitStack() as stack:
         attempt = stack.enter_context(Attempt(lease)) if role == "holder" else None
-        is_safe = may_fork() and not sets_variables(lease.folder) and preload(FOR_EVERY_JOB)
+        is_safe = may_fork() and not prepares_imports(lease.folder) and preload(FOR_EVERY_JOB)
         is_safe = is_safe and not hides_loaded_module(lease.folder)
         stack.pop_all()  # only an error or a signal ends the attempt here
     if attempt:

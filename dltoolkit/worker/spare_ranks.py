@@ -23,14 +23,21 @@ from dltoolkit.worker import rank
 from dltoolkit.worker.forks import become, show_command, take_order
 
 # %% ../../nbs/api/worker/06_spare_ranks.ipynb #4bd5134a
-_SETS_VARIABLE = re.compile(
-    rf"""(?m)load_dotenv|(environ|putenv)[^\n]*\b({READ_BY_LIBRARIES})|["']({READ_BY_LIBRARIES})[A-Z_]*["']"""
+_PREPARES_IMPORTS = re.compile(
+    rf"""["']({READ_BY_LIBRARIES})[A-Z_]*["']|environ(\[|\.setdefault\()\s*+[^"']|"""
+    r"environ\.update|environ \|=|putenv|load_dotenv|sys\.path(\.insert|\[[^\]]*\] =| =)"
 )
 
 
-def sets_variables(folder: Path) -> bool:
-    """Whether the code of the run in `folder` may set a variable that a library reads on import."""
-    return any(_SETS_VARIABLE.search(file.read_text(errors="replace")) for file in folder.glob("code/**/*.py"))
+def prepares_imports(folder: Path) -> bool:
+    """Whether the code of the run in `folder` may change what an import reads or finds."""
+    for file in folder.glob("code/**/*.py"):
+        text = file.read_text(errors="replace")
+        if file.parent == folder / "code/cells":
+            text = re.sub(r"(?m)^\S.*", "", text)
+        if _PREPARES_IMPORTS.search(text):
+            return True
+    return False
 
 
 def hides_loaded_module(folder: Path) -> bool:

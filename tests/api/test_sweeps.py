@@ -27,7 +27,8 @@ def supervisor(folder):
 
 
 @pytest.mark.slow
-def test_a_queue_outlives_its_kernel_and_its_failures_and_keeps_to_its_slots(tmp_path):
+def test_a_queue_outlives_its_kernel_and_its_failures_and_keeps_to_its_slots(tmp_path, monkeypatch):
+    monkeypatch.setenv("DLTOOLKIT_WARM_START", "0")  # warm jobs would be over before they could be counted
     assert subprocess.run([sys.executable, "-c", LAUNCH_AND_DIE], start_new_session=True).returncode == -signal.SIGKILL
     sweep, busy = dl.Sweep("sweep"), set()
     panel = SweepPanel(sweep)

@@ -236,6 +236,7 @@ dl.launch(dl.Custom(task=Blobs, data=points, val_data=points, steps=50, eval_eve
 @pytest.mark.slow
 def test_a_failure_previews_a_sweep_and_what_a_reopened_notebook_shows(lab):
     sweep = "dl.sweep(dl.Classify(data='digits', epochs=2), {'lr': [1e-4, 1e-2], 'seed': [0, 1]}, out='runs/rates')"
+    sweep = f"import os; os.environ['DLTOOLKIT_WARM_START'] = '0'\n{sweep}"  # or a job ends before Stop is pressed
     edit = FAILING.partition("    def previews")[0].replace("< 30", "< 99")
     lab.open_cells(FAILING, sweep, edit, "dl.LaunchPanel()")
     lab.command("application:toggle-left-area")

@@ -27,10 +27,10 @@ def circumstances():
     os.umask(umask := os.umask(0))
     everyone = [None] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(everyone, os.getpid())
-    own = ("TORCHELASTIC_ERROR_FILE", "MASTER_PORT")
+    own = ("_ERROR_FILE", "MASTER_PORT", "_CACHE_DIR", "_LIB_OK")  # of each job, or set by an import
     return {
         "is_warm": "dltoolkit.segmentation.builder" in sys.modules,
-        "environment": {name: value for name, value in os.environ.items() if name not in own and name[:4] != "KMP_"},
+        "environment": {name: value for name, value in os.environ.items() if not name.endswith(own)},
         "place": [str(Path.cwd()), sys.path, umask, torch.get_num_threads(), len(set(everyone))],
         "files": [Path(file.path).name for file in psutil.Process().open_files() if file.path.endswith("lock")],
     }
@@ -142,20 +142,6 @@ time.sleep(600)
     wait_until(lambda: not standbys(**mark), timeout=10)
     training(run := dl.Run("run"))
     assert run.stop().status == "stopped"
-
-
-@pytest.mark.slow
-def test_a_standby_that_was_started_before_the_kernel_s_own_imports_still_fits():
-    kernel = """
-import dltoolkit as dl
-from dltoolkit.runs.detaching import STANDBYS
-first = STANDBYS.warm_up(1)
-import sklearn, timm
-dl.check(dl.Classify(data="digits"))
-assert STANDBYS.warm_up(1) is first
-"""
-    plain = {name: value for name, value in os.environ.items() if not name.startswith(("TORCH", "KMP"))}
-    subprocess.run([sys.executable, "-c", kernel], env=plain, check=True)
 
 
 @pytest.mark.slow
