@@ -72,10 +72,10 @@ def give_order(line: socket.socket, order: Mapping[str, Any], descriptors: Seque
 
 def has_hung_up(line: socket.socket) -> bool:
     """Whether every process has closed the other end."""
-    return bool(_events(line, 0) & select.POLLHUP)
+    return bool(events_on(line, 0) & select.POLLHUP)
 
 
-def _events(line: socket.socket, seconds: float) -> int:
+def events_on(line: socket.socket, seconds: float) -> int:
     poll = select.poll()
     poll.register(line, select.POLLIN)
     return sum(events for _, events in poll.poll(1000 * seconds))
@@ -89,7 +89,7 @@ class Standby:
     is_awaited: bool = False
 
     def is_ready(self) -> bool:
-        return bool(_events(self.channel, 60 if self.is_awaited else 0))
+        return bool(events_on(self.channel, 60 if self.is_awaited else 0))
 
     def start(self, command: list[str], environment: dict[str, str], output: int, descriptors: list[int]) -> bool:
         """Have it run `command` as a new process would from here, and say whether it does."""
@@ -100,7 +100,7 @@ class Standby:
         try:
             with theirs:
                 socket.send_fds(self.channel, [b"?"], [theirs.fileno()])
-            has_answered = _events(ours, 10) and ours.recv(1)
+            has_answered = events_on(ours, 10) and ours.recv(1)
             return bool(has_answered) and give_order(ours, order, [folder, output, *descriptors])
         except OSError:
             return False

@@ -13,15 +13,15 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 
-from dltoolkit.runs.warm import has_hung_up
+from dltoolkit.runs.warm import events_on, has_hung_up
 from dltoolkit.worker.forks import FOR_EVERY_JOB, become, is_safe_to_fork, preload, show_command, take_order
 
 IDLE_SECONDS = 600
-MODULES = [
-    "dltoolkit.worker.agent",
-    *FOR_EVERY_JOB,
-    "dltoolkit.classification.builder",
+FIRST = ["dltoolkit.worker.agent", *FOR_EVERY_JOB, "dltoolkit.classification.builder"]
+WHEN_IDLE = [
+    "matplotlib.figure",
     "dltoolkit.classification.regression",
+    "torchvision",
     "timm.optim",
     "dltoolkit.segmentation.builder",
     "dltoolkit.generative.diffusion.builder",
@@ -46,19 +46,36 @@ def _module_files() -> list[str]:
     return [file for file in files if isinstance(file, str) and file.startswith("/")]
 
 # %% ../../nbs/api/worker/05_standby.ipynb #e2823950
+def _import(module: str, channel: socket.socket) -> None:
+    if has_hung_up(channel) or not (preload([module]) and is_safe_to_fork()):
+        os._exit(0)
+
+
+def _next_line(channel: socket.socket, later: list[str], seen: dict[str, int | None]) -> int | None:
+    """The line of the next launch, or None if this standby is no longer wanted, or is out of date."""
+    while later and not events_on(channel, 0):
+        _import(later.pop(0), channel)
+        seen.update(stamps(set(_module_files()) - seen.keys()))
+    if not later:
+        os.chdir("/")  # so that it keeps no disk busy
+    descriptors = socket.recv_fds(channel, 1, 1)[1]
+    return descriptors[0] if descriptors and stamps(seen) == seen else None
+
+
 def _wait_for_launch(channel: socket.socket, seen: dict[str, int | None]) -> socket.socket:
     """Returns only in a fork, with the line to its launcher."""
+    later = list(WHEN_IDLE)
     channel.settimeout(IDLE_SECONDS)
     with channel, suppress(OSError):
         channel.send(b"ready")
-        while (descriptors := socket.recv_fds(channel, 1, 1)[1]) and stamps(seen) == seen:
+        while line := _next_line(channel, later, seen):
             if child := os.fork():
-                os.close(descriptors[0])
+                os.close(line)
                 os.waitpid(child, 0)
             elif os.fork():
                 break
             else:
-                return socket.socket(fileno=descriptors[0])
+                return socket.socket(fileno=line)
     os._exit(0)
 
 
@@ -82,12 +99,10 @@ def main() -> None:
     show_command([sys.executable, "-m", "dltoolkit.worker.standby"])
     channel = socket.socket(fileno=int(sys.argv[1]))
     seen, environment = stamps(_package_folders()), dict(os.environ)
-    for module in MODULES:
-        if has_hung_up(channel) or not (preload([module]) and is_safe_to_fork()):
-            os._exit(0)
-    set_by_imports = {name: value for name, value in os.environ.items() if name not in environment}
-    os.chdir("/")  # so that it keeps no disk busy
+    for module in FIRST:
+        _import(module, channel)
     line = _wait_for_launch(channel, seen | stamps(_module_files()))
+    set_by_imports = {name: value for name, value in os.environ.items() if name not in environment}
     sys.modules["dltoolkit.worker.agent"].run(_become_agent(line, set_by_imports))
 
 # %% ../../nbs/api/worker/05_standby.ipynb #619a5ef2

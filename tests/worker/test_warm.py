@@ -23,13 +23,13 @@ def launches_as_a_user_s(monkeypatch):
 
 
 def circumstances():
-    """What a process can tell about itself. Only a standby has imported the segmenter."""
+    """What a process can tell about itself. Only a standby has imported the classifier."""
     os.umask(umask := os.umask(0))
     everyone = [None] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(everyone, os.getpid())
     own = ("_ERROR_FILE", "MASTER_PORT", "_CACHE_DIR", "_LIB_OK")  # of each job, or set by an import
     return {
-        "is_warm": "dltoolkit.segmentation.builder" in sys.modules,
+        "is_warm": "dltoolkit.classification.builder" in sys.modules,
         "environment": {name: value for name, value in os.environ.items() if not name.endswith(own)},
         "place": [str(Path.cwd()), sys.path, umask, torch.get_num_threads(), len(set(everyone))],
         "files": [Path(file.path).name for file in psutil.Process().open_files() if file.path.endswith("lock")],
@@ -37,7 +37,7 @@ def circumstances():
 
 
 def is_warm():
-    return dl.launch(lambda: "dltoolkit.segmentation.builder" in sys.modules, devices="cpu").wait().result
+    return dl.launch(lambda: "dltoolkit.classification.builder" in sys.modules, devices="cpu").wait().result
 
 
 def standbys(**variables):
