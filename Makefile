@@ -19,8 +19,8 @@ demo: $(READY)  ## Train on the built-in digits, and print the scores
 lab: $(READY)  ## Open the quickstart in JupyterLab
 	"$(BIN)/jupyter" lab --ip=127.0.0.1 --allow-root nbs/tutorials/quickstart.ipynb
 
-# Notebooks fill the cache and sign code as any user's do, so they get a folder that is thrown away.
-OWN_CACHE := cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && DLTOOLKIT_CACHE="$$cache" XDG_DATA_HOME="$$cache"
+# Notebooks fill the cache as any user's code does, so they get one that is thrown away.
+OWN_CACHE := cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && DLTOOLKIT_CACHE="$$cache"
 
 # These compare bits, and start more processes than a machine has GPUs. `gpu-check` tests those.
 test test-slow test-oldest test-colab: export CUDA_VISIBLE_DEVICES =

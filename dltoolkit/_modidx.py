@@ -6112,6 +6112,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'dltoolkit/usercode/sources.py'),
                                             'dltoolkit.usercode.sources._is_local': ( 'api/usercode/sources.html#_is_local',
                                                                                       'dltoolkit/usercode/sources.py'),
+                                            'dltoolkit.usercode.sources._library_folders': ( 'api/usercode/sources.html#_library_folders',
+                                                                                             'dltoolkit/usercode/sources.py'),
                                             'dltoolkit.usercode.sources._script_source': ( 'api/usercode/sources.html#_script_source',
                                                                                            'dltoolkit/usercode/sources.py'),
                                             'dltoolkit.usercode.sources._text': ( 'api/usercode/sources.html#_text',

@@ -88,7 +88,8 @@ def own_directory(tmp_path, monkeypatch):
     """Each test works in its own folder. Jobs detach, so any that it leaves there are ended."""
     monkeypatch.chdir(tmp_path)
     yield
-    for process in job_processes(tmp_path):
+    has_files = tmp_path.exists() and any(tmp_path.iterdir())
+    for process in job_processes(tmp_path) if has_files else ():
         with suppress(psutil.NoSuchProcess):
             process.kill()
 

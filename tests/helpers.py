@@ -42,11 +42,11 @@ def wait_until(condition, timeout=120):
 
 def job_processes(folder):
     """Our live agents and ranks whose job is in or under `folder`."""
-    found = []
+    found, folder = [], Path(folder).resolve()
     for process in psutil.process_iter(["cmdline"]):
-        words = process.info["cmdline"] or []
-        is_worker = {"dltoolkit.worker.agent", "dltoolkit.worker.rank", "dltoolkit.worker.supervisor"} & set(words)
-        if is_worker and any(Path(word).is_relative_to(Path(folder).resolve()) for word in words):
+        words = set(process.info["cmdline"] or [])
+        is_worker = {"dltoolkit.worker.agent", "dltoolkit.worker.rank", "dltoolkit.worker.supervisor"} & words
+        if is_worker and any(Path(word).is_relative_to(folder) for word in words):
             found.append(process)
     return found
 

@@ -21,7 +21,7 @@ Models = Mapping[str, Callable[..., Any]]
 def _added_models() -> Models:
     if (timm := sys.modules.get("timm")) is None:
         return {}
-    functions = {name: timm.models.model_entrypoint(name) for name in timm.list_models()}
+    functions = timm.models._registry._model_entrypoints  # list_models would sort 1,300 names at every call
     return {name: function for name, function in functions.items() if not function.__module__.startswith("timm.")}
 
 

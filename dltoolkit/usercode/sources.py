@@ -55,10 +55,15 @@ def _text(filename: str) -> str:
     return "".join(linecache.getlines(filename))
 
 # %% ../../nbs/api/usercode/03_sources.ipynb #2ead8cd3
+@functools.cache
+def _library_folders() -> list[Path]:
+    ours = Path(str(sys.modules["dltoolkit"].__file__)).parent
+    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), str(ours)]
+    return [Path(folder).resolve() for folder in folders]
+
+
 def _is_installed(path: Path) -> bool:
-    homes = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    homes.append(str(Path(str(sys.modules["dltoolkit"].__file__)).parent))
-    return "site-packages" in path.parts or any(path.resolve().is_relative_to(Path(home).resolve()) for home in homes)
+    return "site-packages" in path.parts or any(map(path.resolve().is_relative_to, _library_folders()))
 
 
 @functools.lru_cache(maxsize=64)
@@ -160,7 +165,8 @@ def code_in(code: CodeType) -> Iterator[CodeType]:
 def _imports(whole: CodeType, package: str, words: Callable[[], set[str]]) -> set[str]:
     names = set()
     for code in code_in(whole):
-        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        has_imports = dis.opmap["IMPORT_NAME"] in code.co_code[::2]  # most have none, and decoding is slow
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"] if has_imports else []
         for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
             if step.opname == "IMPORT_NAME":  # the two steps before it load its other arguments
                 with suppress(ImportError):

@@ -11,7 +11,7 @@ import termios
 from contextlib import suppress
 
 import pytest
-from helpers import cli_process, make_images, wait_until
+from helpers import cli, cli_process, make_images, wait_until
 from PIL import Image
 
 import dltoolkit as dl
@@ -20,7 +20,7 @@ from dltoolkit.cli.main import main
 
 def test_train_evaluate_and_predict(tmp_path, capsys):
     make_images(tmp_path / "d", {"train/=1+1": 12, "train/b, $c$": 12, "train/rare": 4, "val/=1+1": 3, "val/b, $c$": 3})
-    done = cli_process(
+    done = cli(
         "train",
         "classify",
         "--data",

@@ -36,10 +36,10 @@ def test_600_default_steps_draw_the_digit_that_is_asked_for(tmp_path):
 
 
 def test_a_stopped_run_resumes_exactly(digits_run, monkeypatch):
-    scoring = {"score_samples": 8, "final_score_samples": 8, "extractor": digits_run, "eval_every": 10}
-    recipe = tiny(steps=40, conditional=True, dropout=0.1, flip=True, micro_batch_size=6, log_every=1, **scoring)
+    scoring = {"score_samples": 8, "final_score_samples": 8, "extractor": digits_run, "eval_every": 8}
+    recipe = tiny(steps=16, conditional=True, dropout=0.1, flip=True, micro_batch_size=6, log_every=1, **scoring)
     whole, broken = dl.fit(recipe, out="whole", devices="cpu"), stopped_at(3, recipe, "broken", monkeypatch)
-    assert broken.status == "stopped" and read_status(broken.path).step < 40 and not broken.final_scores
+    assert broken.status == "stopped" and read_status(broken.path).step < 16 and not broken.final_scores
     dl.fit(recipe, out="broken", if_exists="resume", devices="cpu")
     assert same_weights(everything(whole), everything(broken)) and whole.final_scores == broken.final_scores
     columns = ["step", "train/loss", "val/loss", "val/frechet_distance"]

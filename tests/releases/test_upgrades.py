@@ -139,6 +139,7 @@ assert dl.check(dl.Guide(diffusion="pipeline/diffusion"))["val/loss"] > 0
 
 
 @needs_pickles
+@pytest.mark.slow
 def test_new_options_and_better_defaults_do_not_disown_old_runs(runs, notebook, tmp_path):
     for kind, recipe in notebook["recipes"].items():
         dl.fit(recipe, out=f"new/{kind}", devices="cpu")
