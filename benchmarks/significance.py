@@ -6,8 +6,10 @@ import numpy as np
 import torch
 
 from dltoolkit.data.samples import Samples
-from dltoolkit.studies.held_out import HeldOut
+from dltoolkit.evaluation.predictions import Predictions
 from dltoolkit.studies.pairing import paired_table
+from dltoolkit.targets.classes import Classes, Labels
+from dltoolkit.targets.numbers import Numbers
 
 # The metric, the number of labels (0 for two classes), and the number of groups of five images on average.
 CASES = [
@@ -27,7 +29,7 @@ RARE = (2, 3, 5, 10)  # positive groups or samples
 
 def equal_models(
     generator: np.random.Generator, metric: str, labels: int, groups: int | None, positives: int | None = None
-) -> list[HeldOut]:
+) -> list[Predictions]:
     """Two models that share half of their noise. In groups, the truth and half of all noise are the group's."""
     units = np.arange(groups).repeat(generator.integers(1, 10, groups)) if groups else np.arange(SAMPLES)
     shape = int(units.max()) + 1, max(1, labels)
@@ -41,13 +43,14 @@ def equal_models(
     shared = 1.5 * (truths - 0.5) + noise()
     ids = list(map(str, range(len(units))))
     samples = Samples({}, ids, [0] * len(ids), groups=list(map(str, units)) if groups else None)
-    config = {"recipe": "regress" if metric == "mae" else "classify", "classes": list("abcd"[: labels or 2])}
+    kind = Numbers if metric == "mae" else Labels if labels else Classes
+    target = kind(list("abcd"[: labels or 2]))
     models = []
     for _ in range(2):
         outputs, targets = torch.from_numpy(shared + noise()), torch.from_numpy(truths)
         if not labels:
             outputs, targets = torch.cat([torch.zeros_like(outputs), outputs], 1), targets[:, 0]
-        models.append(HeldOut(config, samples, outputs, targets, np.zeros(len(ids)), np.zeros(len(ids))))
+        models.append(Predictions(target, samples, {target.output_name: outputs, "target": targets}))
     return models
 
 

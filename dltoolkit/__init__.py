@@ -5,30 +5,32 @@
 # %% auto #0
 __all__ = ['Autoencoder', 'Classify', 'Custom', 'Diffusion', 'ExitHeads', 'Function', 'Guide', 'InputError', 'JobError',
            'LaunchPanel', 'Objective', 'Observer', 'Plan', 'Recipe', 'Regress', 'Result', 'Run', 'RunBrowser', 'Script',
-           'Segment', 'SpikingDiffusion', 'Sweep', 'Task', 'Trained', 'Trainer', 'check', 'compare', 'cross_validate',
-           'current_job', 'fid', 'find_lr', 'fit', 'inspect_data', 'interpolate', 'launch', 'list_runs', 'load',
-           'parameter_table', 'prune_checkpoints', 'save_html', 'save_statistics', 'select', 'sweep', 'watch']
+           'Segment', 'SpikingDiffusion', 'Supervised', 'Sweep', 'Target', 'Task', 'Trained', 'Trainer', 'check',
+           'compare', 'cross_validate', 'current_job', 'fid', 'find_lr', 'fit', 'inspect_data', 'interpolate', 'launch',
+           'list_runs', 'load', 'parameter_table', 'prune_checkpoints', 'save_html', 'save_statistics', 'select',
+           'sweep', 'watch']
 
 # %% ../nbs/api/00_index.ipynb #38ea4e91
 import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from dltoolkit.moved import MovedFinder
-
 __version__ = "0.1.0"
 
 # %% ../nbs/api/00_index.ipynb #b1bcd8b8
 if TYPE_CHECKING:
+    from dltoolkit.api.comparing import compare
     from dltoolkit.api.cross_validating import cross_validate
     from dltoolkit.api.fitting import check, fit
     from dltoolkit.api.inspecting import inspect_data, parameter_table
     from dltoolkit.api.interpolating import interpolate
     from dltoolkit.api.launching import launch
+    from dltoolkit.api.loading import load
     from dltoolkit.api.lr_finder import find_lr
     from dltoolkit.api.pruning import prune_checkpoints
+    from dltoolkit.api.sweep import Sweep
     from dltoolkit.api.sweeping import sweep
-    from dltoolkit.classification.recipe import Classify, ExitHeads, Regress
+    from dltoolkit.classification.recipe import Classify, ExitHeads
     from dltoolkit.errors import InputError, JobError
     from dltoolkit.generative.fid import fid, save_statistics
     from dltoolkit.generative.recipe import Autoencoder, Diffusion, Guide, SpikingDiffusion
@@ -41,11 +43,12 @@ if TYPE_CHECKING:
     from dltoolkit.panels.snapshot import watch
     from dltoolkit.recipes.custom import Custom
     from dltoolkit.recipes.recipe import Plan, Recipe
-    from dltoolkit.recipes.trained import Trained, load
-    from dltoolkit.reports.comparison import compare
+    from dltoolkit.recipes.trained import Trained
+    from dltoolkit.regression.recipe import Regress
     from dltoolkit.runs.run import Run, list_runs
-    from dltoolkit.runs.sweep import Sweep
     from dltoolkit.segmentation.recipe import Segment
+    from dltoolkit.supervised.recipe import Supervised
+    from dltoolkit.targets.target import Target
     from dltoolkit.training.observers import Observer
     from dltoolkit.training.task import Objective, Result, Task
     from dltoolkit.training.trainer import Trainer
@@ -73,7 +76,9 @@ _all_ = [
     "Script",
     "Segment",
     "SpikingDiffusion",
+    "Supervised",
     "Sweep",
+    "Target",
     "Task",
     "Trained",
     "Trainer",
@@ -114,19 +119,21 @@ _HOMES = {
     "Observer": "training.observers",
     "Plan": "recipes.recipe",
     "Recipe": "recipes.recipe",
-    "Regress": "classification.recipe",
+    "Regress": "regression.recipe",
     "Result": "training.task",
     "Run": "runs.run",
     "RunBrowser": "panels.browser",
     "Script": "loops.recipe",
     "Segment": "segmentation.recipe",
     "SpikingDiffusion": "generative.recipe",
-    "Sweep": "runs.sweep",
+    "Supervised": "supervised.recipe",
+    "Sweep": "api.sweep",
+    "Target": "targets.target",
     "Task": "training.task",
     "Trained": "recipes.trained",
     "Trainer": "training.trainer",
     "check": "api.fitting",
-    "compare": "reports.comparison",
+    "compare": "api.comparing",
     "cross_validate": "api.cross_validating",
     "current_job": "loops.job",
     "fid": "generative.fid",
@@ -136,7 +143,7 @@ _HOMES = {
     "interpolate": "api.interpolating",
     "launch": "api.launching",
     "list_runs": "runs.run",
-    "load": "recipes.trained",
+    "load": "api.loading",
     "parameter_table": "api.inspecting",
     "prune_checkpoints": "api.pruning",
     "save_html": "panels.page",
@@ -176,6 +183,3 @@ def _register_display() -> None:
 
 
 _register_display()
-
-# %% ../nbs/api/00_index.ipynb #0c05fbf7
-sys.meta_path.append(MovedFinder())

@@ -7,7 +7,7 @@ __all__ = ['InputError', 'JobError']
 
 # %% ../nbs/api/01_errors.ipynb #f3dd39e3
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 
 # %% ../nbs/api/01_errors.ipynb #0d43d8c9
@@ -45,6 +45,16 @@ def headline(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0][:300].rstrip(":. ")
 
 # %% ../nbs/api/01_errors.ipynb #5a009d1b
+def joined(parts: Sequence[str]) -> str:
+    """`parts` as in "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+
+
+def some_names(names: Sequence[str], plural: str) -> str:
+    """A few `names` in a sentence, or else how many `plural` they are."""
+    return joined(names) if len(names) <= 8 else f"{len(names):,} {plural}"
+
+
 def name_some(names: Iterable[str], most: int = 5) -> str:
     """The first `most` of `names`, and how many more there are."""
     listed = list(names)

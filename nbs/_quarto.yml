@@ -26,6 +26,7 @@ website:
         menu:
           - { text: dltoolkit, href: api/00_index.ipynb }
           - { text: utils, href: api/utils/01_messages.ipynb }
+          - { text: migrations, href: api/migrations/01_names.ipynb }
           - { text: metrics, href: api/metrics/00_index.ipynb }
           - { text: options, href: api/options/01_training.ipynb }
           - { text: runs, href: api/runs/01_events.ipynb }
@@ -33,12 +34,17 @@ website:
           - { text: data, href: api/data/00_index.ipynb }
           - { text: models, href: api/models/01_convnets.ipynb }
           - { text: diffusion, href: api/diffusion/00_index.ipynb }
+          - { text: targets, href: api/targets/01_target.ipynb }
           - { text: training, href: api/training/01_task.ipynb }
           - { text: reports, href: api/reports/01_text.ipynb }
           - { text: recipes, href: api/recipes/01_recipe.ipynb }
+          - { text: evaluation, href: api/evaluation/01_predictions.ipynb }
+          - { text: inference, href: api/inference/01_predictor.ipynb }
+          - { text: supervised, href: api/supervised/01_recipe.ipynb }
           - { text: loops, href: api/loops/01_recipe.ipynb }
           - { text: classification, href: api/classification/01_recipe.ipynb }
-          - { text: generative, href: api/generative/01_options.ipynb }
+          - { text: regression, href: api/regression/01_task.ipynb }
+          - { text: generative, href: api/generative/02_recipe.ipynb }
           - { text: segmentation, href: api/segmentation/01_recipe.ipynb }
           - { text: studies, href: api/studies/01_held_out.ipynb }
           - { text: api, href: api/api/01_preparing.ipynb }
@@ -57,6 +63,7 @@ website:
         - section: Tutorials
           contents:
             - tutorials/own_code.ipynb
+            - tutorials/own_target.ipynb
             - tutorials/own_loop.ipynb
             - tutorials/transfer.ipynb
             - tutorials/imbalance.ipynb
@@ -78,6 +85,7 @@ website:
             - guide/fine_tuning.qmd
             - guide/imbalance.qmd
             - guide/own_code.qmd
+            - guide/targets.qmd
             - guide/tasks.qmd
             - guide/own_loop.qmd
         - section: Running jobs
@@ -109,8 +117,9 @@ website:
             - guide/papers.qmd
             - guide/architecture.qmd
             - guide/contributing.qmd
-    - { title: dltoolkit, contents: [api/00_index.ipynb, api/01_errors.ipynb, api/02_moved.ipynb, api/03_dunder_main.ipynb] }
+    - { title: dltoolkit, contents: [api/00_index.ipynb, api/01_errors.ipynb, api/02_dunder_main.ipynb] }
     - { title: utils, contents: api/utils/*.ipynb }
+    - { title: migrations, contents: api/migrations/*.ipynb }
     - { title: metrics, contents: api/metrics/*.ipynb }
     - { title: options, contents: api/options/*.ipynb }
     - { title: runs, contents: api/runs/*.ipynb }
@@ -119,12 +128,17 @@ website:
       contents:
         - auto: api/data/*.ipynb
         - { section: layouts, contents: api/data/layouts/*.ipynb }
+        - { section: masks, contents: api/data/masks/*.ipynb }
         - { section: tables, contents: api/data/tables/*.ipynb }
     - { title: models, contents: api/models/*.ipynb }
     - { title: diffusion, contents: api/diffusion/*.ipynb }
+    - { title: targets, contents: api/targets/*.ipynb }
     - { title: training, contents: api/training/*.ipynb }
     - { title: reports, contents: api/reports/*.ipynb }
     - { title: recipes, contents: api/recipes/*.ipynb }
+    - { title: evaluation, contents: api/evaluation/*.ipynb }
+    - { title: inference, contents: api/inference/*.ipynb }
+    - { title: supervised, contents: api/supervised/*.ipynb }
     - { title: loops, contents: api/loops/*.ipynb }
     - title: classification
       contents:
@@ -134,6 +148,7 @@ website:
       contents:
         - auto: api/generative/*.ipynb
         - { section: diffusion, contents: api/generative/diffusion/*.ipynb }
+    - { title: regression, contents: api/regression/*.ipynb }
     - { title: segmentation, contents: api/segmentation/*.ipynb }
     - { title: studies, contents: api/studies/*.ipynb }
     - { title: api, contents: api/api/*.ipynb }

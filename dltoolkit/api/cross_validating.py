@@ -13,14 +13,15 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from dltoolkit.api.sweep import Sweep
 from dltoolkit.api.sweeping import sweep
 from dltoolkit.errors import InputError
-from dltoolkit.options.data import DataOptions
+from dltoolkit.options.data import SplitOptions
 from dltoolkit.recipes.recipe import Recipe
 from dltoolkit.runs.devices import Devices
 from dltoolkit.runs.folder import SWEEP, launch_lock
+from dltoolkit.runs.leaderboard import MOST_RUNS
 from dltoolkit.runs.slurm import SlurmOptions
-from dltoolkit.runs.sweep import MOST_RUNS, Sweep
 from dltoolkit.utils.files import write_json, writing_in
 from dltoolkit.utils.messages import say
 
@@ -50,7 +51,7 @@ def cross_validate(
     `folds` is by default the recipe's, or 5. `seeds` lists them, or counts them from the recipe's own. The other
     arguments are those of `sweep`. Its `predictions()` and `report()` have the results.
     """
-    if not (isinstance(recipe, Recipe) and isinstance(recipe, DataOptions)):
+    if not (isinstance(recipe, Recipe) and isinstance(recipe, SplitOptions)):
         raise InputError(
             f"Expected a recipe whose data can be cut into folds, such as dl.Classify, not {recipe!r:.60}."
         )

@@ -7,7 +7,6 @@ __all__ = []
 
 # %% ../../nbs/api/api/09_differences.ipynb #30e47416
 import json
-import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import Any
 from dltoolkit.api.earlier_data import is_of_earlier_reader
 from dltoolkit.api.preparing import Prepared
 from dltoolkit.errors import InputError, name_some
+from dltoolkit.migrations.configs import drop_newer_keys, given_options
 from dltoolkit.models.registry import keeping_registry
 from dltoolkit.recipes.recipe import TIMM_MODELS, default_options
 from dltoolkit.runs.folder import ADJUSTABLE, MANIFEST, read_config
@@ -25,19 +25,8 @@ from dltoolkit.usercode.packing import PICKLE, Fingerprints, check_code, fingerp
 from dltoolkit.utils.files import read_json, to_json
 
 # %% ../../nbs/api/api/09_differences.ipynb #f0d835a4
-def _given_then(held: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-    if "given" in held:
-        return held["given"]
-    options = held["launched_with"]
-    notes = [note for note in held.get("notes", []) if note.startswith("Picked ")]
-    picked = {name for note in notes for name in re.findall(r"(?:^Picked |, )(\w+)=", note)}
-    if not (options.get("freeze_bn_stats") or options.get("pretrained") or options.get("init_from")):
-        picked.add("freeze_bn_stats")  # the note left this out
-    return {name: value for name, value in options.items() if name not in picked and value != defaults.get(name)}
-
-
 def _other_options(held: dict[str, Any], config: dict[str, Any], defaults: dict[str, Any]) -> list[str]:
-    then = _given_then(held, defaults)
+    then = given_options(held, defaults)
     now = config["given"]
     # An input is known by what it holds, so it may have moved.
     ignored = {*ADJUSTABLE, *held.get("input_digests", {}).keys() & config.get("input_digests", {}).keys()}
@@ -117,15 +106,7 @@ def _other_files(folder: Path, prepared: Prepared) -> list[str]:
 
 def _other_data(held: dict[str, Any], manifest: dict[str, Any]) -> list[str]:
     wanted = manifest if held == manifest else json.loads(to_json(manifest))
-    for split, samples in held.items():
-        if isinstance(samples, dict) and "file_digests" not in samples and isinstance(wanted.get(split), dict):
-            wanted[split].pop("file_digests", None)  # the first release kept none
-        if (
-            isinstance(samples, dict)
-            and "order" not in samples.get("source", {})
-            and isinstance(wanted.get(split), dict)
-        ):
-            wanted[split].get("source", {}).pop("order", None)  # nor did the second keep this
+    drop_newer_keys(wanted, held)
     return [] if held == wanted else ["its data has changed since (images or labels added, removed or edited)"]
 
 # %% ../../nbs/api/api/09_differences.ipynb #d57fd58f

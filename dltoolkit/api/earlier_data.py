@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from dltoolkit.errors import InputError
-from dltoolkit.options.data import DataOptions
+from dltoolkit.options.data import SplitOptions
 from dltoolkit.recipes.recipe import Plan, Recipe
 from dltoolkit.runs.data_files import check_files
 from dltoolkit.runs.folder import MANIFEST, read_config
@@ -59,10 +59,10 @@ def plan_or_stored(recipe: Recipe, earlier: str | os.PathLike[str] | None) -> Pl
         return recipe.plan()
     except InputError:
         with suppress(InputError):
-            folder = full_path(earlier) if earlier and isinstance(recipe, DataOptions) else None
+            folder = full_path(earlier) if earlier and isinstance(recipe, SplitOptions) else None
             if folder and read_config(folder)["recipe"] == recipe.name and is_of_earlier_reader(folder):
                 stored: Plan = Plan._read(folder, **recipe._objects())
-                places: Any = located(cast(DataOptions, recipe))
+                places: Any = located(cast(SplitOptions, recipe))
                 given = {name: getattr(places, name) for name in recipe.model_fields_set}
                 return dataclasses.replace(stored, recipe=stored.recipe.replace(**given))
         raise

@@ -64,11 +64,11 @@ def _network_store(rank: int, size: int) -> "dist.Store":
 
 def _store(place: OutsideRank, out: Path) -> "dist.Store":
     names = ["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"]
-    meeting = "-".join(["dltoolkit", *(os.environ.get(name, "0") for name in names), str(next(_CALLS))])
+    rendezvous = "-".join(["dltoolkit", *(os.environ.get(name, "0") for name in names), str(next(_CALLS))])
     if "MASTER_ADDR" in os.environ:
-        return dist.PrefixStore(meeting, _network_store(place.rank, place.size))
+        return dist.PrefixStore(rendezvous, _network_store(place.rank, place.size))
     out.parent.mkdir(parents=True, exist_ok=True)
-    return dist.FileStore(str(out.with_name(f".{meeting}")), place.size)
+    return dist.FileStore(str(out.with_name(f".{rendezvous}")), place.size)
 
 # %% ../../nbs/api/api/05_fitting.ipynb #34af683e
 def _device(local_rank: int, devices: Devices, gpus: int) -> torch.device:

@@ -7,61 +7,116 @@ __all__ = ['inspect_data', 'parameter_table']
 
 # %% ../../nbs/api/api/06_inspecting.ipynb #d870748e
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
+import torch
+from torch import Tensor
 
 from dltoolkit.api.preparing import planned
-from dltoolkit.classification.batches import read_inputs
-from dltoolkit.classification.data import add_extra
+from dltoolkit.classification.builder import add_extra
 from dltoolkit.classification.exit_heads.builder import find_backbone
 from dltoolkit.classification.recipe import Classify, ExitHeads
-from dltoolkit.classification.tuning import TunedTask
-from dltoolkit.data.checking import check_splits
+from dltoolkit.data.checking import settle_problems
 from dltoolkit.data.duplicates import exact_pairs, near_pairs, pair_warnings, settle_copies
 from dltoolkit.data.images import ImageReader
+from dltoolkit.data.samples import Samples, Splits
 from dltoolkit.data.sources import locate
 from dltoolkit.data.splits import find_splits, located
 from dltoolkit.data.unlabelled import open_pixels
 from dltoolkit.errors import InputError
 from dltoolkit.generative.data import splits_of, with_places
 from dltoolkit.generative.guide import with_data
-from dltoolkit.generative.recipe import Diffusion, Guide, ImageRecipe
+from dltoolkit.generative.recipe import Guide, ImageRecipe
 from dltoolkit.models.factory import head_layers
 from dltoolkit.models.registry import keeping_registry
-from dltoolkit.options.data import DataOptions
-from dltoolkit.recipes.recipe import Plan, Recipe
+from dltoolkit.options.data import SplitOptions
+from dltoolkit.options.masks import MaskOptions
+from dltoolkit.recipes.data import check_data
+from dltoolkit.recipes.recipe import Plan, Recipe, recipe_named
 from dltoolkit.reports.data_report import DataReport
 from dltoolkit.runs.run import Run
+from dltoolkit.segmentation.recipe import Segment
+from dltoolkit.supervised.recipe import Supervised, SupervisedRecipe
+from dltoolkit.targets.classes import Classes
+from dltoolkit.targets.target import Target
 from dltoolkit.training.optim import make_optimizer, rates_by_parameter
+from dltoolkit.training.tuning import TunedTask
 from dltoolkit.utils.rng import fork_rng
 
-# %% ../../nbs/api/api/06_inspecting.ipynb #def352c2
-def inspect_data(data: Any, *, unlabelled: bool = False, **options: Any) -> DataReport:
-    """Count and check `data`, which is a recipe, or takes the data options of one. `unlabelled` data has no classes."""
-    kind = Diffusion if unlabelled else Classify
-    given: Any = data.replace(**options) if isinstance(data, DataOptions) else kind(data=data, **options)
-    if isinstance(given, ExitHeads) and given.backbone:
-        given = find_backbone(given)[0]
-    given, is_square = with_data(given) if isinstance(given, Guide) else given, isinstance(given, ImageRecipe)
-    splits = splits_of(given := with_places(given)) if is_square else find_splits(given := located(given))
+# %% ../../nbs/api/api/06_inspecting.ipynb #5fd12be4
+def _images_report(recipe: ImageRecipe) -> DataReport:
+    recipe = with_places(with_data(recipe) if isinstance(recipe, Guide) else recipe)
+
+    def open_pairs(options: Any, samples: Samples) -> Callable[[int], tuple[Tensor, Tensor]]:
+        read = open_pixels(options, samples)
+        return lambda index: (read(index), torch.tensor(samples.labels[index]))
+
+    return _report(recipe, Classes(), splits_of(recipe), open_pairs)
+
+
+def _supervised_report(recipe: SupervisedRecipe) -> DataReport:
+    recipe = located(recipe)
+    target = recipe.make_target()
+    splits = find_splits(recipe, target.find)
+    if isinstance(recipe, Classify) and recipe.extra_data and not splits.samples["train"].is_stream:
+        add_extra(recipe.replace(extra_data=locate(recipe.extra_data)), splits)
+    return _report(recipe, target, splits)
+
+
+def _report(recipe: SplitOptions, target: Target, splits: Splits, open_pairs: Any = None) -> DataReport:
     if any(samples.is_stream for samples in splits.samples.values()):
         raise InputError("A stream's samples are not listed, so there is nothing to count. dl.check tries a batch.")
-    if getattr(given, "extra_data", None):
-        add_extra(given.replace(extra_data=locate(given.extra_data)), splits)
-    check_splits(splits, splits.samples, ImageReader.of(dict(given)))
-    settle_copies(splits, given)
-    near = near_pairs(splits, ImageReader.of(dict(given) | {"bit_depth": splits.bit_depth, "center_crop": None}))
+    check_data(splits, target, recipe)
+    settle_copies(splits, recipe)
+    recipe = recipe.replace(bit_depth=splits.bit_depth)
+    near = near_pairs(splits, ImageReader.of(dict(recipe) | {"center_crop": None}))
     splits.warnings += pair_warnings([pair for pair in near if pair.is_exact], "exact")
     splits.warnings += pair_warnings([pair for pair in near if not pair.is_exact], "near")
-    if "val" not in splits.samples:
+    if "val" not in splits.samples and recipe.val_fraction:
         splits.warnings.append("There is too little data to cut a validation split from.")
     if splits.bit_depth:
         splits.notes.append(f"16-bit images are read with bit_depth={splits.bit_depth}.")
-    read = open_pixels if is_square else read_inputs
-    return DataReport(
-        splits, functools.partial(read, given.replace(bit_depth=splits.bit_depth)), exact_pairs(splits) + near
-    )
+    if not (splits.samples["train"] or isinstance(target, Classes)):  # nothing is left to learn the names from
+        settle_problems(splits, skip_bad_files=False)
+    target = target.fitted(splits, recipe)
+    reader = functools.partial(open_pairs, recipe) if open_pairs else functools.partial(target.pairs, dict(recipe))
+    return DataReport(splits, target, reader, exact_pairs(splits) + near)
+
+# %% ../../nbs/api/api/06_inspecting.ipynb #05788235
+def _guessed_report(data: Any, options: dict[str, Any]) -> DataReport:
+    if "target" in options:
+        return _supervised_report(Supervised(data=data, **options))
+    if options.keys() & (MaskOptions.model_fields.keys() - Classify.model_fields.keys()):
+        return _supervised_report(Segment(data=data, **options))
+    try:
+        return _supervised_report(Classify(data=data, **options))
+    except InputError as error:
+        try:
+            report = _supervised_report(Segment(data=data, **options))
+        except InputError:
+            raise error from None
+    report.notes.insert(0, "These are images with masks, which the recipe Segment learns.")
+    return report
+
+# %% ../../nbs/api/api/06_inspecting.ipynb #64c85185
+def inspect_data(data: Any, *, recipe: str | None = None, unlabelled: bool = False, **options: Any) -> DataReport:
+    """Count and check `data`, which is a recipe, or takes the data options of one. `unlabelled` data has no classes.
+
+    `recipe` names the one that is to read it, such as "regress". By default it is read as classes, or as masks.
+    """
+    if isinstance(data, SplitOptions):
+        given: Any = data.replace(**options)
+    elif recipe or unlabelled:
+        given = recipe_named(recipe or "diffusion")(data=data, **options)
+    else:
+        return _guessed_report(data, options)
+    if isinstance(given, ExitHeads):
+        given = (find_backbone(given)[0] if given.backbone else given)._as_classify()
+    if not isinstance(given, ImageRecipe | SupervisedRecipe):
+        raise InputError(f"inspect_data is for recipes that read images, and {type(given).__name__} does not.")
+    return _images_report(given) if isinstance(given, ImageRecipe) else _supervised_report(given)
 
 # %% ../../nbs/api/api/06_inspecting.ipynb #e57378ca
 @keeping_registry()
@@ -73,7 +128,7 @@ def parameter_table(recipe: Recipe | Run) -> pd.DataFrame:
     options = plan.recipe
     with fork_rng(options.seed):
         task = options.build_task(plan, fresh=False)
-        loaded = options._start(task)
+        loaded = options.load_start(task)
     model = task.plain_model()
     by_part = rates_by_parameter(task, options.model_lrs)
     optimizers = [make_optimizer(objective.parameter_groups, options, by_part) for objective in task.objectives()]

@@ -15,9 +15,10 @@ import pandas as pd
 import torch
 from matplotlib.figure import Figure
 
+from dltoolkit.api.loading import load
 from dltoolkit.data.preprocessing import Preprocessing
 from dltoolkit.errors import InputError, suggestion
-from dltoolkit.recipes.trained import Trained, load
+from dltoolkit.recipes.trained import Trained
 from dltoolkit.reports.text import as_html, for_plot
 from dltoolkit.runs.curves import NotebookFigure, to_png
 from dltoolkit.runs.folder import OWN_LOOP

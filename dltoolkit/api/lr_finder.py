@@ -19,12 +19,12 @@ from tqdm import tqdm
 
 from dltoolkit.api.preparing import planned
 from dltoolkit.api.process import build_trainer
-from dltoolkit.classification.recipe import Classify
 from dltoolkit.errors import InputError, JobError
 from dltoolkit.recipes.recipe import Recipe
 from dltoolkit.recipes.resolver import planning_for
 from dltoolkit.runs.curves import NotebookFigure, to_png
 from dltoolkit.runs.devices import one_device, placement
+from dltoolkit.supervised.recipe import WholeImageRecipe
 from dltoolkit.training.observers import Observer
 from dltoolkit.training.optim import peak_lr
 from dltoolkit.utils.allocator import release_gpu_memory
@@ -112,7 +112,7 @@ def find_lr(
 
     unset = dict.fromkeys(["epochs", "minutes", "patience", "ema", "warmup"])
     schedule = {"scheduler": rising, "scheduler_args": {}, "scheduler_interval": "step"}
-    if isinstance(plan.recipe, Classify):
+    if isinstance(plan.recipe, WholeImageRecipe):
         unset["head_first"] = None  # a loss that is already low has no slope to read
     search = plan.recipe.replace(**unset, **schedule, steps=steps, eval_every=steps, log_every=1, compile=False)
     with transient_bar("Trying rates", total=steps, unit="step") as bar:

@@ -29,7 +29,7 @@ from dltoolkit.runs.resuming import check_last_checkpoint
 from dltoolkit.runs.status import read_status, stacks_file
 from dltoolkit.training.budget import steps_within, trial_speed
 from dltoolkit.training.evaluation import SPLIT_HINT
-from dltoolkit.training.observers import Observer, ObserverList, Pulse, Recorder
+from dltoolkit.training.observers import Observer, ObserverList, Recorder, StallDetector
 from dltoolkit.training.task import Task
 from dltoolkit.training.trackers import Mirror
 from dltoolkit.training.trainer import Trainer, check_arguments
@@ -48,7 +48,7 @@ def _build(
     with fork_rng(recipe.seed, device):
         _announce(folder, "phase", phase="building the model")
         task = recipe.build_task(plan, fresh)
-        if fresh and (loaded := recipe._start(task)) and rank() == 0 and str(loaded) not in plan.notes:
+        if fresh and (loaded := recipe.load_start(task)) and rank() == 0 and str(loaded) not in plan.notes:
             say(str(loaded))
         _announce(folder, "phase", phase="loading the data")
         train = recipe.build_batches(plan, "train", training=True)
@@ -57,7 +57,7 @@ def _build(
             raise ValueError(f"{type(recipe).__name__}.build_batches returned no training batches.")
         check_arguments(task, train, val)
         with _halving_on_lack_of_memory(folder, recipe, train), deterministic(recipe.deterministic):
-            return task, *recipe._on_device(plan, task, (train, val), device, fresh, advanced)
+            return task, *recipe.before_training(plan, task, (train, val), device, fresh, advanced)
 
 
 def _options(recipe: Recipe) -> dict[str, Any]:
@@ -72,8 +72,8 @@ def build_trainer(
     recipe = plan.recipe
     if folder and (best := read_status(folder).best) and "higher_is_better" in best:  # a run keeps its direction
         recipe = recipe.replace(monitor_mode="max" if best["higher_is_better"] else "min")
-    pulses = ObserverList([each for each in observers if isinstance(each, Pulse)])
-    task, train, val = _build(plan, device, folder, validates, pulses.advanced)
+    detectors = ObserverList([each for each in observers if isinstance(each, StallDetector)])
+    task, train, val = _build(plan, device, folder, validates, detectors.advanced)
     if recipe.minutes:
         _announce(folder, "phase", phase="measuring its speed")
         with _halving_on_lack_of_memory(folder, recipe, train):
@@ -161,8 +161,8 @@ def _train(lease: Lease, plan: Plan, device: torch.device, interrupted: Flag, ob
         (folder / "checkpoints/best.pt").unlink(missing_ok=True)  # of a first evaluation that is now done again
     with lease.guarding(), stacks_file(folder, lease.attempt, rank()).open("ab") as log:
         try:
-            pulse = Pulse(lease, log, 60 * plan.recipe.stall_minutes)
-            trainer = build_trainer(plan, device, [Recorder(folder, interrupted), pulse, *observers], folder)
+            detector = StallDetector(lease, log, 60 * plan.recipe.stall_minutes)
+            trainer = build_trainer(plan, device, [Recorder(folder, interrupted), detector, *observers], folder)
             with _halving_on_lack_of_memory(folder, plan.recipe, trainer._train):
                 is_finished = trainer.fit()
             progress = trainer.progress

@@ -9,8 +9,8 @@ __all__ = ['prune_checkpoints']
 import warnings
 from typing import Any
 
+from dltoolkit.api.comparing import each_run
 from dltoolkit.errors import InputError, name_some
-from dltoolkit.reports.comparison import each_run
 from dltoolkit.runs.contents import is_loop_checkpoint
 from dltoolkit.runs.folder import CONFIG, OWN_LOOP
 from dltoolkit.runs.housekeeping import at_rest

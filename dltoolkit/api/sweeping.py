@@ -20,6 +20,7 @@ from typing import Any
 
 from dltoolkit.api.differences import differences
 from dltoolkit.api.preparing import Prepared, prepare
+from dltoolkit.api.sweep import Sweep
 from dltoolkit.errors import InputError
 from dltoolkit.loops.recipe import as_recipe
 from dltoolkit.recipes.recipe import BaseRecipe, default_options
@@ -40,9 +41,9 @@ from dltoolkit.runs.folder import (
     shown_options,
 )
 from dltoolkit.runs.launcher import check_launch, enqueue
+from dltoolkit.runs.leaderboard import MOST_RUNS, following_options, setting_key, sweep_placement
 from dltoolkit.runs.slurm import SlurmOptions
 from dltoolkit.runs.status import has_begun
-from dltoolkit.runs.sweep import MOST_RUNS, Sweep, following_options, setting_key, sweep_placement
 from dltoolkit.usercode.packing import is_placeholder, placeholder
 from dltoolkit.usercode.parts import is_plain
 from dltoolkit.utils.files import full_path, write_json, writing_in

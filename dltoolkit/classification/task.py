@@ -15,12 +15,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dltoolkit.classification.tuning import TunedTask, Tuning
 from dltoolkit.data.batches import Batch
 from dltoolkit.metrics import AverageMeter, Meter, MultiLabelMeter, TopKMeter
 from dltoolkit.metrics.labels import ClassMeter
-from dltoolkit.training.evaluation import as_meter
+from dltoolkit.training.evaluation import own_meters
 from dltoolkit.training.task import Result, movable, per_sample
+from dltoolkit.training.tuning import TunedTask, Tuning
 
 # %% ../../nbs/api/classification/03_task.ipynb #2bcb1dc0
 def class_loss(logits: Tensor, targets: Tensor, smoothing: float = 0.0, gamma: float = 0.0) -> Tensor:
@@ -133,11 +133,7 @@ class Classification(TunedTask):
         return self._with_own_metrics({"classes": ClassMeter(self.classes), "top5": TopKMeter(5)})
 
     def _with_own_metrics(self, meters: dict[str, Meter]) -> _Meters:
-        for name, metric in self.metrics.items():
-            if isinstance(metric, type):
-                metric = metric()
-            meters[name] = as_meter(copy.deepcopy(metric) if isinstance(metric, Meter) else metric)
-        return {name: (meter, "score", "target") for name, meter in meters.items()}
+        return {name: (meter, "score", "target") for name, meter in (meters | own_meters(self.metrics)).items()}
 
 # %% ../../nbs/api/classification/03_task.ipynb #6298a125
 class MultiLabelClassification(Classification):
@@ -160,4 +156,4 @@ class MultiLabelClassification(Classification):
     def meters(self, training: bool) -> _Meters:
         if training:
             return {"accuracy": (AverageMeter(), "is_right", "is_known")}
-        return self._with_own_metrics({"labels": MultiLabelMeter(len(self.classes), self.classes)})
+        return self._with_own_metrics({"labels": MultiLabelMeter(len(self.classes), self.classes, probabilities=False)})

@@ -17,16 +17,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from dltoolkit.api.sweep import Sweep
 from dltoolkit.errors import InputError
 from dltoolkit.reports.text import for_csv, prediction_cells
 from dltoolkit.runs.devices import outside_rank
 from dltoolkit.runs.folder import CONFIG, SWEEP, scored_checkpoint, scored_step
 from dltoolkit.runs.housekeeping import checked_tags
+from dltoolkit.runs.leaderboard import monitored_score
 from dltoolkit.runs.progress import follow_in_terminal
 from dltoolkit.runs.run import Run, list_runs, short_path
 from dltoolkit.runs.sampling import SamplingJob, follow_sampling
 from dltoolkit.runs.status import read_status
-from dltoolkit.runs.sweep import Sweep, monitored_score
 from dltoolkit.utils.files import to_json
 from dltoolkit.utils.messages import say
 from dltoolkit.utils.own_files import write_own_files
@@ -223,7 +224,7 @@ def report(
     calibrate: bool,
     **what: Any,
 ) -> None:
-    """Score a run class by class, with plots; for a classifier, with thresholds and intervals too."""
+    """Score a run class by class, with intervals and plots; for a classifier, at chosen thresholds."""
     if figures != "png" and not out:
         raise InputError("--figures is for the plots that --out saves. Name a folder with it.")
     trained = _load(run, checkpoint, ema, device)
@@ -242,7 +243,7 @@ def predict(
     """Label image files and folders, as CSV."""
     trained = _load(run, checkpoint, ema, device)
     labelling = _method(trained, "predict", flags=how)
-    if trained.run.config["recipe"] == "segment" and "out" not in how:
+    if "mask_coding" in trained.run.config and "out" not in how:
         raise InputError("This run's predictions are images. Name a folder for them with --out.")
     if calibrate:
         _method(trained, "calibrate")(nproc=how.get("nproc", 1))
@@ -271,11 +272,15 @@ def sample(run: str, checkpoint: Any, ema: bool, device: str | None, out: str, d
     print(table([["images", len(files)], ["folder", out]]))
 
 
-def export(run: str, checkpoint: Any, ema: bool, calibrate: bool, out: str) -> None:
+def export(run: str, checkpoint: Any, ema: bool, calibrate: bool, out: str, **point: Any) -> None:
     """Save a run's model as safetensors or ONNX, with its classes and preprocessing."""
     trained = _load(run, checkpoint, ema, "cpu")
     if calibrate:
         _method(trained, "calibrate")()
+    if "thresholds" in point:
+        _method(trained, "choose_thresholds", "--thresholds is for classifiers")(**point)
+    elif point:
+        raise InputError("--positive-class is for --thresholds.")
     print(trained.export(out))
 
 
@@ -316,7 +321,7 @@ def _method(trained: Any, name: str, purpose: str = "", flags: Iterable[str] = (
 
 def _load(path: str, checkpoint: Any, ema: bool, device: str | None) -> Any:
     run = Sweep(path) if Path(path, SWEEP).exists() else Run(path)  # a wrong path is reported before the slow import
-    from dltoolkit.recipes.trained import load
+    from dltoolkit.api.loading import load
 
     if checkpoint is None:
         return load(run, device=device, ema=ema)

@@ -17,11 +17,12 @@ from typing import Any, NoReturn, get_args
 from dltoolkit.api.claiming import IfExists
 from dltoolkit.cli import commands, housekeeping
 from dltoolkit.errors import InputError, suggestion
-from dltoolkit.generative.options import FidOptions, GuidingOptions, SamplingOptions
 from dltoolkit.loops.recipe import Script
 from dltoolkit.options.data import DataOptions
 from dltoolkit.options.declarations import summary
 from dltoolkit.options.flags import add_flags
+from dltoolkit.options.generative import FidOptions, GuidingOptions, SamplingOptions
+from dltoolkit.options.masks import MaskOptions
 from dltoolkit.options.text import pairs
 from dltoolkit.recipes.recipe import BUILT_IN, recipe_named
 
@@ -81,7 +82,7 @@ def _checkpoint_flags(parser: argparse.ArgumentParser, computes: bool = True) ->
 
 def _evaluation_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--split", choices=["val", "test", "train"], default="val", help="Default: val.")
-    parser.add_argument("--data", help="Class folders, a label table or a set's name, in place of the run's data.")
+    parser.add_argument("--data", help="A folder, a table or a set's name, in place of the run's data.")
     parser.add_argument("--data-root", help="Where the run's data is now, if it has moved; or where that of --data is.")
     parser.add_argument("--nproc", type=int, default=1, help="Processes to share the work. Default: 1.")
     parser.add_argument("--json", action="store_true", help="Print JSON.")
@@ -188,8 +189,11 @@ def make_parser() -> argparse.ArgumentParser:
     resume.add_argument("--no-slurm", dest="slurm", action="store_false", default=argparse.SUPPRESS, help=here)
 
     data = command(commands.data, takes_run=False)
-    data.add_argument("data", metavar="DATA", help="Class folders, a label table, or a set's name.")
+    data.add_argument("data", metavar="DATA", help="Class folders, a table, images with masks, or a set's name.")
+    kinds = ["classify", "regress", "segment"]
+    data.add_argument("--recipe", choices=kinds, help="Read it as this one does. By default as classes, or as masks.")
     add_flags(data, DataOptions, without=["data"])
+    add_flags(data, MaskOptions, without=[*DataOptions.model_fields])
     data.add_argument("--unlabelled", action="store_true", help="Take the images as they are, with no classes.")
     data.add_argument("--json", action="store_true", help="Print JSON.")
 
@@ -226,7 +230,10 @@ def make_parser() -> argparse.ArgumentParser:
     _checkpoint_flags(export, computes=False)
     exported = "A .safetensors or .onnx file; or for a diffusers network, a folder."
     export.add_argument("--out", required=True, metavar="FILE", help=exported)
-    for each in (report, predict):
+    export.add_argument(
+        "--thresholds", type=_thresholds, default=argparse.SUPPRESS, help=f"Kept in the file: {choices}"
+    )
+    for each in (report, predict, export):
         positive = "Of two classes, the one that a target in --thresholds is about."
         each.add_argument("--positive-class", default=argparse.SUPPRESS, metavar="CLASS", help=positive)
     for each in (report, predict, export):

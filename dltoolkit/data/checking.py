@@ -61,7 +61,7 @@ def _check(
         return "unreadable", error.strerror
     stamp = f"{stamp_of(info)} {reading.bands} {reading.bit_depth} {reading.legacy_pixels} {reading.frames}"
     known, *seen = passed.get(path, [None])
-    if known != stamp:
+    if known != stamp or len(seen) != len(Verified._fields):
         try:
             seen = list(verify_image(whole, reading))
             passed[path] = [stamp, *seen]
@@ -142,8 +142,7 @@ def settle_problems(splits: Splits, skip_bad_files: bool) -> None:
     is_emptied = not all(splits.samples.values())
     if bad and (is_emptied or not skip_bad_files):
         cure = "Fix them." if is_emptied else "Fix them, or set skip_bad_files to leave them out."
-        if all(samples.targets is None for samples in splits.samples.values()):
-            cure += " `dltoolkit data` lists them all."
+        cure += " `dltoolkit data` lists them all."
         lines = [f"{len(bad):,} of the images cannot be used:", *(f"  {problem}" for problem in bad[:10])]
         lines.append("If the images are elsewhere, set data_root." if is_emptied and splits.rows else cure)
         raise InputError("\n".join(lines))

@@ -22,7 +22,7 @@ from dltoolkit.data.images import THUMBNAIL, ImageReader
 from dltoolkit.data.samples import Samples, Splits
 from dltoolkit.data.splits import cut_pool, note_absent_classes
 from dltoolkit.errors import name_some
-from dltoolkit.options.data import DataOptions
+from dltoolkit.options.data import SplitOptions
 from dltoolkit.runs.devices import core_count
 from dltoolkit.utils.messages import transient_bar
 
@@ -104,7 +104,7 @@ def _dealt_again(train: Samples, val: Samples, pool: Samples, held_out: set[str]
     return kept, dataclasses.replace(both.subset([row for row in order if paths[row] in held_out]), skipped=val.skipped)
 
 
-def _keep_together(splits: Splits, pool: Samples, options: DataOptions) -> None:
+def _keep_together(splits: Splits, pool: Samples, options: SplitOptions) -> None:
     ours = dataclasses.replace(splits, samples={split: splits.samples[split] for split in ("train", "val")})
     pairs = exact_pairs(ours)
     # Every fold must be cut by the same units, even one that parts no copies.
@@ -118,13 +118,13 @@ def _keep_together(splits: Splits, pool: Samples, options: DataOptions) -> None:
         note_absent_classes(splits)
 
 
-def keep_in_training(splits: Splits, keys: set[str], options: DataOptions) -> None:
+def keep_in_training(splits: Splits, keys: set[str], options: SplitOptions) -> None:
     """Move what starting weights have learnt from out of our own cut, as after some images were added to the data.
 
     If that is most of validation, the cut is simply another one. It is left as it is, for the launch to refuse.
     """
-    train, val = splits.samples["train"], splits.samples["val"]
-    if not (keys and splits.pool and val.file_digests) or options.folds:
+    train, val = splits.samples["train"], splits.samples.get("val")
+    if not (keys and splits.pool and val and val.file_digests) or options.folds:
         return
     units = val.groups or val.file_digests
     seen = {unit for unit, digest in zip(units, val.file_digests, strict=True) if digest in keys}
@@ -137,7 +137,7 @@ def keep_in_training(splits: Splits, keys: set[str], options: DataOptions) -> No
         note_absent_classes(splits)
 
 
-def settle_copies(splits: Splits, options: DataOptions) -> None:
+def settle_copies(splits: Splits, options: SplitOptions) -> None:
     """Keep exact copies on one side of our own cut, and warn of those that remain in two splits or classes."""
     if splits.pool and "val" in splits.samples:
         _keep_together(splits, splits.pool, options)

@@ -19,7 +19,7 @@ from dltoolkit.data.dicom import dicom_identities
 from dltoolkit.data.names import class_name, folder_of, words
 from dltoolkit.data.samples import Samples, Splits
 from dltoolkit.errors import InputError, name_some
-from dltoolkit.options.data import DataOptions
+from dltoolkit.options.data import SplitOptions
 
 _Found = list[str | None]  # each sample's group, if it has one
 
@@ -171,7 +171,7 @@ def _evident_groups(splits: Splits) -> dict[str, tuple[str, _Found]]:
     return {}
 
 
-def with_groups(splits: Splits, options: DataOptions) -> None:
+def with_groups(splits: Splits, options: SplitOptions) -> None:
     """Give groups to the samples that have none yet, and spell each group in one way."""
     is_open = options.group_column != "none" and not options.group_pattern
     evident = _evident_groups(splits) if is_open else {}

@@ -24,7 +24,6 @@ from torch import Tensor
 from dltoolkit.data.bands import Raster, read_raster, shown_bands
 from dltoolkit.data.dicom import DICOM, READS_DICOM, is_dicom, read_dicom
 from dltoolkit.errors import InputError
-from dltoolkit.moved import forwarder
 
 HEIC = (".heic", ".heif")
 HEIC_CURE = 'HEIC needs an extra: pip install "dltoolkit[heic]"'
@@ -221,6 +220,7 @@ class Verified(NamedTuple):
     has_spare_band: bool
     is_animated: bool = False
     trained_on: str | None = None
+    size: Sequence[int] = ()  # its width and height, as a viewer shows it
 
 
 def verify_image(path: str | os.PathLike[str], reading: ImageReader) -> Verified:
@@ -230,6 +230,7 @@ def verify_image(path: str | os.PathLike[str], reading: ImageReader) -> Verified
         size = image.size
         is_animated = image.format in ("GIF", "WEBP", "PNG") and getattr(image, "is_animated", False)
         drafted = image.draft(None, (32, 32))
+        is_turned = drafted and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         shown = _upright_rgb(image, bit_depth)
         peak = int(np.asarray(image).max()) if image.mode.startswith("I") else image.info.get("peak")
         # A draft lacks the fine detail, which the file's last scan has, without any of its metadata.
@@ -244,6 +245,7 @@ def verify_image(path: str | os.PathLike[str], reading: ImageReader) -> Verified
             bool(image.info.get("has_spare_band")),
             is_animated,
             image.info.get(TRAINED_ON),
+            (size[::-1] if is_turned else size) if drafted else shown.size,
         )
 
 # %% ../../nbs/api/data/01_images.ipynb #ab0d6ad2
@@ -266,6 +268,3 @@ def in_channels(images: Tensor, channels: int) -> Tensor:
         red, green, blue = images.float().split(1, dim=-3)
         return (0.299 * red + 0.587 * green + 0.114 * blue).round().to(torch.uint8)
     return images.expand(*images.shape[:-3], channels, -1, -1)
-
-# %% ../../nbs/api/data/01_images.ipynb #37dbc8cd
-__getattr__ = forwarder(__name__)  # a stored pickle may use an earlier name

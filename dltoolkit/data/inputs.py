@@ -37,6 +37,14 @@ def as_input(value: Any, reading: ImageReader | None = None) -> Tensor:
     return tensor.float() if tensor.dtype == torch.float64 else tensor
 
 
+def viewable(value: Tensor) -> Tensor:
+    """Any input as uint8 [1 or 3, H, W]. A prepared tensor is stretched from its least value to its greatest."""
+    planes = value.reshape(-1, *torch.atleast_2d(value).shape[-2:])
+    if planes.dtype != torch.uint8:
+        planes = (255 * (planes - planes.min()) / (planes.max() - planes.min() + 1e-9)).round().byte()
+    return planes if len(planes) == 3 else planes[:1]
+
+
 def to_pil(pixels: Tensor) -> Image.Image:
     """uint8 [C, H, W] as a PIL image, which is what torchvision's transforms start from."""
     return Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).numpy())

@@ -94,6 +94,11 @@ class Preprocessing:
         inputs = torch.empty(shape, dtype=torch.float32, device=images.device, memory_format=torch.channels_last)
         return inputs.copy_(images).mul_(scale).add_(shift)
 
+    def denormalize(self, inputs: Tensor) -> Tensor:
+        """A model's inputs as uint8 pixels again, to be looked at."""
+        mean, std = (inputs.new_tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
+        return (255 * (inputs * std + mean)).round().clamp(0, 255).byte()
+
     def _bordered(self, images: Tensor) -> Tensor:
         rows, columns = sides(self.size)
         height, width = min(images.shape[2], rows), min(images.shape[3], columns)

@@ -9,7 +9,7 @@ __all__ = []
 import dataclasses
 import heapq
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, TypedDict
@@ -158,6 +158,7 @@ class Splits:
 
     `rows` holds each table's name, files and rows. `pool` is what validation was cut from, if it was. `layouts` are
     the folders that have been looked through, and `seen` is what the check found of each file, by its whole path.
+    `read_truths` gives the samples of a table's rows their `targets`, if the truth is not a class.
     """
 
     classes: list[str]
@@ -169,10 +170,19 @@ class Splits:
     rows: list[tuple[str, list[str], Sequence[int]]] = field(default_factory=list)
     bit_depth: int | None = None
     ignores_labels: bool = False
+    read_truths: Callable[[Any, list[str], Samples], Samples] | None = None
     pool: Samples | None = None
     layouts: dict[Any, Any] = field(default_factory=dict)
     seen: dict[str, Verified] = field(default_factory=dict)
     dataset_files: dict[str, list[str]] = field(default_factory=dict)  # by option: each sample's file, if it has one
+
+    def drop(self, split: str, problems: Mapping[int, Problem]) -> None:
+        """Take the samples that have `problems`, by their numbers, out of `split`."""
+        samples = self.samples[split]
+        kept = samples.subset([number for number in range(len(samples)) if number not in problems])
+        skipped = (*samples.skipped, *(samples.ids[number] for number in problems))
+        self.samples[split] = dataclasses.replace(kept, skipped=skipped)
+        self.problems += problems.values()
 
     def note(self, text: str) -> None:
         if text not in self.notes:

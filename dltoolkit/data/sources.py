@@ -20,7 +20,6 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 from dltoolkit.data.datasets import as_dataset, dataset_source, is_stream
 from dltoolkit.data.folders import TABLES, is_table
 from dltoolkit.data.inputs import extra_keys, part_of
-from dltoolkit.data.layouts.listing import list_folder
 from dltoolkit.data.layouts.reader import LabelledDownload
 from dltoolkit.data.named import (
     NAMED_SETS,
@@ -31,13 +30,13 @@ from dltoolkit.data.named import (
     named_set,
     set_name,
 )
-from dltoolkit.data.names import GROUP_NAMES, split_in, words
+from dltoolkit.data.names import GROUP_NAMES, words
 from dltoolkit.data.origins import listed_labels, origins, repeats_as_groups
 from dltoolkit.data.samples import Samples, Source, Splits, marks_of
 from dltoolkit.data.streams import MOST_COUNTED, head_of, needs_length, stream_source
 from dltoolkit.data.unpacking import PACKED, unpacked
 from dltoolkit.errors import InputError, name_some, suggestion
-from dltoolkit.options.data import DataOptions
+from dltoolkit.options.data import DataOptions, SplitOptions
 from dltoolkit.options.declarations import FRAME, HUB_DATASET
 from dltoolkit.runs.named_files import record_files
 from dltoolkit.utils.files import full_path
@@ -71,12 +70,6 @@ def label_of(item: Any, name: str) -> int | str:
 
 def _label(dataset: Any, index: int, option: str) -> int | str:
     return label_of(dataset[index], f"{option}[{index}]")
-
-
-def numbers_of(item: Any) -> np.ndarray:
-    """The numbers that a regressor is to predict for `item`."""
-    _, given = (None, part_of(item, "label")) if isinstance(item, Mapping) else item
-    return np.asarray(given, float).ravel()
 
 
 def _groups_in_items(dataset: Any, option: str, splits: Splits) -> list[str] | None:
@@ -304,59 +297,8 @@ def _add_table(splits: Splits, split: str, table: Any, options: DataOptions) -> 
 
     add_table(splits, split, table, options)
 
-# %% ../../nbs/api/data/11_sources.ipynb #68d99ae4
-def _add_numbers(splits: Splits, split: str, data: Any, options: DataOptions, option: str) -> set[str]:
-    if is_table(data):
-        _add_table(splits, split, data, options)
-    elif not isinstance(data, str):
-        _add_numbered_dataset(splits, split, data, option)
-    elif not Path(data).is_absolute() or not Path(data).is_dir():
-        raise InputError(f"{option} should be a table of images and numbers, or a folder that has one, not {data!r}.")
-    elif options.label_pattern:
-        import pandas as pd
-
-        files = pd.DataFrame({"path": list_folder(Path(data)).images})
-        _add_table(splits, split, files, options.replace(data_root=data))
-    else:
-        from dltoolkit.data.layouts.tables import FolderTables
-
-        listing = list_folder(Path(data))
-        predictions = FolderTables(listing, listing.tables(), options).predictions if len(listing.tables()) > 1 else []
-        splits.ignore(None, listing.root, [file.name for file in predictions], "a model's predictions")
-        tables = [table for table in listing.tables() if table not in predictions]
-        named = [table for table in tables if split_in(table.stem) == split]
-        if len(chosen := named or tables) != 1:
-            held = name_some(table.name for table in tables) if tables else "none"
-            raise InputError(
-                f"{data} should have one table of images and numbers, and has {held}. Give the table itself or, "
-                "if the numbers are in the files' names, set label_pattern."
-            )
-        _add_table(splits, split, str(chosen[0]), options)
-        return {name for table in tables if (name := split_in(table.stem))}
-    return set()
-
-
-def _add_numbered_dataset(splits: Splits, split: str, data: Any, option: str) -> None:
-    dataset = as_dataset(data, option)
-    samples = unlabelled_dataset_samples(data, dataset, option, splits)
-    count = len(dataset)
-    with fork_rng(0):
-        items = (dataset[index] for index in transient_bar(f"Targets of {option}", range(count)))
-        targets = list[list[float]]()
-        for item in items:
-            with suppress(TypeError, ValueError):
-                values = numbers_of(item).tolist()
-                splits.classes = splits.classes or list(map(str, range(len(values))))
-                if len(values) == len(splits.classes) and np.isfinite(values).all():
-                    targets.append(values)
-                    continue
-            raise InputError(
-                f"{option}[{len(targets)}] should be an input and its numbers, finite and as many as the rest."
-            )
-    splits.samples[split] = dataclasses.replace(samples, targets=targets)
-
 # %% ../../nbs/api/data/11_sources.ipynb #03a297b0
-def packed_source(samples: Samples, data: Any, options: DataOptions) -> Samples:
+def packed_source(samples: Samples, data: Any, options: SplitOptions) -> Samples:
     """`samples`, which were unpacked from `data`, with a record of that if `data` is on disk."""
     if not isinstance(data, str):
         return samples
@@ -376,8 +318,6 @@ def _download(splits: Splits, data: Any, options: DataOptions) -> tuple[Labelled
 
 def add_split(splits: Splits, split: str, data: Any, options: DataOptions, option: str) -> set[str]:
     """Take `split` from `data`, the located value of `option`. Returns the names of the splits that it has."""
-    if options._has_numbers:
-        return _add_numbers(splits, split, data, options, option)
     if isinstance(data, str) and named_set(data):
         return _add_named(splits, split, data, options)
     if found := _download(splits, data, options):

@@ -10,6 +10,7 @@ import dataclasses
 import itertools
 import unicodedata
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,11 +20,11 @@ from dltoolkit.data.named import DEFAULT_DATA_ROOT, named_set
 from dltoolkit.data.samples import Samples, Splits, UnlabelledError, fold_cut, label_array, stratified_cut
 from dltoolkit.data.sources import add_split, locate
 from dltoolkit.errors import InputError, name_some
-from dltoolkit.options.data import DataOptions
+from dltoolkit.options.data import DataOptions, SplitOptions
 from dltoolkit.utils.files import full_path
 
 SOURCES = ("data", "val_data", "test_data")
-_Options = TypeVar("_Options", bound=DataOptions)
+_Options = TypeVar("_Options", bound=SplitOptions)
 
 # %% ../../nbs/api/data/12_splits.ipynb #361b6f50
 def located(options: _Options) -> _Options:
@@ -51,7 +52,7 @@ def _pooled(train: Samples, val: Samples) -> Samples:
     if train.groups or val.groups:  # one may have too few samples for its groups to show
         train, val = (dataclasses.replace(each, groups=each.groups or each.ids) for each in (train, val))
     if train.source != val.source or bool(train.weights) != bool(val.weights):
-        raise InputError("folds cannot join this data's train and val splits. Give the training data alone.")
+        raise InputError("This data's train and val splits cannot be joined. Give the training data alone.")
     joined: dict[str, Any] = {
         name: getattr(train, name) + getattr(val, name)
         for name in ("ids", "labels", "groups", "weights", "targets")
@@ -60,11 +61,18 @@ def _pooled(train: Samples, val: Samples) -> Samples:
     return dataclasses.replace(train, **joined, files=train.paths + val.paths if train.files or val.files else None)
 
 
-def cut_pool(pool: Samples, options: DataOptions) -> tuple[Samples, Samples]:
+def cut_pool(pool: Samples, options: SplitOptions) -> tuple[Samples, Samples]:
     """`pool` as training and validation."""
     if options.folds:
         return fold_cut(pool, options.folds, options.fold, options.split_seed)
     return stratified_cut(pool, options.val_fraction, options.split_seed)
+
+
+def _hold_nothing_out(splits: Splits) -> None:
+    if "val" in splits.samples:
+        splits.samples["train"] = _pooled(splits.samples["train"], splits.samples.pop("val"))
+        splits.note("Training takes the validation split too.")
+    splits.note("There is no validation, so the run keeps its last weights.")
 
 
 def _cut(splits: Splits, options: DataOptions) -> None:
@@ -149,9 +157,9 @@ def note_absent_classes(splits: Splits) -> None:
                 splits.note(f"No sample in {split} has {name_some(absent)}, which therefore cannot be {effect}.")
 
 
-def check_has_validation(splits: Splits, options: DataOptions) -> None:
+def check_has_validation(splits: Splits, options: SplitOptions) -> None:
     """Raise `InputError` if the data was too small to cut a validation split from."""
-    if "val" in splits.samples:
+    if "val" in splits.samples or options.val_fraction == 0:
         return
     cure = f"Give fewer folds than {options.folds}." if options.folds else "Add some, or give val_data."
     of_each = " of each class" if len(splits.classes) > 1 and not splits.samples["train"].targets else ""
@@ -170,16 +178,21 @@ def class_counts(samples: Samples, classes: list[str]) -> dict[str, int]:
     return dict(zip(classes, counts.tolist(), strict=True))
 
 # %% ../../nbs/api/data/12_splits.ipynb #c43ac393
-def find_splits(options: DataOptions, ignores_labels: bool = False) -> Splits:
-    """The splits that the `located` options describe. There is no "val" if the data is too small to give one."""
+def find_splits(
+    options: SplitOptions, add: Callable[..., set[str]] = add_split, ignores_labels: bool = False
+) -> Splits:
+    """The splits that the `located` options describe. There is no "val" if the data is too small to give one.
+
+    `add` reads one split, and takes the arguments of `add_split`.
+    """
     splits = Splits([], ignores_labels=ignores_labels)
-    has = add_split(splits, "train", options.data, options, "data")
+    has = add(splits, "train", options.data, options, "data")
     for split in ("val", "test"):
         if (given := getattr(options, f"{split}_data")) is not None:
-            add_split(splits, split, given, options, f"{split}_data")
+            add(splits, split, given, options, f"{split}_data")
         elif split in has and split not in splits.samples:
             try:
-                add_split(splits, split, options.data, options, f"{split}_data")
+                add(splits, split, options.data, options, f"{split}_data")
             except UnlabelledError as error:
                 splits.note(f"The {split} split is left out. {error}")
             except InputError as error:
@@ -187,7 +200,7 @@ def find_splits(options: DataOptions, ignores_labels: bool = False) -> Splits:
                     raise
                 splits.warnings.append(f"The test table is left out. {error}")
     splits.layouts.clear()
-    return settle_splits(splits, options)
+    return settle_splits(splits, DataOptions._of(options))
 
 
 def settle_splits(splits: Splits, options: DataOptions) -> Splits:
@@ -195,9 +208,11 @@ def settle_splits(splits: Splits, options: DataOptions) -> Splits:
     _check_options(splits, options)
     with_groups(splits, options)
     splits.warnings += check_apart(splits.samples)
-    if options.folds or "val" not in splits.samples:
+    if options.val_fraction == 0:
+        _hold_nothing_out(splits)
+    elif options.folds or "val" not in splits.samples:
         _cut(splits, options)
     splits.samples = {split: splits.samples[split] for split in ("train", "val", "test") if split in splits.samples}
-    if not options._has_numbers:
+    if splits.samples["train"].targets is None:
         _check_classes(splits)
     return splits

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from dltoolkit.diffusion.schedules import NoiseSchedule
+from dltoolkit.diffusion.schedules import NoiseSchedule, noise_schedule
+from dltoolkit.options.generative import NoiseOptions
 from dltoolkit.utils.rng import normal, uniform
 
 # %% ../../nbs/api/diffusion/04_noising.ipynb #18f03162
@@ -83,3 +84,8 @@ def loss_weights(weighting: str | Callable[[Tensor], Tensor], snr: Tensor, objec
     if objective == "v":
         return wanted / (snr + 1)
     return wanted
+
+# %% ../../nbs/api/diffusion/04_noising.ipynb #c43f837c
+def schedule_of(options: NoiseOptions) -> NoiseSchedule:
+    """The schedule of a run with these resolved `options`."""
+    return noise_schedule(str(options.schedule), int(options.timesteps or 0), options.beta_start, options.beta_end)

@@ -18,18 +18,18 @@ from torch.nn import functional
 from dltoolkit.data.batches import Batch
 from dltoolkit.data.preprocessing import Preprocessing, as_pixels
 from dltoolkit.errors import InputError, headline
-from dltoolkit.generative.builder import ImageResolver, image_batches
-from dltoolkit.generative.data import training_images, with_other_data
+from dltoolkit.generative.builder import ImageResolver
+from dltoolkit.generative.data import training_images
 from dltoolkit.generative.drawing import sampling_batch_size
 from dltoolkit.generative.generated import Generated
 from dltoolkit.generative.latents import Latents, autoencoder_network
-from dltoolkit.generative.options import AutoencodingOptions
 from dltoolkit.generative.recipe import Autoencoder, ImageFacts
 from dltoolkit.generative.trained import ImageModel
 from dltoolkit.metrics.meters import AverageMeter, Meter
 from dltoolkit.models.autoencoder import KLAutoencoder, ldm_discriminator, patch_discriminator
 from dltoolkit.models.factory import model_card
-from dltoolkit.recipes.recipe import Builder, Plan
+from dltoolkit.options.generative import AutoencodingOptions
+from dltoolkit.recipes.recipe import Plan
 from dltoolkit.training.task import Objective, Progress, Result, Task
 from dltoolkit.training.warm_start import weights_digest
 from dltoolkit.utils.rng import fork_rng, normal
@@ -300,9 +300,6 @@ def build_task(recipe: Autoencoder, plan: Plan[ImageFacts], fresh: bool) -> Auto
         critic = patch_discriminator(channels, min(64, recipe.width or 0), size)
     perceptual = _perceptual(recipe, plan.facts["input_digests"].get("perceptual"))
     return AutoencoderTask(network, recipe, examples, perceptual, critic)
-
-
-BUILDER = Builder(make_plan, build_task, image_batches, with_other_data)
 
 # %% ../../nbs/api/generative/10_autoencoder.ipynb #5d4de31c
 class AutoencoderModel(ImageModel):

@@ -11,7 +11,6 @@ import math
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from dltoolkit.classification.data import same_recipe_start, without_frames
 from dltoolkit.data.batches import Batches
 from dltoolkit.data.datasets import planned_dataset
 from dltoolkit.data.images import ImageReader
@@ -20,9 +19,10 @@ from dltoolkit.data.unlabelled import first_of_item, open_pixels
 from dltoolkit.errors import InputError, name_some, suggestion
 from dltoolkit.generative.data import AnyImageRecipe, image_splits, pixel_batches, preprocessing_of, with_places
 from dltoolkit.generative.latents import latent_batches
-from dltoolkit.generative.options import UNetOptions
 from dltoolkit.generative.recipe import ImageFacts, ImageRecipe
 from dltoolkit.models.unet import level_sizes
+from dltoolkit.options.generative import UNetOptions
+from dltoolkit.recipes.data import same_recipe_start, without_frames
 from dltoolkit.recipes.export import exported_options
 from dltoolkit.recipes.recipe import Plan
 from dltoolkit.recipes.resolver import Resolver, steps_per_epoch
@@ -195,14 +195,16 @@ class ImageResolver(Resolver[AnyImageRecipe]):
         recipe = self.recipe
         with fork_rng(recipe.seed):
             if recipe.init_from:
-                plan.notes.append(str(recipe._start(recipe.build_task(plan, fresh=True))))
+                plan.notes.append(str(recipe.load_start(recipe.build_task(plan, fresh=True))))
             if recipe.monitor:
                 _check_monitor(recipe.monitor.removeprefix("val/"), recipe.build_task(plan, fresh=True))
         return super().finish(plan)
 
 # %% ../../nbs/api/generative/08_builder.ipynb #8fa4e729
-def image_batches(recipe: ImageRecipe, plan: Plan[ImageFacts], split: str, training: bool) -> Batches:
+def image_batches(recipe: ImageRecipe, plan: Plan[ImageFacts], split: str, training: bool) -> Batches | None:
     """Batches of (states, labels)."""
+    if split not in plan.manifest:
+        return None
     if plan.facts.get("latent_shape"):
         return latent_batches(recipe, plan, split, training)
     return pixel_batches(recipe, plan, split, training)

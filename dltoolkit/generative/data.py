@@ -15,21 +15,19 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from dltoolkit.classification.data import plan_other_data
-from dltoolkit.classification.items import checked_label
 from dltoolkit.data.augment import random_flip
 from dltoolkit.data.batches import Batch, Batches
 from dltoolkit.data.cache import file_stamps, kept_images
 from dltoolkit.data.checking import check_splits, settle_problems
 from dltoolkit.data.datasets import DatasetBatches, is_fixed, planned_dataset
-from dltoolkit.data.duplicates import settle_copies
 from dltoolkit.data.images import ImageReader, centre, in_channels
 from dltoolkit.data.inputs import Items, extra_keys
+from dltoolkit.data.items import checked_label
 from dltoolkit.data.preprocessing import Preprocessing
 from dltoolkit.data.samplers import WeightedBatchSampler
 from dltoolkit.data.samples import Samples, Splits
 from dltoolkit.data.sources import first_item, note_keys, renumbering
-from dltoolkit.data.splits import SOURCES, check_has_validation, find_splits, located
+from dltoolkit.data.splits import SOURCES, find_splits, located
 from dltoolkit.data.unlabelled import (
     is_folders,
     located_folders,
@@ -40,7 +38,10 @@ from dltoolkit.data.unlabelled import (
 )
 from dltoolkit.errors import InputError
 from dltoolkit.generative.recipe import ImageFacts, ImageRecipe, several_folders
+from dltoolkit.recipes.data import settle_data
+from dltoolkit.recipes.data import with_other_data as with_other_classes
 from dltoolkit.recipes.recipe import Plan
+from dltoolkit.targets.classes import Classes
 from dltoolkit.utils.rng import fork_rng
 
 # %% ../../nbs/api/generative/05_data.ipynb #a7654629
@@ -71,13 +72,11 @@ def splits_of(recipe: ImageRecipe) -> Splits:
 
 def image_splits(recipe: ImageRecipe) -> Splits:
     """The splits to train on, with every file that training needs found readable."""
-    check_has_validation(splits := splits_of(recipe), recipe)
+    if recipe.val_fraction == 0:
+        raise InputError(f"val_fraction=0 is for supervised recipes. A {recipe.name} run needs some validation.")
+    splits = splits_of(recipe)
     note_keys(splits, extra_keys(first_item(recipe, splits.samples["train"].source)))
-    if recipe.debug:
-        splits.samples = {split: each.spread(4 * (recipe.batch_size or 8)) for split, each in splits.samples.items()}
-    check_splits(splits, splits.samples if recipe.skip_bad_files else ("train", "val"), ImageReader.of(dict(recipe)))
-    settle_problems(splits, recipe.skip_bad_files)
-    settle_copies(splits, recipe)
+    settle_data(splits, Classes(), recipe if recipe.batch_size else recipe.replace(batch_size=8))
     return splits
 
 # %% ../../nbs/api/generative/05_data.ipynb #aa2a156c
@@ -219,7 +218,7 @@ def with_other_data(recipe: ImageRecipe, plan: Plan[ImageFacts], split: str, dat
     """`plan` with `split` taken from `data`, or with its own samples looked for in `data_root`."""
     data = several_folders(data)
     if data is None or recipe._needs_classes():
-        return plan_other_data(cast(Any, recipe), plan, split, data, data_root)
+        return with_other_classes(recipe, plan, split, data, data_root)
     other = with_places(recipe.replace(data=data, val_data=None, test_data=None, data_root=data_root))
     splits = Splits([])
     splits.samples = {split: unlabelled_samples(other.data, split, "test_data", other, splits)[split]}

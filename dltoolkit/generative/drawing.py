@@ -19,8 +19,8 @@ from dltoolkit.diffusion.denoisers import Denoiser
 from dltoolkit.diffusion.samplers import ddim, ddpm, dpmpp_2m, heun
 from dltoolkit.diffusion.schedules import NoiseSchedule, noise_levels, noise_schedule
 from dltoolkit.errors import InputError
-from dltoolkit.generative.options import SamplingOptions
 from dltoolkit.options.declarations import imported
+from dltoolkit.options.generative import SamplingOptions
 from dltoolkit.utils.distributed import tf32
 from dltoolkit.utils.rng import derive_seed, fork_rng, normal, split_mix
 

@@ -18,12 +18,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dltoolkit.classification.trained import Classifier
 from dltoolkit.data.images import in_channels
 from dltoolkit.errors import InputError, headline
 from dltoolkit.generative.autoencoder import AutoencoderModel
-from dltoolkit.generative.options import ExtractorOptions
+from dltoolkit.inference.predictor import WholeImagePredictor
 from dltoolkit.models.factory import model_card
+from dltoolkit.options.generative import ExtractorOptions
 from dltoolkit.runs.folder import CONFIG, earlier_run
 from dltoolkit.training.warm_start import is_url, starting_file, starting_weights, weights_digest
 from dltoolkit.utils.distributed import tf32
@@ -162,7 +162,7 @@ def _of_run(folder: Path, device: torch.device) -> Extractor:
         return _of_autoencoder(folder, config, device)
     if not config["preprocessing"]:
         raise InputError(f"extractor is {folder}, which is not the run of a classifier of images.")
-    trained = Classifier._of_input(folder, "extractor", device)
+    trained = WholeImagePredictor._of_input(folder, "extractor", device)
     return Extractor(
         f"classifier {config['id'][:8]}", weights_digest(trained.model.state_dict()), "own", trained.features
     )

@@ -28,10 +28,10 @@ from dltoolkit.generative.data import ImageSet, framing_of, real_images, trainin
 from dltoolkit.generative.diffusion.trained import Generator
 from dltoolkit.generative.extractors import extractor_inputs, make_extractor
 from dltoolkit.generative.frechet import Statistics, check_same_extractor, distances, statistics_of
-from dltoolkit.generative.options import FidOptions
 from dltoolkit.generative.recipe import Diffusion, ImageFacts
+from dltoolkit.options.generative import FidOptions
 from dltoolkit.recipes.recipe import Plan
-from dltoolkit.recipes.trained import load
+from dltoolkit.recipes.trained import load_run
 from dltoolkit.runs.devices import one_device
 from dltoolkit.runs.folder import CONFIG, MANIFEST
 from dltoolkit.runs.run import Run, short_path
@@ -65,12 +65,12 @@ def _opened(source: Any, options: FidOptions) -> Any:
         hint = " It may serve as the extractor." if config["recipe"] in ("classify", "autoencoder") else ""
         raise InputError(f"{whole} is a run of {config['recipe']}, which draws no images.{hint}")
     if split is None:
-        return load(path, checkpoint=options.checkpoint, device=options.device)
+        return load_run(Run(path), options.checkpoint, options.device)
     plan: Plan[ImageFacts] = Plan._read(path)
     if split not in plan.manifest:
         raise InputError(f"{whole} has no {split} split.")
     if options.data_root and "folder" in (held := plan.manifest[split]["source"]) and not Path(held["folder"]).exists():
-        plan = plan.recipe._with_other_data(plan, split, None, options.data_root)
+        plan = plan.recipe.with_other_data(plan, split, None, options.data_root)
     images = training_images(plan, split)
     images.about["source"] = source
     return images

@@ -22,8 +22,8 @@ from torch import Tensor
 from dltoolkit.errors import InputError
 from dltoolkit.generative.data import ImageSet
 from dltoolkit.generative.extractors import STANDARD, Extractor
-from dltoolkit.generative.options import ScoringOptions
 from dltoolkit.metrics.frechet import MomentsMeter, frechet_distance, kernel_distance
+from dltoolkit.options.generative import ScoringOptions
 from dltoolkit.training.task import Progress
 from dltoolkit.utils.distributed import gather, rank, world_size
 from dltoolkit.utils.files import atomic_write, cache_file, mark_used

@@ -15,23 +15,20 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dltoolkit.data.batches import Batch
-from dltoolkit.data.samples import Samples
-from dltoolkit.data.unlabelled import open_pixels
 from dltoolkit.diffusion.denoisers import Denoiser, classifier_guided
 from dltoolkit.diffusion.noising import Noiser
 from dltoolkit.diffusion.schedules import WITHOUT_BETAS, NoiseSchedule, noise_schedule
 from dltoolkit.errors import InputError
-from dltoolkit.generative.builder import ImageResolver, image_batches
-from dltoolkit.generative.data import with_other_data
+from dltoolkit.generative.builder import ImageResolver
 from dltoolkit.generative.drawing import sampling_batch_size
-from dltoolkit.generative.options import UNetOptions
 from dltoolkit.generative.recipe import Guide, ImageFacts
 from dltoolkit.generative.trained import ImageModel
 from dltoolkit.metrics import ConfusionMeter, Meter, TopKMeter
 from dltoolkit.models.unet import HalfUNet
 from dltoolkit.options.data import DataOptions
 from dltoolkit.options.declarations import FRAME, HUB_DATASET
-from dltoolkit.recipes.recipe import Builder, Plan, with_defaults
+from dltoolkit.options.generative import UNetOptions
+from dltoolkit.recipes.recipe import Plan, with_defaults
 from dltoolkit.runs.folder import earlier_run, kept_copy, kept_inputs
 from dltoolkit.training.evaluation import evaluating
 from dltoolkit.training.task import Result, Task
@@ -197,9 +194,6 @@ def build_task(recipe: Guide, plan: Plan[ImageFacts], fresh: bool) -> GuideTask:
     betas = {name: value for name, value in states.items() if name.startswith("beta")}
     return GuideTask(network, classes, noise_schedule(states["schedule"], states["timesteps"], **betas), recipe.noised)
 
-
-BUILDER = Builder(make_plan, build_task, image_batches, with_other_data)
-
 # %% ../../nbs/api/generative/13_guide.ipynb #ea60328d
 class GuideModel(ImageModel):
     """A loaded `Guide` run."""
@@ -211,9 +205,6 @@ class GuideModel(ImageModel):
             parts = states.split(sampling_batch_size(states.shape, self._facts["options"]["micro_batch_size"]))
             return torch.cat([self.model(part, part.new_zeros(len(part)))[1] for part in parts]).cpu()
 
-    def _reader(self, samples: Samples) -> Callable[[int], Tensor]:
-        return open_pixels(cast(Any, self._plan.recipe), samples)
-
     def _steering(self, diffusion: dict[str, Any], scale: float) -> Callable[[Denoiser, Tensor], Denoiser]:
         """Its part in the sampling of the run with the configuration `diffusion`, if it fits that."""
         try:
@@ -222,4 +213,4 @@ class GuideModel(ImageModel):
             raise InputError(f"{error} Train a guide for this run.") from None
         if diffusion["classes"] not in ([], self.classes):
             raise InputError("The guide's classes are not those of this conditional model. Train it on the same ones.")
-        return functools.partial(cast(GuideTask, self._task).steer, scale=scale)
+        return functools.partial(cast(GuideTask, self.task).steer, scale=scale)

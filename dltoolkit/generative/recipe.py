@@ -12,18 +12,6 @@ from typing import Annotated, Any, ClassVar, Literal, NotRequired, TypedDict
 
 from pydantic import BeforeValidator, Field
 
-from dltoolkit.generative.options import (
-    AutoencodingOptions,
-    DenoisingOptions,
-    LevelOptions,
-    NeuronOptions,
-    NoiseOptions,
-    Numbers,
-    SamplingOptions,
-    ScoringOptions,
-    SpikingLossOptions,
-    UNetOptions,
-)
 from dltoolkit.options.data import DataOptions
 from dltoolkit.options.declarations import (
     Arguments,
@@ -36,7 +24,19 @@ from dltoolkit.options.declarations import (
     listed,
     path_as_text,
 )
-from dltoolkit.recipes.recipe import Recipe
+from dltoolkit.options.generative import (
+    AutoencodingOptions,
+    Counts,
+    DenoisingOptions,
+    LevelOptions,
+    NeuronOptions,
+    NoiseOptions,
+    SamplingOptions,
+    ScoringOptions,
+    SpikingLossOptions,
+    UNetOptions,
+)
+from dltoolkit.recipes.recipe import Recipe, deferred
 
 # %% ../../nbs/api/generative/02_recipe.ipynb #46377241
 def several_folders(value: Any) -> Any:
@@ -53,6 +53,8 @@ class ImageRecipe(DataOptions, Recipe):
     """A recipe whose images are squares from -1 to 1."""
 
     _without_classes: ClassVar[str] = ""  # the cure for data that has none
+    build_batches = deferred(Recipe.build_batches, "dltoolkit.generative.builder:image_batches")
+    with_other_data = deferred(Recipe.with_other_data, "dltoolkit.generative.data:with_other_data")
 
     data: Images = Field(description="One or several folders of images, a label table, a set's name, or a Dataset.")
     val_data: Images = Field(None, description="Data to validate on, in place of the data's own split.")
@@ -111,7 +113,10 @@ class Diffusion(UNetOptions, DenoisingOptions, DrawingRecipe):
 
     name = "diffusion"
     trained_class = "dltoolkit.generative.diffusion.trained:Generator"
-    _builder: ClassVar[str] = "dltoolkit.generative.diffusion.builder:BUILDER"
+    plan = deferred(Recipe.plan, "dltoolkit.generative.diffusion.builder:make_plan")
+    build_task = deferred(Recipe.build_task, "dltoolkit.generative.diffusion.builder:build_task")
+    load_start = deferred(Recipe.load_start, "dltoolkit.generative.diffusion.builder:load_start")
+    _with_local_start = deferred(Recipe._with_local_start, "dltoolkit.generative.diffusion.builder:with_local_start")
     _half_precisions: ClassVar[tuple[str, ...]] = ("bf16",)
     _usual: ClassVar[tuple[str, ...]] = ("conditional", "autoencoder", "image_size", "steps", "batch_size", "lr")
 
@@ -144,14 +149,15 @@ class Autoencoder(AutoencodingOptions, ImageRecipe):
 
     name = "autoencoder"
     trained_class = "dltoolkit.generative.autoencoder:AutoencoderModel"
-    _builder: ClassVar[str] = "dltoolkit.generative.autoencoder:BUILDER"
+    plan = deferred(Recipe.plan, "dltoolkit.generative.autoencoder:make_plan")
+    build_task = deferred(Recipe.build_task, "dltoolkit.generative.autoencoder:build_task")
     _usual: ClassVar[tuple[str, ...]] = ("image_size", "multipliers", "latent_channels", "steps", "batch_size", "lr")
 
     preset: Literal["histodiffusion-paper", "histodiffusion"] | None = Field(  # type: ignore[assignment]
         None, description="histodiffusion-paper, as published; or histodiffusion, its sizes in the compact layout."
     )
     width: Count | None = Field(None, le=4096, description="Channels of the first level.")
-    multipliers: Numbers = Field(
+    multipliers: Counts = Field(
         None, min_length=1, max_length=8, description="Each level's width, as in 1,2,4. All but one halve the side."
     )
     blocks: Count | None = Field(None, le=32, description="Residual blocks at each level; by default 1.")
@@ -166,7 +172,8 @@ class Guide(UNetOptions, ImageRecipe):
 
     name = "guide"
     trained_class = "dltoolkit.generative.guide:GuideModel"
-    _builder: ClassVar[str] = "dltoolkit.generative.guide:BUILDER"
+    plan = deferred(Recipe.plan, "dltoolkit.generative.guide:make_plan")
+    build_task = deferred(Recipe.build_task, "dltoolkit.generative.guide:build_task")
     _usual: ClassVar[tuple[str, ...]] = ("data", "pooling", "steps", "batch_size", "lr")
     _without_classes: ClassVar[str] = "A guide needs labelled images as its data."
 
@@ -198,7 +205,8 @@ class SpikingDiffusion(NeuronOptions, SpikingLossOptions, LevelOptions, NoiseOpt
 
     name = "spiking-diffusion"
     trained_class = "dltoolkit.generative.spiking:SpikingGenerator"
-    _builder: ClassVar[str] = "dltoolkit.generative.spiking:BUILDER"
+    plan = deferred(Recipe.plan, "dltoolkit.generative.spiking:make_plan")
+    build_task = deferred(Recipe.build_task, "dltoolkit.generative.spiking:build_task")
     _usual: ClassVar[tuple[str, ...]] = ("conditional", "spike_steps", "image_size", "steps", "batch_size", "lr")
 
     preset: Literal["fsddim-8-paper", "fsddim-4-paper", "fsddim-8", "fsddim-4"] | None = Field(  # type: ignore[assignment]

@@ -20,13 +20,17 @@ from torch.nn import functional
 
 from dltoolkit.data.folders import files_under, folder_names, is_image
 from dltoolkit.data.images import TRAINED_ON, record_text
+from dltoolkit.data.items import read_inputs
 from dltoolkit.data.provenance import read_keys
 from dltoolkit.data.samples import Samples
+from dltoolkit.data.unlabelled import open_pixels
 from dltoolkit.errors import InputError, name_some
 from dltoolkit.generative.diffusion.sample_files import record_of
+from dltoolkit.generative.recipe import Guide
 from dltoolkit.options.declarations import Count, Location, Options
-from dltoolkit.recipes.trained import load
-from dltoolkit.runs.folder import earlier_run
+from dltoolkit.recipes.trained import load_run
+from dltoolkit.runs.folder import earlier_run, scored_checkpoint
+from dltoolkit.runs.run import Run
 from dltoolkit.utils.files import atomic_write, full_path
 from dltoolkit.utils.messages import transient_bar
 
@@ -60,11 +64,10 @@ def _unit_features(trained: Any, count: int, image: Callable[[int], Any]) -> Ten
 
 
 def _centroids(trained: Any, data_root: str | None) -> Tensor:
-    plan = (
-        trained._plan.recipe._with_other_data(trained._plan, "train", None, data_root) if data_root else trained._plan
-    )
+    plan = trained.plan.recipe.with_other_data(trained.plan, "train", None, data_root) if data_root else trained.plan
     real = Samples.from_manifest(plan.manifest["train"])
-    features = _unit_features(trained, len(real), trained._reader(real))
+    read = open_pixels(plan.recipe, real) if isinstance(plan.recipe, Guide) else read_inputs(dict(plan.recipe), real)
+    features = _unit_features(trained, len(real), read)
     labels = torch.tensor(real.labels)
     return torch.stack([features[labels == number].mean(0) for number in range(len(trained.classes))])
 
@@ -109,7 +112,7 @@ def select(
     classes = config["classes"]
     files, labels = zip(*_labelled(source, classes).items(), strict=True)
 
-    trained = load(folder, device=device)
+    trained = load_run(Run(folder), scored_checkpoint(folder), device)
     centroids = _centroids(trained, asked.data_root)
     distances = torch.cdist(_unit_features(trained, len(files), files.__getitem__), centroids).nan_to_num(torch.inf)
     table = pd.DataFrame({"path": map(str, files), "label": labels})

@@ -19,27 +19,11 @@ from dltoolkit.data.preprocessing import as_pixels
 from dltoolkit.diffusion.noising import loss_weights
 from dltoolkit.diffusion.schedules import NoiseSchedule
 from dltoolkit.errors import InputError
-from dltoolkit.generative.builder import ImageResolver, image_batches
-from dltoolkit.generative.data import with_other_data
-from dltoolkit.generative.diffusion.builder import (
-    NOISE_OPTIONS,
-    drawing_arguments,
-    pick_drawing,
-    with_checked_scoring,
-    with_extractor,
-)
+from dltoolkit.generative.builder import ImageResolver
+from dltoolkit.generative.diffusion.builder import drawing_arguments, pick_drawing, with_checked_scoring, with_extractor
 from dltoolkit.generative.diffusion.task import DiffusionTask
 from dltoolkit.generative.diffusion.trained import Generator
 from dltoolkit.generative.generated import Generated
-from dltoolkit.generative.options import (
-    DenoisingOptions,
-    GuidingOptions,
-    LevelOptions,
-    NeuronOptions,
-    NoiseOptions,
-    SamplingOptions,
-    SpikingLossOptions,
-)
 from dltoolkit.generative.recipe import ImageFacts, SpikingDiffusion
 from dltoolkit.metrics.meters import AverageMeter, Meter
 from dltoolkit.models.factory import check_arguments, instantiate
@@ -51,7 +35,17 @@ from dltoolkit.models.spiking_unet import (
     SpikingModel,
     SpikingUNet,
 )
-from dltoolkit.recipes.recipe import Builder, Plan
+from dltoolkit.options.generative import (
+    NOISE_OPTIONS,
+    DenoisingOptions,
+    GuidingOptions,
+    LevelOptions,
+    NeuronOptions,
+    NoiseOptions,
+    SamplingOptions,
+    SpikingLossOptions,
+)
+from dltoolkit.recipes.recipe import Plan
 from dltoolkit.training.evaluation import evaluating
 from dltoolkit.training.task import Result
 from dltoolkit.utils.rng import fork_rng
@@ -257,9 +251,6 @@ def build_task(recipe: SpikingDiffusion, plan: Plan[ImageFacts], fresh: bool) ->
     model = SpikingModel(encoder, unet, decoder)
     drawing = drawing_arguments(recipe, plan)
     return SpikingDiffusionTask(model, shape, options, spike_steps=steps, losses=recipe, **drawing)
-
-
-BUILDER = Builder(make_plan, build_task, image_batches, with_other_data)
 
 # %% ../../nbs/api/generative/14_spiking.ipynb #3a6e6b56
 class SpikingGenerator(Generator):

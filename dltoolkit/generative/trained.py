@@ -53,6 +53,6 @@ class ImageModel(Trained):
 
     def _states(self, images: Any) -> Tensor:
         """What the network reads: the pixels, or the means of their latents."""
-        latents = latents_of(self._plan)
+        latents = latents_of(self.plan)
         prepared = self._prepared(images)
         return latents.posteriors(prepared)[:, 0] if latents else prepared

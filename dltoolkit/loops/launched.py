@@ -20,7 +20,7 @@ from torch import nn
 
 from dltoolkit.errors import InputError
 from dltoolkit.loops.job import CurrentJob, entries_of, whole_step
-from dltoolkit.loops.merging import Parcels
+from dltoolkit.loops.merging import LogExchange
 from dltoolkit.loops.recording import LoopRecorder
 from dltoolkit.loops.state import collect_state, plain_weights, restore_state
 from dltoolkit.loops.values import Entry, Sum, on_host
@@ -37,11 +37,11 @@ from dltoolkit.utils.own_files import move_aside
 _TICK_SECONDS = 0.5
 
 
-class Logbook:
+class LogBuffer:
     """One process's entries, on their way to the `recorder`, which only process 0 has."""
 
-    def __init__(self, rank: int, parcels: Parcels, recorder: LoopRecorder | None) -> None:
-        self.parcels = parcels
+    def __init__(self, rank: int, exchange: LogExchange, recorder: LoopRecorder | None) -> None:
+        self.exchange = exchange
         self.recorder = recorder
         self.lock = threading.RLock()
         self.ready: collections.deque[Entry] = collections.deque()
@@ -54,11 +54,11 @@ class Logbook:
         self.ready.extend(on_host(entries))
 
     def pass_on(self, is_patient: bool = True, outcome: str | None = None) -> int:
-        """Record or send the entries that are ready. Returns how many parcels this process has sent."""
+        """Record or send the entries that are ready. Returns how many messages this process has sent."""
         with self.lock:
             entries = on_host([self.ready.popleft() for _ in range(len(self.ready))])
             if self.recorder is None:
-                return self.parcels.send(self._rank, entries, outcome)
+                return self.exchange.send(self._rank, entries, outcome)
             self.recorder.record(entries, is_patient)
             return 0
 
@@ -66,7 +66,7 @@ class Logbook:
         """Record all that any process has logged. Every process must call this."""
         self.fetch()
         sent = gather(self.pass_on(), group)
-        while self.recorder and any(count < sent[rank] for rank, count in self.parcels.received.items()):
+        while self.recorder and any(count < sent[rank] for rank, count in self.exchange.received.items()):
             time.sleep(0.01)
             self.pass_on()
         self.pass_on(is_patient=False)
@@ -75,17 +75,17 @@ class Logbook:
 class LoopCheckpoints:
     """The checkpoints of the run that `lease` is for. Only process 0 writes them."""
 
-    def __init__(self, lease: Lease, logbook: Logbook) -> None:
+    def __init__(self, lease: Lease, log_buffer: LogBuffer) -> None:
         self.last = lease.folder / "checkpoints/last.pt"
         self._lease = lease
-        self._logbook = logbook
+        self._log_buffer = log_buffer
         self._written: Any = None
 
     def save(self, step: int, state: dict[str, Any]) -> None:
         """Replace `last.pt` with `state`, which has the `modules`' weights; and `best.pt`, if the best has changed."""
-        if (recorder := self._logbook.recorder) is None:
+        if (recorder := self._log_buffer.recorder) is None:
             return
-        with self._logbook.lock, self._lease.guarding():
+        with self._log_buffer.lock, self._lease.guarding():
             best = recorder.best.best()
             scores = {best["step"]: recorder.best.scores[best["step"]]} if best else {}
             weights = recorder.best.weights.get(best["step"]) if best else None
@@ -169,14 +169,14 @@ class LaunchedJob(CurrentJob):
         place: CurrentJob,
         lease: Lease,
         options: dict[str, Any],
-        logbook: Logbook,
+        log_buffer: LogBuffer,
         wants_stop: Callable[[], bool],
         advanced: Callable[[], None],
     ) -> None:
         super().__init__(place.rank, place.world_size, place.device, place.folder)
         self._options = options
-        self._logbook = logbook
-        self._checkpoints = LoopCheckpoints(lease, logbook)
+        self._log_buffer = log_buffer
+        self._checkpoints = LoopCheckpoints(lease, log_buffer)
         self._wants_stop = wants_stop
         self._advanced = advanced
         self._is_on_cpu = place.device.type == "cpu"
@@ -185,7 +185,7 @@ class LaunchedJob(CurrentJob):
         self._pacer: Pacer | None = None
         self._counts_from_0: bool | None = None
         self._counting = Counting()
-        self._meeting: tuple[str, float] | None = None  # the call in which it waits for the others, and since when
+        self._waiting_in: tuple[str, float] | None = None  # the call in which it waits for the others, and since when
         self._last_validated: int | None = None
         self._calls = self._step = self._done = self._saved_done = 0
         self._is_due = self._is_stopping = self._has_stopped = False
@@ -193,7 +193,7 @@ class LaunchedJob(CurrentJob):
     def log(self, step: int, split: str = "train", **values: Any) -> None:
         for entry in entries_of(step, split, values):
             is_number = type(entry.value) is Sum and type(entry.value.total) is float
-            (self._logbook.ready if is_number or self._is_on_cpu else self._logbook.on_device).append(entry)
+            (self._log_buffer.ready if is_number or self._is_on_cpu else self._log_buffer.on_device).append(entry)
             if entry.name.startswith("val/"):
                 self._keep_weights(entry.step)
             elif entry.name.startswith("train/"):
@@ -209,8 +209,8 @@ class LaunchedJob(CurrentJob):
     def _tick(self) -> None:
         self._next_tick = time.monotonic() + _TICK_SECONDS
         self._advanced()
-        self._logbook.fetch()
-        if recorder := self._logbook.recorder:
+        self._log_buffer.fetch()
+        if recorder := self._log_buffer.recorder:
             per_epoch = self._samplers[0].steps_per_epoch if self._samplers else None
             epochs = self._samplers[0]._epochs if self._samplers else None
             total = self.total_steps or (per_epoch and epochs and per_epoch * epochs)
@@ -221,10 +221,10 @@ class LaunchedJob(CurrentJob):
         return {name: plain_weights(each) for name, each in objects.items() if isinstance(each, nn.Module)}
 
     def _keep_weights(self, step: int) -> None:
-        if (recorder := self._logbook.recorder) and self._objects and step != self._last_validated:
+        if (recorder := self._log_buffer.recorder) and self._objects and step != self._last_validated:
             self._last_validated = step
             weights = self._modules()
-            with self._logbook.lock:
+            with self._log_buffer.lock:
                 recorder.best.keep(step, weights)
 
     def restore(self, **objects: Any) -> int:
@@ -234,15 +234,15 @@ class LaunchedJob(CurrentJob):
             raise InputError("job.restore needs the process group. Call init_process_group first.")
         super().restore(**objects)
         if self.world_size > 1:
-            self._meeting = "restore", time.monotonic()
+            self._waiting_in = "restore", time.monotonic()
             self._group = dist.new_group(backend="gloo", timeout=datetime.timedelta(days=7))
-            self._meeting = None
+            self._waiting_in = None
         saved = self._load() if self._checkpoints.last.exists() else {}
         if not saved:
             self._counting.watch((self._objects or {}).values())
         self._tick()
-        if recorder := self._logbook.recorder:
-            with self._logbook.lock:
+        if recorder := self._log_buffer.recorder:
+            with self._log_buffer.lock:
                 for step, scores in saved.get("scores", {}).items():
                     recorder.best.scored(step, scores)
                 # A loop may save by the epoch and log by the batch.
@@ -273,11 +273,11 @@ class LaunchedJob(CurrentJob):
             raise InputError("job.checkpoint needs to know what to save. Call job.restore(model=model, ...) first.")
         self._step = step if type(step) is int and step >= 0 else whole_step(step)
         self._calls += 1
-        self._meeting = "checkpoint", time.monotonic()
+        self._waiting_in = "checkpoint", time.monotonic()
         try:
             self._end_step(self._pacer)
         finally:
-            self._meeting = None
+            self._waiting_in = None
 
     def _end_step(self, pacer: Pacer) -> None:
         if self._calls == 1:
@@ -298,7 +298,7 @@ class LaunchedJob(CurrentJob):
     def _meet_first(self) -> None:
         own = self._counting.is_from_0(self._step) if self._counts_from_0 is None else (self._counts_from_0, True)
         verdicts = gather(own, self._group)
-        self._meeting = "save", time.monotonic()
+        self._waiting_in = "save", time.monotonic()
         self._counts_from_0 = any(is_from_0 for is_from_0, _ in verdicts)
         if self.rank == 0 and not any(is_sure for _, is_sure in verdicts):
             say(
@@ -319,7 +319,7 @@ class LaunchedJob(CurrentJob):
                     f"{sampler.steps_per_epoch:,} batches in each. To restore it, the job needs `step` to count its "
                     "batches, in a loop over sampler.epochs(count)."
                 )
-        self._logbook.settle(self._group)
+        self._log_buffer.settle(self._group)
         state = collect_state(self._objects or {}, self.device, self._group)
         self._checkpoints.save(self._step, state | {"counts_from_0": self._counts_from_0})
         gather(None, self._group)  # nobody stops until it is written

@@ -21,7 +21,7 @@ from dltoolkit.usercode.pickling import dumps
 from dltoolkit.utils.files import atomic_write
 
 # %% ../../nbs/api/loops/03_merging.ipynb #94f088e0
-class Parcels:
+class LogExchange:
     """The files of one start of a job, whose names begin with `stem`."""
 
     def __init__(self, stem: Path, size: int) -> None:
@@ -34,7 +34,7 @@ class Parcels:
         return self._stem.with_name(f"{self._stem.name}.rank{rank}.{number}.values")
 
     def send(self, rank: int, entries: list[Entry], outcome: str | None = None) -> int:
-        """Leave `entries` for process 0. Returns how many parcels this process has sent."""
+        """Leave `entries` for process 0. Returns how many messages this process has sent."""
         if entries or outcome:
             with atomic_write(self._file(rank, self._sent)) as file:
                 file.write(dumps((entries, outcome)))
@@ -42,7 +42,7 @@ class Parcels:
         return self._sent
 
     def receive(self) -> list[tuple[int, list[Entry]]]:
-        """The new parcels, each with its sender's rank."""
+        """The new messages, each with its sender's rank."""
         found = []
         there = set(self._stem.parent.iterdir()) if self.received else set()  # a listing refreshes NFS's cache
         for rank in self.received.keys() - self.outcomes.keys():
@@ -67,11 +67,11 @@ class Parcels:
         )
 
     def is_dismissed(self, rank: int) -> bool:
-        """Whether process 0 has taken away the last parcel of `rank`."""
+        """Whether process 0 has taken away the last message of `rank`."""
         return self._file(rank, self._sent - 1) not in self._stem.parent.iterdir()
 
     def clear(self, keep_own: bool = False) -> None:
-        """Delete all parcels, or only those that an earlier start has left."""
+        """Delete all messages, or only those that an earlier start has left."""
         for file in self._stem.parent.glob("[0-9]*.rank*.values"):
             if not (keep_own and file.name.startswith(self._stem.name)):
                 file.unlink(missing_ok=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from dltoolkit.errors import name_some
-from dltoolkit.loops.merging import PATIENCE, Merger, Parcels, Row
+from dltoolkit.loops.merging import PATIENCE, LogExchange, Merger, Row
 from dltoolkit.loops.scalars import ScalarReader
 from dltoolkit.loops.values import Entry, Picture
 from dltoolkit.runs.directions import direction_by_name
@@ -85,13 +85,13 @@ class BestStep:
 class LoopRecorder:
     """Writes the events of the run in `folder`, which has `size` processes."""
 
-    def __init__(self, folder: Path, size: int, parcels: Parcels, scalars: ScalarReader, best: BestStep) -> None:
+    def __init__(self, folder: Path, size: int, exchange: LogExchange, scalars: ScalarReader, best: BestStep) -> None:
         self.best = best
         self.step = 0
         self.last_loss: tuple[int, float] | None = None
         self.progress: dict[str, Any] = {"total_steps": None, "steps_per_epoch": None}
         self._folder = folder
-        self._parcels = parcels
+        self._exchange = exchange
         self._scalars: ScalarReader | None = scalars
         self._merger = Merger(size)
         self._scalar_merger = Merger(1)
@@ -121,7 +121,7 @@ class LoopRecorder:
 
     def record(self, own: list[Entry], is_patient: bool = True) -> None:
         """Merge this process's entries with any that have arrived, and write what is ready."""
-        for rank, entries in [(0, own), *self._parcels.receive()]:
+        for rank, entries in [(0, own), *self._exchange.receive()]:
             if entries:
                 self._scalars = None  # a loop that logs to both would have each curve twice
             for step, _, name, picture in self._merger.add(rank, entries):

@@ -80,7 +80,7 @@ def _through(store: "dist.Store", rank: int, size: int, original: Callable[..., 
 
 
 @contextmanager
-def meeting_in(store: "dist.Store", rank: int, size: int) -> Iterator[None]:
+def rendezvous_in(store: "dist.Store", rank: int, size: int) -> Iterator[None]:
     """Run the block with `init_process_group` led to `store`."""
     original = dist.init_process_group
     homes = [dist, dist.distributed_c10d]  # a pickled function finds it in the second

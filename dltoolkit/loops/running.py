@@ -22,8 +22,8 @@ from torch import Tensor, nn
 
 from dltoolkit.errors import InputError, JobError, headline
 from dltoolkit.loops.job import LAUNCHED, CurrentJob
-from dltoolkit.loops.launched import LaunchedJob, Logbook, Stopped
-from dltoolkit.loops.merging import Parcels
+from dltoolkit.loops.launched import LaunchedJob, LogBuffer, Stopped
+from dltoolkit.loops.merging import LogExchange
 from dltoolkit.loops.outputs import OutputWatcher
 from dltoolkit.loops.recipe import RUN_FOLDER
 from dltoolkit.loops.recording import BestStep, LoopRecorder
@@ -39,7 +39,7 @@ from dltoolkit.runs.resuming import check_last_checkpoint
 from dltoolkit.runs.run import Job
 from dltoolkit.runs.status import Failure, first_failure, pause_file, stacks_file, stop_file
 from dltoolkit.training.checkpoints import read_checkpoint
-from dltoolkit.training.observers import Pulse
+from dltoolkit.training.observers import StallDetector
 from dltoolkit.utils.files import atomic_write
 from dltoolkit.utils.messages import say
 from dltoolkit.utils.own_files import aside, move_aside
@@ -70,7 +70,7 @@ def _is_run(folder: Path) -> bool:
 
 # %% ../../nbs/api/loops/10_running.ipynb #7262615c
 _GRACE_SECONDS = {"ours": 2, "theirs": 10}  # for our handler of the signal, and for the loop's own way out
-_FIRST_MEETING_SECONDS = 120
+_FIRST_BARRIER_SECONDS = 120
 _FIRST_CHECKPOINT_SECONDS = 30  # that a stop waits for a loop that has never called job.checkpoint
 # A JSON file may as well hold the results of all the runs of a sweep.
 _SETTINGS_FILES = r"(?i)\.(ya?ml|toml|ini|cfg)$|^(?!.*(result|metric|score|stat|hist|summary|log|out)).*\.json$"
@@ -89,24 +89,24 @@ class LoopRun:
         self._lease = lease
         self._interrupted = interrupted
         self._is_detached = is_detached
-        parcels = Parcels(folder / "logs" / f"{lease.attempt}.{token}", place.world_size)
+        exchange = LogExchange(folder / "logs" / f"{lease.attempt}.{token}", place.world_size)
         recorder = None
         if place.rank == 0:
             check_last_checkpoint(folder)
             check_named_files(folder, _SETTINGS_FILES)  # one may have been edited for the next launch, as this waited
-            parcels.clear(keep_own=True)
+            exchange.clear(keep_own=True)
             logdir = options["logdir"] and Path(options["logdir"].replace(RUN_FOLDER, str(folder))).expanduser()
             family = os.getppid() if is_detached else os.getpid()
             scalars = ScalarReader(folder, logdir and logdir.resolve(), family)
             best = BestStep(options["monitor"], options["monitor_mode"])
-            recorder = LoopRecorder(folder, place.world_size, parcels, scalars, best)
-        self._logbook = Logbook(place.rank, parcels, recorder)
-        self.job = LaunchedJob(place, lease, options, self._logbook, self._wants_checkpoint, self._advanced)
+            recorder = LoopRecorder(folder, place.world_size, exchange, scalars, best)
+        self._log_buffer = LogBuffer(place.rank, exchange, recorder)
+        self.job = LaunchedJob(place, lease, options, self._log_buffer, self._wants_checkpoint, self._advanced)
         self._guard = ConfigGuard(folder)
         self._outputs = OutputWatcher(folder)
         self._stop_asked_at: float | None = None
         self._stacks = stacks_file(folder, lease.attempt, place.rank)
-        self._pulse: Pulse | None = None
+        self._stall_detector: StallDetector | None = None
         self._error: Exception | None = None
         self._returned: Any = None
         self._cut_at: float | None = None  # when a loop was cut short
@@ -137,15 +137,15 @@ class LoopRun:
     def _advanced(self) -> None:
         if self._error:
             raise self._error
-        if self._pulse is None:
-            self._pulse = Pulse(self._lease, self._log, 60 * self.options["stall_minutes"])
-        self._pulse.advanced()
+        if self._stall_detector is None:
+            self._stall_detector = StallDetector(self._lease, self._log, 60 * self.options["stall_minutes"])
+        self._stall_detector.advanced()
 
     def call(self, loop: Callable[[], Any]) -> None:
         """Run `loop` until it returns or is stopped. Then `close` must follow."""
         if self._has_finished_before():
             return
-        if self._logbook.recorder:
+        if self._log_buffer.recorder:
             append_event(self._lease.folder, "phase", phase="training")
         thread = threading.Thread(target=self._attend, name="dltoolkit-loop", daemon=True)
         LAUNCHED.append(self.job)
@@ -172,7 +172,7 @@ class LoopRun:
             return
         self._over.set()
         with suppress(Exception), self._lease.guarding():  # the last curves often show what went wrong
-            self._logbook.pass_on(is_patient=False)
+            self._log_buffer.pass_on(is_patient=False)
             self._guard.check()
         if isinstance(error, SystemExit):
             printed = Job(self._lease.folder).log(5)
@@ -222,13 +222,13 @@ class LoopRun:
         with self._lease.guarding():
             while not self._over.wait(0.25):
                 try:
-                    if self._logbook.recorder:
+                    if self._log_buffer.recorder:
                         self._guard.check()
                         self._outputs.look_at_weights()
-                    self._logbook.pass_on()
+                    self._log_buffer.pass_on()
                 except Exception as error:
                     self._error = self._error or error
-                self._check_meeting()
+                self._check_barrier()
                 if self._cut_at or self.job._has_stopped or (self._has_returned and self._is_asked_to_stop()):
                     self._end_after_grace()
                 elif self._handler and not self._has_returned and self._must_be_cut_short():
@@ -236,15 +236,15 @@ class LoopRun:
                     self._is_signalled = True
                     _signal_main_thread()
 
-    def _check_meeting(self) -> None:
+    def _check_barrier(self) -> None:
         """Fail if this process waits for one that will not come. Its own thread is stuck, and cannot raise."""
-        if self.job.world_size == 1 or (meeting := self.job._meeting) is None:
+        if self.job.world_size == 1 or (waiting := self.job._waiting_in) is None:
             return
-        call, since = meeting
+        call, since = waiting
         is_first = self.job.rank == 0 and call != "save" and self.job._calls <= 1
-        if is_first and time.monotonic() - since > _FIRST_MEETING_SECONDS:
-            reason = f"Every process must call job.{call}, and after {_FIRST_MEETING_SECONDS} s one has not."
-        elif call == "checkpoint" and self._logbook.parcels.has_ended_before(self.job._calls):
+        if is_first and time.monotonic() - since > _FIRST_BARRIER_SECONDS:
+            reason = f"Every process must call job.{call}, and after {_FIRST_BARRIER_SECONDS} s one has not."
+        elif call == "checkpoint" and self._log_buffer.exchange.has_ended_before(self.job._calls):
             reason = "Every process must call job.checkpoint equally often, and one has left its loop early."
         else:
             return
@@ -274,24 +274,24 @@ class LoopRun:
             if self._error:
                 raise self._error
             if not self.was_cut_short:  # else the device may be stuck
-                self._logbook.fetch()
+                self._log_buffer.fetch()
             outcome = "stopped" if self._cut_at or self.job._has_stopped else "finished"
-            parcels = self._logbook.parcels
+            exchange = self._log_buffer.exchange
             if outcome == "finished":
-                parcels.announce_end(self.job._calls)
-            self._logbook.pass_on(outcome=outcome)
-            if (recorder := self._logbook.recorder) is None:
-                self._wait_until(lambda: parcels.is_dismissed(self.job.rank))
+                exchange.announce_end(self.job._calls)
+            self._log_buffer.pass_on(outcome=outcome)
+            if (recorder := self._log_buffer.recorder) is None:
+                self._wait_until(lambda: exchange.is_dismissed(self.job.rank))
                 return
-            self._wait_until(lambda: len(parcels.outcomes) == self.job.world_size - 1)
-            self._logbook.pass_on(is_patient=False)
+            self._wait_until(lambda: len(exchange.outcomes) == self.job.world_size - 1)
+            self._log_buffer.pass_on(is_patient=False)
             self._guard.check()
-            if {outcome, *parcels.outcomes.values()} == {"finished"}:
+            if {outcome, *exchange.outcomes.values()} == {"finished"}:
                 self._finish(recorder)
             else:
                 reason = None if self.job._pacer and self.job._checkpoints.last.exists() else _STARTS_AGAIN
                 append_event(self._lease.folder, "end", state="stopped", reason=reason)
-            parcels.clear()
+            exchange.clear()
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
         while not condition():
@@ -299,7 +299,7 @@ class LoopRun:
             if first_failure(self._lease.folder, self._lease.attempt):
                 raise JobError("Another process has failed.")
             time.sleep(0.05)
-            self._logbook.pass_on()
+            self._log_buffer.pass_on()
 
     def _finish(self, recorder: LoopRecorder) -> None:
         if self._was_finished:

@@ -23,7 +23,7 @@ from torch.utils.data import random_split
 
 from dltoolkit.loops.job import CurrentJob
 from dltoolkit.loops.recipe import RUN_FOLDER, Function
-from dltoolkit.loops.rendezvous import loop_environment, meeting_in, offer_store
+from dltoolkit.loops.rendezvous import loop_environment, offer_store, rendezvous_in
 from dltoolkit.loops.running import LoopRun
 from dltoolkit.runs.attempt import Lease
 from dltoolkit.runs.folder import read_config
@@ -88,7 +88,7 @@ def run_launched(
     store.wait(["ready0"])  # it has noted which event files are old
     at_exit(functools.partial(_close, run, server))
     adopt(folder / "code")
-    with meeting_in(store, own_rank, size):
+    with rendezvous_in(store, own_rank, size):
         if config["recipe"] == "script":
             run.call(lambda: _run_script(folder, run.options))
         else:
@@ -125,7 +125,7 @@ def run_here(lease: Lease, recipe: Function, device: torch.device, interrupted: 
         if not dist.is_initialized():
             store = dist.FileStore(f"{stack.enter_context(tempfile.TemporaryDirectory())}/store", 1)
             stack.enter_context(_alone(dist.PrefixStore("job", store), device))
-            stack.enter_context(meeting_in(store, 0, 1))
+            stack.enter_context(rendezvous_in(store, 0, 1))
         place = CurrentJob(rank(), world_size(), device, lease.folder)
         run = LoopRun(lease, place, gather(uuid.uuid4().hex[:8])[0], interrupted, is_detached=False)
         with fork_rng(recipe.seed + rank(), device), _splitting_alike(recipe.seed):

@@ -72,5 +72,5 @@ class LoadedLoop(Trained):
         self.model = built.to(device).eval()
 
     @property
-    def _plan(self) -> Any:
+    def plan(self) -> Any:
         raise InputError("A loop's run has no task or data of dltoolkit's to evaluate on. Use its .model yourself.")

@@ -44,32 +44,46 @@ def confusion_scores(matrix: Tensor, classes: Sequence[str] | None = None) -> di
     counts = matrix.cpu().double()
     return scores_of_counts(counts.diagonal(), counts.sum(1), counts.sum(0), classes)
 
+# %% ../../nbs/api/metrics/02_confusion.ipynb #d908c594
+def predicted_classes(given: Tensor, targets: Tensor, num_classes: int) -> Tensor:
+    """What is `given`, as classes in the shape of `targets`."""
+    if targets.is_floating_point() or not targets.ndim:
+        raise ValueError(f"Expected {len(given)} integer targets, not {list(targets.shape)} {targets.dtype}.")
+    scores_shape = (len(targets), num_classes, *targets.shape[1:])
+    if given.shape == scores_shape:
+        return given.argmax(1)
+    if given.shape == targets.shape and not given.is_floating_point():
+        return given
+    raise ValueError(
+        f"Expected scores {list(scores_shape)} or integer classes {list(targets.shape)}, "
+        f"not {list(given.shape)} {given.dtype}."
+    )
+
 # %% ../../nbs/api/metrics/02_confusion.ipynb #3c370c08
 class ConfusionMeter(SumMeter):
-    """Counts (true class, predicted class) pairs. `classes` names the rows of `per_class`."""
+    """Counts (true class, predicted class) pairs. `classes` names the rows of `per_class`.
 
-    def __init__(self, num_classes: int, classes: Sequence[str] | None = None) -> None:
+    Samples or pixels whose true class is `ignore_index` do not count.
+    """
+
+    ignore_index: int | None = None
+
+    def __init__(self, num_classes: int, classes: Sequence[str] | None = None, ignore_index: int | None = None) -> None:
         if num_classes < 1 or (classes is not None and len(classes) != num_classes):
             raise ValueError(f"num_classes is {num_classes}: it must be positive, with one name in `classes` for each.")
         self.num_classes = num_classes
         self.classes = classes
+        self.ignore_index = ignore_index
         super().__init__(size=(num_classes + 2) ** 2, dtype=torch.int64)
 
     def update(self, logits: Tensor, targets: Tensor) -> None:
-        """Count scores [N, classes], or predicted classes [N], against the true classes [N]."""
+        """Count scores [N, classes, ...], or predicted classes [N, ...], against the true classes [N, ...]."""
         count = self.num_classes
-        if logits.ndim == 2 and logits.shape[1] == count:
-            predicted = logits.argmax(1)
-        elif logits.ndim == 1 and not logits.is_floating_point():
-            predicted = logits.long().clamp(-1, count)
-        else:
-            raise ValueError(
-                f"Expected scores [N, {count}] or integer classes [N], not {list(logits.shape)} {logits.dtype}."
-            )
-        if targets.shape != predicted.shape or targets.is_floating_point():
-            raise ValueError(f"Expected {len(predicted)} integer targets, not {list(targets.shape)} {targets.dtype}.")
-        cells = predicted.add(targets.long().clamp(-1, count), alpha=count + 2).add_(count + 3)
-        self._sums_on(cells.device).index_add_(0, cells, torch.ones_like(cells))
+        predicted = predicted_classes(logits, targets, count).flatten().long().clamp(-1, count)
+        true = targets.flatten().long()
+        cells = predicted.add(true.clamp(-1, count), alpha=count + 2).add_(count + 3)
+        ones = torch.ones_like(cells) if self.ignore_index is None else (true != self.ignore_index).long()
+        self._sums_on(cells.device).index_add_(0, cells, ones)
 
     @property
     def matrix(self) -> Tensor:

@@ -10,6 +10,7 @@ import copy
 import math
 import os
 import tempfile
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any, Self
@@ -71,19 +72,47 @@ def _mean(values: np.ndarray, weights: Any) -> float:
     weights = np.where(np.isnan(values), 0, weights)
     return float((np.nan_to_num(values) * weights).sum() / weights.sum()) if weights.any() else math.nan
 
+# %% ../../nbs/api/metrics/04_labels.ipynb #2a3bca1a
+def as_logits(values: Tensor, probabilities: bool | None, of_classes: bool = False) -> Tensor | None:
+    """A whole set's `values` as logits; None, with a warning, if they may be probabilities."""
+    could_be = bool(((values >= 0) & (values <= 1)).all())
+    if probabilities and not could_be:
+        raise ValueError("With probabilities=True, every value should be from 0 to 1.")
+    if probabilities:
+        return values.double().log() if of_classes else values.double().logit()
+    adds_up = not of_classes or bool(((values.double().sum(1) - 1).abs() < 0.02).all())
+    if probabilities is None and could_be and adds_up and values.any():
+        warnings.warn(
+            "This meter takes logits, and all its values are from 0 to 1. Give it probabilities=True if they are "
+            "probabilities, or False if they are logits. Until then, the scores that depend on that are NaN.",
+            stacklevel=3,
+        )
+        return None
+    return values
+
+
+def _only_ranking(scores: dict[str, Any]) -> dict[str, Any]:
+    """`scores`, with NaN for those that need a threshold."""
+    kept = {name: _only_ranking(value) if isinstance(value, dict) else value for name, value in scores.items()}
+    decided = [name for name, value in kept.items() if isinstance(value, float)]
+    return kept | {name: math.nan for name in decided if name not in ("auroc", "average_precision")}
+
 # %% ../../nbs/api/metrics/04_labels.ipynb #84e50f4c
 class MultiLabelMeter(WholeSetMeter):
     """AUROC, average precision, and the scores at a probability of a half. `labels` names the rows of `per_class`.
 
     `update` takes logits [N, L], and targets of 1, 0, or -1 for an entry to leave out.
+    With `probabilities`, it takes those in place of logits.
     """
 
+    _probabilities: bool | None = None
     _ranked: tuple[int, list[tuple[float, float]]] = (0, [])  # with the count of samples that it is of
 
-    def __init__(self, num_labels: int, labels: Sequence[str] | None = None) -> None:
+    def __init__(self, num_labels: int, labels: Sequence[str] | None = None, probabilities: bool | None = None) -> None:
         if num_labels < 1 or (labels is not None and len(labels) != num_labels):
             raise ValueError(f"num_labels is {num_labels}: it must be positive, with one name in `labels` for each.")
         self.labels = list(range(num_labels) if labels is None else labels)
+        self._probabilities = probabilities
         super().__init__(label_scores)
 
     def reset(self) -> None:
@@ -106,7 +135,10 @@ class MultiLabelMeter(WholeSetMeter):
         if logits.shape[1:] != nothing.shape[1:]:
             raise ValueError(f"Expected logits [N, {len(self.labels)}], not {list(logits.shape)}.")
         count, ranked = self._ranked
-        return label_scores(logits, targets, self.labels, ranked=ranked if count == len(logits) else None)
+        known = as_logits(logits, self._probabilities)
+        given = logits if known is None else known
+        scores = label_scores(given, targets, self.labels, ranked=ranked if count == len(logits) else None)
+        return _only_ranking(scores) if known is None else scores
 
 # %% ../../nbs/api/metrics/04_labels.ipynb #1c678789
 MOST_IN_MEMORY = 2**26  # bytes

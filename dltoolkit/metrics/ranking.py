@@ -44,7 +44,16 @@ def sorted_sides(scores: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, n
     return (positives[:0], negatives[:0]) if is_unordered else (positives, negatives)
 
 
+def _one_hot(targets: Any, count: int) -> Tensor:
+    classes = torch.as_tensor(targets if isinstance(targets, Tensor) else np.array(targets)).cpu()[:, None]
+    if classes.is_floating_point() or ((classes.long() < -1) | (classes >= count)).any():
+        raise ValueError(f"Targets [N] should be classes from 0 to {count - 1}, or -1 for a sample to leave out.")
+    return torch.where(classes.long() == -1, -1, classes == torch.arange(count))
+
+
 def _for_each_label(measure: Callable[[np.ndarray, np.ndarray], float], scores: Any, targets: Any) -> Tensor:
+    if np.ndim(scores) == 2 and np.ndim(targets) == 1:
+        targets = _one_hot(targets, np.shape(scores)[1])
     values = [measure(*sorted_sides(*label)) for label in zip(*label_rows(scores, targets), strict=True)]
     return torch.tensor(values, dtype=torch.float64, device="cpu").view(np.shape(scores)[1:])
 
@@ -70,6 +79,8 @@ def auroc(scores: Tensor, targets: Tensor) -> Tensor:
     """The area under the ROC curve of each label. It is NaN for one with no positives, or no negatives.
 
     `scores` are [N, L], or [N] for one label. `targets` are 1, 0, or -1 for an entry to leave out.
+    They may also be class numbers [N]. Each class is then ranked against the rest by its column, so give
+    probabilities or their logarithms: a softmax's raw logits do not rank alike.
     """
     return _for_each_label(area_under_roc, scores, targets)
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dltoolkit.moved import forwarder
+from dltoolkit.options.generative import UNetOptions
 
 # %% ../../nbs/api/models/03_unet.ipynb #53eb2d44
 def group_norm(channels: int) -> nn.GroupNorm:
@@ -253,5 +253,8 @@ class HalfUNet(UNetEncoder):
         features = self.pool(last)
         return self.head(features), features
 
-# %% ../../nbs/api/models/03_unet.ipynb #37dbc8cd
-__getattr__ = forwarder(__name__)  # a stored pickle may use an earlier name
+# %% ../../nbs/api/models/03_unet.ipynb #c8a0ced8
+def unet_of(options: dict[str, Any], offer: dict[str, int]) -> UNet:
+    """A new U-Net with the resolved `options` of a run, whose `model_offer` this is."""
+    shape = {name: options[name] for name in UNetOptions.model_fields if options.get(name) is not None}
+    return UNet(**offer, **shape, time_scale=1000 if options["conditioning"] == "level" else 1)

@@ -64,11 +64,10 @@ _PRESETS: dict[str, dict[str, Any]] = {
 }
 
 # %% ../../nbs/api/options/05_data.ipynb #b8d169b6
-class DataOptions(Options):
-    """The options that decide which samples there are, and what their pixels are."""
+class SplitOptions(Options):
+    """Which images there are, how they are split, and what their pixels are."""
 
     _takes_streams: ClassVar[bool] = False
-    _has_numbers: ClassVar[bool] = False  # its labels are measurements, whose names stand in for the classes
 
     data: Data = Field(
         description="A folder or an archive of images, a label table (CSV, JSON, xlsx or DataFrame), "
@@ -82,24 +81,8 @@ class DataOptions(Options):
         description="Where a table's images are, if not near it. "
         "For torchvision's sets, where they are kept; by default ~/.cache/dltoolkit/data.",
     )
-    preset: Literal["chexpert"] | None = Field(None, description="chexpert: its usual five labels and their policy.")
-
     path_column: _Column = Field(None, description="The table's column of file names or ids.")
-    label_columns: ColumnNames = Field([], description="Its column of classes, or a column of 0 and 1 for each label.")
-    label_pattern: Regex | None = Field(
-        None, description="A regular expression whose first group finds the class in a file's name, or else its path."
-    )
     encoding: Encoding | None = Field(None, description="The encoding of a table that is not Unicode, such as cp1251.")
-    label_separator: str = Field("|", min_length=1, description="What joins several labels in one cell.")
-    multi_label: bool | None = Field(None, description="Whether an image may have several labels, or none.")
-    uncertain: Annotated[_Policy | dict[str, _Policy] | None, BeforeValidator(_policies)] = Field(
-        None, description="What -1 means: ones, zeros or ignore (the default), or by label, as in Edema=ones,*=zeros."
-    )
-    blank: _Policy = Field("zeros", description="What an empty cell among 0s and 1s means: ones, zeros or ignore.")
-    sample_weights: Annotated[str | list[NonNegativeFloat] | None, BeforeValidator(_name_or_numbers)] = Field(
-        None, description="How often to draw each training sample: a column's name, or a number for each."
-    )
-
     split_column: _Column = Field(
         None, description="A column that says train, val or test; none to use no column, list or path in a table."
     )
@@ -108,24 +91,23 @@ class DataOptions(Options):
     )
     group_pattern: Regex | None = Field(None, description="A regular expression that finds the group in a file's path.")
     val_fraction: float = Field(
-        0.1, gt=0, lt=1, description="Share of each class to validate on, if there is no validation split."
+        0.1,
+        ge=0,
+        lt=1,
+        description="Share of each class to validate on, if there is no validation split. "
+        "With 0, nothing is held out, and training takes that split too.",
     )
     folds: Count | None = Field(None, ge=2, le=1000, description="Cut the data into this many folds instead.")
     fold: Seed = Field(0, description="The fold to validate on, from 0.")
     split_seed: Seed = Field(
         0, description="Seeds the cut, apart from seed, so that seeds compare on one validation set."
     )
-
-    center_crop: Count | None = Field(None, description="Keep a central square of this many pixels, before resizing.")
     bit_depth: int | None = Field(None, ge=8, le=16, description="How many bits of a 16-bit file are in use.")
     bands: Annotated[list[NonNegativeInt], BeforeValidator(_bands), AfterValidator(_one_or_three)] = Field(
         [], description="The bands of a multi-band file to show as red, green and blue, or one as grey; from 0."
     )
     frames: Literal["first"] | None = Field(
         None, description="first, to read only the first frame of a TIFF or DICOM file that has several."
-    )
-    legacy_pixels: bool = Field(
-        False, description="Read deep colour and multi-band files as the first release did. Its runs have this."
     )
     skip_bad_files: bool = Field(False, description="Leave out missing and unreadable images, and count them.")
 
@@ -140,11 +122,62 @@ class DataOptions(Options):
             raise ValueError(f"fold={self.fold} needs folds={self.fold + 1} or more, as folds count from 0")
         if self.folds and self.val_data is not None:
             raise ValueError("Give folds or val_data, not both")
+        if self.val_fraction == 0 and (self.folds or self.val_data is not None):
+            raise ValueError("val_fraction=0 trains with no validation, so it rules out folds and val_data")
         if self.group_column and self.group_pattern:
             raise ValueError("Give group_column or group_pattern, not both")
+        return self
+
+    def _with_preset(self) -> Self:
+        return self
+
+# %% ../../nbs/api/options/05_data.ipynb #7120669a
+class SampleOptions(SplitOptions):
+    """For a truth that is of the whole image."""
+
+    sample_weights: Annotated[str | list[NonNegativeFloat] | None, BeforeValidator(_name_or_numbers)] = Field(
+        None, description="How often to draw each training sample: a column's name, or a number for each."
+    )
+    center_crop: Count | None = Field(None, description="Keep a central square of this many pixels, before resizing.")
+    legacy_pixels: bool = Field(
+        False,
+        description="Read deep colour and multi-band files as the first release did. Its runs have this.",
+        json_schema_extra={"is_hidden": True},
+    )
+
+
+class LabelOptions(SampleOptions):
+    """For a truth that is in a table, or in a file's name."""
+
+    label_columns: ColumnNames = Field([], description="Its column of classes, or a column of 0 and 1 for each label.")
+    label_pattern: Regex | None = Field(
+        None, description="A regular expression whose first group finds the class in a file's name, or else its path."
+    )
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
         if self.label_columns and self.label_pattern:
             raise ValueError("Give label_columns or label_pattern, not both")
         return self
+
+
+class DataOptions(LabelOptions):
+    """For classes and labels. These are all the options that the readers of tables and folders know."""
+
+    preset: Literal["chexpert"] | None = Field(None, description="chexpert: its usual five labels and their policy.")
+    label_separator: str = Field("|", min_length=1, description="What joins several labels in one cell.")
+    multi_label: bool | None = Field(None, description="Whether an image may have several labels, or none.")
+    uncertain: Annotated[_Policy | dict[str, _Policy] | None, BeforeValidator(_policies)] = Field(
+        None, description="What -1 means: ones, zeros or ignore (the default), or by label, as in Edema=ones,*=zeros."
+    )
+    blank: _Policy = Field("zeros", description="What an empty cell among 0s and 1s means: ones, zeros or ignore.")
+
+    @classmethod
+    def _of(cls, options: SplitOptions) -> "DataOptions":
+        """`options`, with the default of each option that they lack."""
+        if isinstance(options, DataOptions):
+            return options
+        return DataOptions(**{name: value for name, value in options if name in DataOptions.model_fields})
 
     def _with_preset(self) -> Self:
         preset = dict(_PRESETS.get(str(self.preset).removesuffix("-paper"), {}))

@@ -247,9 +247,19 @@ def declared(options: type[BaseModel]) -> dict[str, FieldInfo]:
     return {name: fields[name] for names in sets for name in names}
 
 
+def offered(options: type[BaseModel]) -> dict[str, FieldInfo]:
+    """Those of them that forms and the manual list."""
+    return {name: field for name, field in declared(options).items() if not is_hidden(field)}
+
+
 def is_picked(field: FieldInfo) -> bool:
     """Whether a launch picks the option if it is left out, although it has a default."""
     return field.json_schema_extra == {"is_picked": True}
+
+
+def is_hidden(field: FieldInfo) -> bool:
+    """Whether the option is only for stored runs, and so stays out of the form and the list of options."""
+    return field.json_schema_extra == {"is_hidden": True}
 
 
 def describe(field: FieldInfo) -> str:

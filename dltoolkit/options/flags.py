@@ -16,7 +16,7 @@ from typing import Any, get_args
 
 from pydantic import TypeAdapter, ValidationError
 
-from dltoolkit.options.declarations import Options, declared, describe
+from dltoolkit.options.declarations import Options, declared, describe, is_hidden
 
 # %% ../../nbs/api/options/02_flags.ipynb #c358f917
 def add_flags(parser: argparse.ArgumentParser, options: type[Options], without: Collection[str] = ()) -> None:
@@ -27,7 +27,7 @@ def add_flags(parser: argparse.ArgumentParser, options: type[Options], without: 
         flag = name.replace("_", "-")
         kinds = (field.annotation, *get_args(field.annotation))
         add = functools.partial(parser.add_argument, dest=name, default=argparse.SUPPRESS)
-        text = describe(field).replace("%", "%%")
+        text = argparse.SUPPRESS if is_hidden(field) else describe(field).replace("%", "%%")
         if bool in kinds and float in kinds:  # a switch that may also be given a strength
             add(f"--{flag}", nargs="?", const=True, metavar="STRENGTH", help=text)
             add(f"--no-{flag}", action="store_false", help=argparse.SUPPRESS)

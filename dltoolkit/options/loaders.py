@@ -121,7 +121,7 @@ def without_loaders(given: Any, fields: Collection[str]) -> Any:
     options = _without_stream_splits(given)
     if is_loader(options.get("data")):
         own = _training_options(options["data"])
-        if "batch_sampler" not in fields and (unused := own.keys() & LoaderOptions.model_fields):
+        if unused := (own.keys() & LoaderOptions.model_fields) - set(fields):
             raise ValueError(f"This recipe cannot use a DataLoader's {min(unused)}. Give its .dataset")
         options |= {name: value for name, value in own.items() if name in fields and options.get(name) is None}
     for name in ("data", "val_data", "test_data"):

@@ -133,7 +133,7 @@ class RunBrowser(Panel):
 
     def select(self, *runs: Any) -> None:
         """Tick just these runs, given as for `dl.compare`: one is attached to, and several are compared."""
-        from dltoolkit.reports.comparison import each_run
+        from dltoolkit.api.comparing import each_run
 
         self._show(Run(run) for run in each_run(runs))
         self._table.tick([str(run.path) for run in self.selected])

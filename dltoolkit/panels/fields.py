@@ -16,7 +16,7 @@ import ipywidgets as widgets
 from IPython import get_ipython
 
 from dltoolkit.errors import InputError, suggestion
-from dltoolkit.options.declarations import Options, is_picked
+from dltoolkit.options.declarations import Options, is_hidden, is_picked
 from dltoolkit.options.flags import as_typed
 from dltoolkit.panels.theme import error_html, row, set_shown, stack, text_box
 from dltoolkit.reports.text import as_text
@@ -137,6 +137,7 @@ class OptionField:
         self.name = title or name
         usual = getattr(kind, "_usual", ())
         declared = kind.model_fields[name]
+        self.is_hidden = is_hidden(declared)
         has_none = declared.is_required() or is_picked(declared)
         self._default = None if has_none else declared.get_default(call_default_factory=True)
         self._held: dict[str, Any] = {}

@@ -25,9 +25,10 @@ from dltoolkit.api.preparing import first_batch
 from dltoolkit.errors import InputError, suggestion
 from dltoolkit.loops.recipe import Function, Loop, as_recipe
 from dltoolkit.options.config_files import read_options
-from dltoolkit.options.data import DataOptions
+from dltoolkit.options.data import DataOptions, SplitOptions
 from dltoolkit.options.declarations import declared, summary
 from dltoolkit.options.flags import command_line
+from dltoolkit.options.masks import MaskOptions
 from dltoolkit.panels.arguments import ArgumentFields
 from dltoolkit.panels.data_picker import DataPicker
 from dltoolkit.panels.fields import DevicePicker, OptionField
@@ -43,12 +44,15 @@ from dltoolkit.runs.run import Run
 from dltoolkit.usercode.parts import is_plain
 from dltoolkit.utils.files import full_path
 
+_DATA_OPTIONS = {*DataOptions.model_fields, *MaskOptions.model_fields, "target"}
 _TITLES = {
-    **dict.fromkeys(["DataOptions", "LoaderOptions"], "Data"),
+    **dict.fromkeys(["SplitOptions", "SampleOptions", "LabelOptions", "DataOptions", "LoaderOptions"], "Data"),
+    "MaskOptions": "Masks",
+    "TuningOptions": "Fine-tuning",
     "TrainingOptions": "Training",
     **dict.fromkeys(["Recipe", "Loop", "Function"], "Job"),
-    **dict.fromkeys(["Classify", "Regress"], "Model and loss"),
-    **dict.fromkeys(["InputOptions", "SquareRecipe"], "Images"),
+    **dict.fromkeys(["Classify", "Regress", "Segment", "WholeImageRecipe", "SupervisedRecipe"], "Model and loss"),
+    **dict.fromkeys(["InputOptions", "ImageRecipe"], "Images"),
     **dict.fromkeys(["ExitHeads", "Diffusion", "SpikingDiffusion", "Autoencoder", "Guide"], "Model"),
     "AutoencodingOptions": "Loss",
     **dict.fromkeys(["LevelOptions", "UNetOptions"], "U-Net"),
@@ -96,6 +100,8 @@ class _Fold:
         """Count the fields that are set, and open if any is among the `problems`."""
         if any(field.name in problems for field in self._fields):
             self.switch.value = True
+        for field in self._fields:
+            set_shown(field.widget, field.is_given or not field.is_hidden)
         count = sum(field.is_given for field in self._fields)
         self.switch.description = f"{self._title} ({count} set)" if count else self._title
         self.switch.icon = "caret-down" if self.switch.value else "caret-right"
@@ -108,7 +114,7 @@ _NEVER_SHARED = {"init_from", "init_only"}
 
 def _shared(kind: type[BaseRecipe]) -> set[str]:
     names = _ALWAYS_SHARED - _NEVER_SHARED
-    if issubclass(kind, DataOptions):  # the data of any other is no path
+    if issubclass(kind, SplitOptions):  # the data of any other is no path
         names |= set(DataOptions.model_fields)
     return names & set(kind.model_fields)
 
@@ -283,12 +289,14 @@ class LaunchPanel(Panel):
 
     def preview(self) -> None:
         """Check the data, and show an augmented batch and the class counts in the form."""
+        from dltoolkit.recipes.data import target_in
         from dltoolkit.reports.data_report import batch_html
 
         self._batch.value = ""
         with self._working("Reading the data…"):
             plan, batch = first_batch(cast(Recipe, self.recipe))
-            self._batch.value = as_html(plan.notes) + batch_html(batch, plan.facts, plan.manifest)
+            target = target_in(plan) if plan.facts.get("classes") else None
+            self._batch.value = as_html(plan.notes) + batch_html(batch, plan.facts, plan.manifest, target)
             self._previewed = self._typed()
 
     def launch(self) -> Run:
@@ -382,7 +390,7 @@ class LaunchPanel(Panel):
         self._picker.hide()
         set_shown(self._args.widget, self._kind is Function)
         set_shown(self._buttons[1], not issubclass(self._kind, Loop))
-        if issubclass(self._kind, DataOptions):
+        if issubclass(self._kind, SplitOptions):
             self._browse = button("Browse…", "Choose a folder or a file", self._pressed(self._open_picker))
             self._fields["data"].beside.children += (self._browse,)
         if isinstance(getattr(self._fields.get("model"), "input", None), widgets.Combobox):
@@ -405,7 +413,7 @@ class LaunchPanel(Panel):
 
         try:
             with _quietly():
-                given = {field.name: field.get() for field in self._given() if field.name in DataOptions.model_fields}
+                given = {field.name: field.get() for field in self._given() if field.name in _DATA_OPTIONS}
                 report = inspect_data(self._kind(**given))._repr_html_()
         except InputError as error:
             report = error_html(str(error))
@@ -413,7 +421,7 @@ class LaunchPanel(Panel):
         self._reported = self._data_options()
 
     def _data_options(self) -> dict[str, Any]:
-        return {name: value for name, value in self._typed().items() if name in DataOptions.model_fields}
+        return {name: value for name, value in self._typed().items() if name in _DATA_OPTIONS}
 
     def _offer_models(self, change: dict[str, Any]) -> None:
         if not self._is_filling and change["new"][:1] != "@":

@@ -11,6 +11,7 @@ from typing import Any
 
 import pandas as pd
 
+from dltoolkit.api.sweep import Sweep
 from dltoolkit.panels.chart import Chart, plotly_text
 from dltoolkit.panels.panel import Panel
 from dltoolkit.panels.presses import button
@@ -20,9 +21,9 @@ from dltoolkit.panels.theme import banner, error_html, row, set_shown, text_box
 from dltoolkit.reports.text import notice_html
 from dltoolkit.runs.curves import run_colours, to_png
 from dltoolkit.runs.folder import CONFIG, SWEEP
+from dltoolkit.runs.leaderboard import MOST_RUNS
 from dltoolkit.runs.run import Run, short_path
 from dltoolkit.runs.status import Status, tally
-from dltoolkit.runs.sweep import MOST_RUNS, Sweep
 from dltoolkit.runs.sweep_plot import draw_scores, option_axis, score_groups
 
 # %% ../../nbs/api/panels/15_leaderboard.ipynb #c6a756b9

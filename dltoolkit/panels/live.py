@@ -15,14 +15,14 @@ import ipywidgets as widgets
 from dltoolkit.errors import InputError
 from dltoolkit.panels.curves import Curves
 from dltoolkit.panels.manage_tab import ManageTab
-from dltoolkit.panels.page import any_report_html, has_report, options_html, own_report, save_html
+from dltoolkit.panels.page import any_report_html, has_report, options_html, save_html
 from dltoolkit.panels.panel import Panel
 from dltoolkit.panels.presses import button
 from dltoolkit.panels.previews import Previews
 from dltoolkit.panels.sample_tab import SampleTab
 from dltoolkit.panels.snapshot import bundle, heading, trouble
 from dltoolkit.panels.theme import banner, close_all, row, set_shown, set_tabs, stack, text_box
-from dltoolkit.reports.text import as_html, pre_html
+from dltoolkit.reports.text import pre_html
 from dltoolkit.runs.folder import CONFIG
 from dltoolkit.runs.housekeeping import find_renamed, identity
 from dltoolkit.runs.run import Run, short_path
@@ -127,13 +127,10 @@ class RunTabs:
         from dltoolkit.panels.report_tab import ReportTab
 
         self.report = None
-        if own_report(self._run):
-            waiting.value = any_report_html(self._run)
-            return
         try:
             self.report = ReportTab(self._run)
-        except InputError as error:
-            waiting.value = as_html([str(error)])
+        except InputError:
+            waiting.value = any_report_html(self._run)  # which says why, with what scores there are
             return
         page.children = [self.report.widget]
         close_all(waiting)

@@ -12,12 +12,10 @@ from pathlib import Path
 
 import pandas as pd
 
+from dltoolkit.api.comparing import option_value
 from dltoolkit.errors import InputError
-from dltoolkit.options.declarations import imported
 from dltoolkit.panels.previews import previews_by_step, previews_html
 from dltoolkit.panels.snapshot import Snapshot
-from dltoolkit.recipes.recipe import BUILT_IN, recipe_named
-from dltoolkit.reports.comparison import option_value
 from dltoolkit.reports.text import Markup, as_html, pre_html
 from dltoolkit.runs.folder import shown_options
 from dltoolkit.runs.run import Run
@@ -41,20 +39,11 @@ def options_html(run: Run) -> str:
     return as_html([*config.get("warnings", []), *config.get("notes", []), table, versions])
 
 
-def own_report(run: Run) -> str | None:
-    """The import path of the function that makes the run's report, unless that is a classifier's."""
-    name = run.config["recipe"]
-    return recipe_named(name)._report_html if name in BUILT_IN else None
-
-
 def any_report_html(run: Run) -> str:
     """The run's report, or why there is none."""
-    from dltoolkit.classification.stored_report import report_html  # needs torch, which is slow to import
+    from dltoolkit.evaluation.stored import report_html  # needs torch, which is slow to import
 
-    try:
-        return imported(own_report(run) or report_html)(run)
-    except InputError as error:
-        return as_html([str(error)])
+    return report_html(run)
 
 
 def has_report(run: Run) -> bool:

@@ -6,8 +6,11 @@
 __all__ = []
 
 # %% ../../nbs/api/panels/10_report_tab.ipynb #dd5cb5ca
-from dltoolkit.classification.confusion import MOST_CONFUSED, Matrix, confusion_matrix
-from dltoolkit.classification.stored_report import images_html, stored_report
+from typing import Any
+
+from dltoolkit.evaluation.class_report import ClassReport
+from dltoolkit.evaluation.confusion import MOST_CONFUSED, Matrix
+from dltoolkit.evaluation.stored import stored_report
 from dltoolkit.panels.theme import row, stack, text_box
 from dltoolkit.reports.text import as_text
 from dltoolkit.runs.run import Run
@@ -46,31 +49,33 @@ class ReportTab:
     """The stored report of `run`."""
 
     def __init__(self, run: Run) -> None:
-        self._report = report = stored_report(run)
-        self._matrix = confusion_matrix(report._outputs, report._decided, 2 * MOST_CONFUSED)
-        axes = (
-            "Labels down" if report._outputs.multi_label else f"True classes down, predicted across{self._matrix.among}"
-        )
+        report = stored_report(run)
         self.scores = text_box()
         self.scores.value = report._repr_html_()
+        self.widget = stack(self.scores, *([self._confusion(report)] if isinstance(report, ClassReport) else []))
+
+    def _confusion(self, report: ClassReport) -> Any:
+        self._report = report
+        self._matrix = report.confusion(2 * MOST_CONFUSED)
+        axes = "Labels down" if report.multi_label else f"True classes down, predicted across{self._matrix.among}"
         self.grid = text_box(flex="0 1 auto")
         self.grid.value = (
             f'<h4>Confusion</h4><div class="dlt-hint">{axes}. Press a cell.</div>{matrix_html(self._matrix)}'
         )
         self.images = text_box(flex="1 1 340px")
-        self.images.value = "<h4>Worst predictions</h4>" + images_html(report, report.worst(), "The worst predictions")
+        self.images.value = "<h4>Worst predictions</h4>" + report.gallery(report.worst(), "The worst predictions")
         beside = row(self.grid, self.images)
         beside.layout.align_items = "flex-start"
         beside.layout.grid_gap = "8px 24px"
-        self.widget = stack(self.scores, beside)
+        return beside
 
     def open_cell(self, value: str) -> None:
         """Show the images of the cell with this `data-value`."""
         down, across = map(int, value.split(","))
         truth = self._matrix.rows[down]
         said = self._matrix.columns[across]
-        listing = self._report._cell(truth, said)
-        title = f"{truth}: {said}" if self._report._outputs.multi_label else f"{truth}, called {said}"
+        listing = self._report.confusion_cell(truth, said)
+        title = f"{truth}: {said}" if self._report.multi_label else f"{truth}, called {said}"
         count = f"the worst {_MOST_IMAGES} of {len(listing):,}" if len(listing) > _MOST_IMAGES else len(listing)
-        pictures = images_html(self._report, listing.head(_MOST_IMAGES), "The images of this cell")
+        pictures = self._report.gallery(listing.head(_MOST_IMAGES), "The images of this cell")
         self.images.value = f"<h4>{as_text(title)} ({count})</h4>{pictures}"

@@ -15,7 +15,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from dltoolkit.generative.options import SAMPLERS
+from dltoolkit.options.generative import SAMPLERS
 from dltoolkit.panels.presses import button
 from dltoolkit.panels.theme import banner, error_html, row, set_shown, stack, text_box
 from dltoolkit.recipes.recipe import with_defaults
@@ -76,7 +76,7 @@ class SampleTab:
         return {name: value for name, value in chosen.items() if name == "seed" or value != self._options.get(name)}
 
     def draw(self) -> None:
-        from dltoolkit.recipes.trained import load
+        from dltoolkit.api.loading import load
 
         if self.update():
             return

@@ -11,13 +11,13 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from dltoolkit.api.comparing import MOST_COMPARED, Comparison
 from dltoolkit.panels.curves import Curves
 from dltoolkit.panels.form import LaunchPanel
 from dltoolkit.panels.live import RunPanel
 from dltoolkit.panels.manage_tab import ManageTab
 from dltoolkit.panels.panel import Panel
 from dltoolkit.panels.theme import set_shown, set_tabs, stack, text_box
-from dltoolkit.reports.comparison import MOST_COMPARED, Comparison
 from dltoolkit.reports.text import as_html, notice_html
 from dltoolkit.runs.folder import CONFIG
 from dltoolkit.runs.run import Run

@@ -6,11 +6,11 @@
 __all__ = []
 
 # %% ../../nbs/api/panels/20_showing.ipynb #01532399
+from dltoolkit.api.sweep import Sweep
 from dltoolkit.panels.form import LaunchPanel
 from dltoolkit.panels.leaderboard import SweepPanel
 from dltoolkit.panels.live import RunPanel
 from dltoolkit.runs.run import Run
-from dltoolkit.runs.sweep import Sweep
 
 _PANELS: dict[tuple[type, str], RunPanel | SweepPanel] = {}
 

@@ -103,7 +103,7 @@ class Custom(LoaderOptions, Recipe):
         sampler = own_sampler(self, len(dataset)) if training else None
         return batches if sampler is None else batches.drawn_by(sampler)
 
-    def _with_other_data(self, plan: Plan, split: str, data: Any, data_root: str | None) -> Plan:
+    def with_other_data(self, plan: Plan, split: str, data: Any, data_root: str | None) -> Plan:
         recipe = self.replace(test_data=dataset_of(data) if is_loader(data) else data)
         return Plan(recipe, manifest={split: recipe._listing("test_data")})
 

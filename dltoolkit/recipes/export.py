@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from dltoolkit.errors import InputError
 from dltoolkit.models.factory import ModelSpec
 from dltoolkit.options.declarations import size_of
+from dltoolkit.targets.kinds import output_count
 from dltoolkit.utils.files import atomic_write, to_json
 
 # %% ../../nbs/api/recipes/04_export.ipynb #d25a47a7
@@ -66,9 +67,9 @@ def description_of(config: dict[str, Any], step: int) -> dict[str, Any]:
     """What an export says of the model that the run with this `config` had at `step`."""
     options = config["options"]
     timm = None
-    if config["recipe"] in ("classify", "regress") and isinstance(options["model"], str):
+    if config["recipe"] in ("classify", "regress", "supervised") and isinstance(options["model"], str):
         channels, size = config["input_shape"][0], size_of(config["input_shape"])
-        timm = ModelSpec(options["model"], len(config["classes"]), channels, size, options["model_args"]).for_timm()
+        timm = ModelSpec(options["model"], output_count(config), channels, size, options["model_args"]).for_timm()
     return {
         "format": _FORMAT,
         "recipe": config["recipe"],
@@ -85,8 +86,8 @@ def description_of(config: dict[str, Any], step: int) -> dict[str, Any]:
     }
 
 # %% ../../nbs/api/recipes/04_export.ipynb #73fa8081
-def export_model(model: nn.Module, config: dict[str, Any], step: int, out: str | os.PathLike[str]) -> Path:
-    """Write `model`, which the run with this `config` had at `step`."""
+def export_model(model: nn.Module, description: dict[str, Any], out: str | os.PathLike[str]) -> Path:
+    """Write `model`, with its `description` in the metadata."""
     if (file := Path(out).expanduser()).suffix != ".safetensors":
         raise InputError(f"out should be a file whose name ends in .safetensors, not {os.fspath(out)!r}.")
     weights = {}
@@ -94,7 +95,7 @@ def export_model(model: nn.Module, config: dict[str, Any], step: int, out: str |
         if not isinstance(value, Tensor):
             raise InputError(f"safetensors holds only tensors, and {name} is none. Use torch.save on the state_dict().")
         weights[name] = value.to("cpu", copy=True, memory_format=torch.contiguous_format)
-    content = save(weights, {"format": "pt", "dltoolkit": to_json(description_of(config, step))})
+    content = save(weights, {"format": "pt", "dltoolkit": to_json(description)})
     return write_export(file, content)
 
 

@@ -6,14 +6,20 @@
 __all__ = []
 
 # %% ../../nbs/api/recipes/07_methods.ipynb #7e49ca08
+import itertools
+import math
+import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dltoolkit.data.samples import count_in_words
+from dltoolkit.errors import joined, some_names
 from dltoolkit.recipes.recipe import BUILT_IN, Recipe, default_options, recipe_named
 from dltoolkit.runs.folder import MANIFEST
 from dltoolkit.runs.run import Run
 from dltoolkit.runs.status import Status, read_status
+from dltoolkit.targets.kinds import built_in_target, has_own_target
 from dltoolkit.training.optim import WARMUPS
 from dltoolkit.usercode.packing import is_placeholder
 from dltoolkit.utils.files import read_json
@@ -25,6 +31,7 @@ _UNSAID = [
     *("workers", "worker_start_method", "log_every", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
     *("trackers", "tracker_project", "tracker_name", "track_own_images", "observers", "stall_minutes"),
     *("epochs", "steps", "minutes", "monitor", "monitor_mode", "eval_first", "replace_head", "metrics"),
+    *("mask_column", "mask_pattern", "classes", "target"),
 ]
 _SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test", "extra": "extra training"}
 _BLANKS = {"zeros": "negatives", "ones": "positives"}
@@ -42,16 +49,12 @@ def _counted(count: float, noun: str) -> str:
     return f"{round(count, 2):,.10g} {noun}{'' if count == 1 else 's'}"
 
 
-def _listed(parts: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
-
-
 def _data(left: dict[str, Any], manifest: dict[str, Any], notes: list[str]) -> list[str]:
     splits = {name: listing for name, listing in manifest.items() if name in _SPLIT_NAMES and "source" in listing}
     if not splits:
         return []
     counts = [f"{count_in_words(listing)} {_SPLIT_NAMES[name]}" for name, listing in splits.items()]
-    found = [f"The data had {_listed(counts)} samples."]
+    found = [f"The data had {joined(counts)} samples."]
     groups = [set(listing.get("groups") or ()) for name, listing in splits.items() if name != "extra"]
     if all(groups):
         total = len(set().union(*groups))
@@ -64,45 +67,66 @@ def _data(left: dict[str, Any], manifest: dict[str, Any], notes: list[str]) -> l
         found.append(f"Labels that were empty counted as {_BLANKS[left.pop('blank')]}.")
     if left.get("folds"):
         fold, folds, seed = (left.pop(name) for name in ("fold", "folds", "split_seed"))
-        found.append(f"Validation was fold {fold + 1} of {folds}, cut with seed {seed}.")
+        which = f"fold {fold + 1} of {folds}" if isinstance(fold, int) else f"each of {folds} folds in turn"
+        found.append(f"Validation was {which}, cut with seed {seed}.")
+    if left.get("val_fraction") == 0:
+        del left["val_fraction"]
+        found.append("No samples were held out for validation.")
     if skipped := sum(len(listing.get("skipped", ())) for listing in splits.values()):
         found.append(f"{skipped:,} missing or unreadable files were left out.")
     return found
 
 
 def _network(left: dict[str, Any], facts: dict[str, Any]) -> list[str]:
-    count = len(facts["classes"])
-    if facts["recipe"] == "regress":
-        purpose = f"to predict {_listed(facts['classes'])}" if count <= 8 else f"to predict {count:,} numbers"
-    else:
-        purpose = f"to detect {_counted(count, 'label')}" if left["multi_label"] else f"to tell {count:,} classes apart"
-    is_pretrained, model = left.pop("pretrained"), left.pop("model")
-    name = _named(model)
+    is_pretrained, model, backbone = left.pop("pretrained"), left.pop("model"), left.pop("backbone", None)
+    named = model or backbone
+    name = _named(named)
     if left.pop("init_from"):
         start = ", starting from earlier weights,"
-    elif not isinstance(model, str):
+    elif not isinstance(named, str) or "denoiser" in facts:
         start = ""  # its weights are its own affair
     elif is_pretrained:
-        start = ", starting from its pretrained weights,"
+        start = f", starting from {'the encoder’s' if backbone else 'its'} pretrained weights,"
     else:
         start = " from scratch"
-        name = name if model.startswith("hf:") else name.partition(".")[0]  # timm's tag names weights
-    found = [f"We {'used' if left['eval_only'] else 'trained'} {name}{start} {purpose}."]
-    if left.pop("head_first"):
+        name = name if named.startswith("hf:") else name.partition(".")[0]  # timm's tag names weights
+    if "denoiser" in facts:
+        name = f"a decoder on the frozen features of {'a' if is_pretrained else 'an untrained'} diffusion model"
+    elif backbone:
+        name = f"a U-Net with a {name} encoder"
+
+    purpose, loss = _target_in_words(left, facts)
+    found = [f"We {'used' if left['eval_only'] else 'trained'} {name}{start} {purpose}.", f"The loss was {loss}."]
+    if left.pop("head_first", None):
         found.append("Its last layer was first fitted to fixed features of the training images.")
-    if facts["preprocessing"]:
-        _, height, width = facts["input_shape"]
-        augment = left.pop("augment")
-        changes = [] if augment in (None, "none") else [f"dltoolkit’s {augment!r} augmentation"]
-        if left.pop("flip"):
-            changes.append("random left-right mirroring")
-        used = f"; training used {_listed(changes)}" if changes and not left["eval_only"] else ""
-        framing = facts["preprocessing"]
-        is_cropped = not framing.get("is_whole") and framing.get("crop_mode", "center").startswith("center")
-        cropped = ", with any excess cropped around the centre" if is_cropped else ""
-        found.append(f"Images were brought to {height} × {width} pixels{cropped}{used}.")
-        del left["image_size"]
     return found
+
+
+def _target_in_words(left: dict[str, Any], facts: dict[str, Any]) -> tuple[str, str]:
+    if has_own_target(facts):
+        return f"to predict {some_names(facts['classes'], 'values')}", f"that of our own {facts['own_target']}"
+    purpose, loss = built_in_target(facts, left.get("multi_label")).in_words(left)
+    given = left.pop("loss")
+    return purpose, _named(given) if is_placeholder(given) else loss
+
+
+def _images(left: dict[str, Any], facts: dict[str, Any]) -> list[str]:
+    if not (framing := facts["preprocessing"]):
+        return []
+    _, height, width = facts["input_shape"]
+    augment = left.pop("augment")
+    changes = [] if augment in (None, "none") else [f"dltoolkit’s {augment!r} augmentation"]
+    if left.pop("flip"):
+        changes.append("random left-right mirroring")
+    used = f"; training used {joined(changes)}" if changes and not left["eval_only"] else ""
+    del left["image_size"]
+    if left["resize"] == "patch":
+        return [
+            f"The model saw random patches of {height} × {width} pixels, and was evaluated in overlapping tiles{used}."
+        ]
+    is_cropped = not framing.get("is_whole") and framing.get("crop_mode", "center").startswith("center")
+    cropped = ", with any excess cropped around the centre" if is_cropped else ""
+    return [f"Images were brought to {height} × {width} pixels{cropped}{used}."]
 
 
 def _training(left: dict[str, Any], status: Status, launched: dict[str, Any]) -> list[str]:
@@ -125,9 +149,11 @@ def _training(left: dict[str, Any], status: Status, launched: dict[str, Any]) ->
     precision = left.pop("precision")
     if precision == "tf32" and "cpu" in status.devices_in_use:
         precision = "fp32"  # only a GPU has it
-    how = f"{_OPTIMIZERS.get(optimizer, optimizer)}, {_listed(settings)}, in {precision} precision"
+    how = f"{_OPTIMIZERS.get(optimizer, optimizer)}, {joined(settings)}, in {precision} precision"
     length = _counted(status.step, "step") + passes + planned
-    found = [f"Training ran for {length} with {how} and with seed {left.pop('seed')}."]
+    seed = left.pop("seed")
+    seeds = f"seed {seed}" if isinstance(seed, int) else f"each of the seeds {joined(list(map(str, seed)))}"
+    found = [f"Training ran for {length} with {how} and with {seeds}."]
     if any(launched.get(name) not in (None, left[name]) for name in ("epochs", "steps")):
         found.append("Its length was changed on a resume, where the rate jumped to the new schedule’s.")
     return found
@@ -144,12 +170,23 @@ def _weights(left: dict[str, Any], status: Status, step: int, is_best: bool, is_
     return [f"We kept {weights} at {'the last step' if step == status.step else f'step {step:,}'}."]
 
 # %% ../../nbs/api/recipes/07_methods.ipynb #c71d175a
-def methods_paragraph(run: Run, facts: dict[str, Any], step: int, is_best: bool, is_averaged: bool) -> str:
-    """How `run`, which has these `facts`, came to its weights at `step`."""
-    left = dict(facts["options"])
+class Origin(NamedTuple):
+    """Where some weights are from: their `run` and its `facts`, their `step`, and whether that is its best."""
+
+    run: Run
+    facts: dict[str, Any]
+    step: int
+    is_best: bool
+    is_averaged: bool
+
+
+def _sentences(origin: Origin, shared: dict[str, Any]) -> list[str]:
+    """How one model came to its weights. `shared` has the folds or the seeds of all the models, if they differ."""
+    run, facts, step, is_best, is_averaged = origin
+    left = facts["options"] | shared
     status = read_status(run.path)
-    if facts["recipe"] in ("classify", "regress"):
-        sentences = _network(left, facts)
+    if facts["recipe"] in ("classify", "regress", "segment", "supervised"):
+        sentences = _network(left, facts) + _images(left, facts)
     else:
         sentences = [f"We used the {facts['recipe']} recipe."]
     sentences += _data(left, read_json(run.path / MANIFEST), facts.get("notes", []))
@@ -166,5 +203,51 @@ def methods_paragraph(run: Run, facts: dict[str, Any], step: int, is_best: bool,
             others.append(f"{name}={_named(value)}")
     if others:
         sentences.append(f"Other options: {', '.join(others)}.")
-    versions = facts["versions"]
-    return " ".join([*sentences, f"We used dltoolkit {versions['dltoolkit']} and PyTorch {versions['torch']}."])
+    return sentences
+
+# %% ../../nbs/api/recipes/07_methods.ipynb #96f48bca
+_NUMBER = r"(?<![\w.=])(\d[\d,]*(?:\.\d+)?)(?<!,)"
+
+
+def _with_ranges(sentences: Sequence[str]) -> str | None:
+    """One sentence for all of `sentences`, if they differ only in their numbers."""
+    pieces = [re.split(_NUMBER, sentence) for sentence in sentences]
+    if any(each[::2] != pieces[0][::2] for each in pieces):
+        return None
+    merged = list(pieces[0])
+    for place in range(1, len(merged), 2):
+        numbers = sorted({each[place] for each in pieces}, key=lambda text: float(text.replace(",", "")))
+        merged[place] = numbers[0] if len(numbers) == 1 else f"{numbers[0]} to {numbers[-1]}"
+    return "".join(merged)
+
+
+def _of_one_setting(origins: Sequence[Origin]) -> list[str] | None:
+    options = [origin.facts["options"] for origin in origins]
+    given = [origin.facts.get("given", origin.facts["options"]) for origin in origins]
+    names = {name for each in given for name in each} - {"seed", "fold"}
+    if any(each.get(name) != options[0].get(name) for each in options for name in names):
+        return None
+    values = {name: sorted({each.get(name, 0) for each in options}) for name in ("seed", "fold")}
+    pairs = {(each["seed"], each.get("fold")) for each in options}
+    is_whole = len(values["fold"]) in (1, options[0].get("folds")) and len(pairs) == math.prod(
+        map(len, values.values())
+    )
+    parts = [_sentences(origin, {name: each for name, each in values.items() if len(each) > 1}) for origin in origins]
+    merged = [_with_ranges(alike) for alike in itertools.zip_longest(*parts, fillvalue="")]
+    return list(filter(None, merged)) if is_whole and all(merged) else None
+
+
+def _of_each(origins: Sequence[Origin]) -> list[str]:
+    parts = [_sentences(origin, {}) for origin in origins]
+    common = [sentence for sentence in parts[0] if all(sentence in part for part in parts)]
+    own = [" ".join(sentence for sentence in part if sentence not in common) for part in parts]
+    return [*common, *(f"Model {number}: {text}" for number, text in enumerate(own, 1) if text)]
+
+# %% ../../nbs/api/recipes/07_methods.ipynb #51c8a730
+def methods_paragraph(origins: Sequence[Origin], afterwards: Sequence[str] = ()) -> str:
+    """How some models came to their weights, and what was done with them `afterwards`."""
+    versions = {
+        name: joined(sorted({each.facts["versions"][name] for each in origins})) for name in ("dltoolkit", "torch")
+    }
+    closing = f"We used dltoolkit {versions['dltoolkit']} and PyTorch {versions['torch']}."
+    return " ".join([*(_of_one_setting(origins) or _of_each(origins)), *afterwards, closing])

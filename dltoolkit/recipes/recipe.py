@@ -6,10 +6,10 @@
 __all__ = ['Recipe', 'Plan']
 
 # %% ../../nbs/api/recipes/01_recipe.ipynb #600b08b8
+import functools
 import json
 import os
 import pkgutil
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,11 +18,12 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, Literal, Se
 from pydantic import BeforeValidator, Field, create_model, model_validator
 
 from dltoolkit.errors import InputError, suggestion
+from dltoolkit.migrations.configs import stored_options
 from dltoolkit.models.registry import models_named_in, register
-from dltoolkit.options.data import DataOptions
+from dltoolkit.options.data import SplitOptions
 from dltoolkit.options.declarations import Count, Location, Names, Options, document, listed, mark_for
 from dltoolkit.options.training import TrainingOptions
-from dltoolkit.runs.folder import LENGTHS, MANIFEST, kept_inputs, read_config, stored_options
+from dltoolkit.runs.folder import LENGTHS, MANIFEST, kept_inputs, read_config
 from dltoolkit.usercode.packing import PICKLE, is_placeholder, placeholder, unpack
 from dltoolkit.usercode.parts import is_plain
 from dltoolkit.utils.files import read_json
@@ -36,9 +37,10 @@ if TYPE_CHECKING:
 
 BUILT_IN = {
     "classify": "dltoolkit.classification.recipe:Classify",
-    "regress": "dltoolkit.classification.recipe:Regress",
+    "regress": "dltoolkit.regression.recipe:Regress",
     "exit-heads": "dltoolkit.classification.recipe:ExitHeads",
     "segment": "dltoolkit.segmentation.recipe:Segment",
+    "supervised": "dltoolkit.supervised.recipe:Supervised",
     "diffusion": "dltoolkit.generative.recipe:Diffusion",
     "spiking-diffusion": "dltoolkit.generative.recipe:SpikingDiffusion",
     "autoencoder": "dltoolkit.generative.recipe:Autoencoder",
@@ -52,17 +54,14 @@ _REGISTERED: dict[str, type["BaseRecipe"]] = {}  # the recipes that users have d
 Facts = TypeVar("Facts", bound=Mapping[str, Any])
 
 # %% ../../nbs/api/recipes/01_recipe.ipynb #75485282
-@dataclass(frozen=True)
-class Builder:
-    """The steps of a built-in recipe that need torch. Each takes the recipe, and then its method's arguments."""
+def deferred(method: Callable[..., Any], path: str) -> Any:
+    """An override of `method` that calls the function at the import `path`, with the recipe as its first argument."""
 
-    plan: Callable[[Any], "Plan"]
-    task: Callable[[Any, "Plan", bool], "Task"]
-    batches: Callable[[Any, "Plan", str, bool], "Batches"]
-    other_data: Callable[[Any, "Plan", str, Any, str | None], "Plan"]
-    start: Callable[[Any, Any], "WarmStart | None"] | None = None
-    local_start: Callable[[str], str] | None = None  # from what else `init_from` may name, to a file
-    on_device: Callable[..., tuple["Batches", "Batches | None"]] | None = None
+    @functools.wraps(method)
+    def override(self: Any, *arguments: Any, **named: Any) -> Any:
+        return pkgutil.resolve_name(path)(self, *arguments, **named)
+
+    return override
 
 
 def is_built_in(kind: type) -> bool:
@@ -77,7 +76,6 @@ class BaseRecipe(Options):
     trained_class: ClassVar[type | str] = "dltoolkit.recipes.trained:Trained"
     _on_command_line: ClassVar[bool] = True
     _usual: ClassVar[tuple[str, ...]] = ()
-    _report_html: ClassVar[str | None] = None  # from a run to its report for a page, unless that is a classifier's
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **changes: Any) -> Self:
@@ -123,7 +121,6 @@ def _one_or_more(value: Any) -> Any:
 class Recipe(BaseRecipe, TrainingOptions):
     """One kind of experiment. A subclass with a `name` is registered under it."""
 
-    _builder: ClassVar[str | None] = None
     _half_precisions: ClassVar[tuple[str, ...]] = ()  # those that a GPU may be given unasked
     _usual: ClassVar[tuple[str, ...]] = ("model", "image_size", "epochs", "batch_size", "lr")  # first in the form
 
@@ -167,7 +164,7 @@ class Recipe(BaseRecipe, TrainingOptions):
     def _objects(self) -> dict[str, Any]:
         """The options that JSON cannot hold, this class itself unless it is built in, and models added to timm."""
         objects = {name: value for name, value in self if not is_plain(value)}
-        if isinstance(self, DataOptions):  # the manifest keeps what a DataFrame holds
+        if isinstance(self, SplitOptions):  # the manifest keeps what a DataFrame holds
             objects = {name: value for name, value in objects.items() if not mark_for(value)}
         if not is_built_in(type(self)):
             objects[OWN_CLASS] = type(self)
@@ -191,45 +188,23 @@ class Recipe(BaseRecipe, TrainingOptions):
 
     def plan(self) -> "Plan":
         """Check the inputs and resolve every option."""
-        builder = _builder_of(self)
-        if builder is None:
-            return Plan(self)
-        plan = builder.plan(self)
-        for warning in plan.facts["warnings"]:
-            warnings.warn(warning, stacklevel=4)
-        return plan
+        return Plan(self)
 
     def build_task(self, plan: "Plan", fresh: bool) -> "Task":
         """The task. Unless it is `fresh`, a checkpoint will replace its weights, so none need be fetched."""
-        if builder := _builder_of(self):
-            return builder.task(self, plan, fresh)
         raise NotImplementedError(f"{type(self).__name__} needs a build_task(plan, fresh).")
-
-    def _with_local_start(self) -> Self:
-        """This recipe, with an `init_from` that only it understands made into a file."""
-        builder = _builder_of(self)
-        if self.init_from and builder and builder.local_start:
-            return self.replace(init_from=builder.local_start(self.init_from))
-        return self
-
-    def _start(self, task: "Task") -> "WarmStart | None":
-        """Load `init_from`, if it is set, into a new task."""
-        from dltoolkit.training.warm_start import starting_weights, warm_start
-
-        if not self.init_from:
-            return None
-        builder = _builder_of(self)
-        if builder and builder.start:
-            return builder.start(self, task)
-        return warm_start(task, starting_weights(self.init_from), self.init_only)
 
     def build_batches(self, plan: "Plan", split: str, training: bool) -> "Batches | None":
         """The batches of `split`, for training or for evaluation; None if there is no such split."""
-        if builder := _builder_of(self):
-            return builder.batches(self, plan, split, training) if split in plan.manifest else None
         raise NotImplementedError(f"{type(self).__name__} needs a build_batches(plan, split, training).")
 
-    def _on_device(
+    def load_start(self, task: "Task") -> "WarmStart | None":
+        """Load `init_from`, if it is set, into a new task."""
+        from dltoolkit.training.warm_start import starting_weights, warm_start
+
+        return warm_start(task, starting_weights(self.init_from), self.init_only) if self.init_from else None
+
+    def before_training(
         self,
         plan: "Plan",
         task: "Task",
@@ -239,20 +214,15 @@ class Recipe(BaseRecipe, TrainingOptions):
         advanced: Callable[[], None],
     ) -> tuple["Batches", "Batches | None"]:
         """Do what needs the task, its data and its device before the first step. Returns the batches to go on with."""
-        builder = _builder_of(self)
-        if builder and builder.on_device:
-            return builder.on_device(self, plan, task, batches, device, fresh, advanced)
         return batches
 
-    def _with_other_data(self, plan: "Plan", split: str, data: Any, data_root: str | None) -> "Plan":
-        """A copy of `plan` in which `split` comes from elsewhere."""
-        if builder := _builder_of(self):
-            return builder.other_data(self, plan, split, data, data_root)
+    def with_other_data(self, plan: "Plan", split: str, data: Any, data_root: str | None) -> "Plan":
+        """A copy of `plan` in which `split` comes from `data`, or its own samples are looked for in `data_root`."""
         raise InputError(f"A {self.name} run can only be evaluated on its own data.")
 
-
-def _builder_of(recipe: Recipe) -> Builder | None:
-    return pkgutil.resolve_name(recipe._builder) if recipe._builder else None
+    def _with_local_start(self) -> Self:
+        """This recipe, with an `init_from` that only it understands made into a file."""
+        return self
 
 # %% ../../nbs/api/recipes/01_recipe.ipynb #0197f3d9
 def recipe_named(name: str) -> type[BaseRecipe]:

@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/api/recipes/02_resolver.ipynb #bc9ce7be
 import dataclasses
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -54,7 +55,12 @@ class Resolver(Generic[AnyRecipe]):
         self.recipe = self.recipe.replace(**values)
 
     def finish(self, plan: Plan[Any]) -> Plan[Any]:
-        """`plan` with the resolved recipe, a note of what was picked, and the reasons among its facts."""
+        """`plan` with the resolved recipe, a note of what was picked, and the reasons among its facts.
+
+        Any `warnings` among the facts are raised here.
+        """
+        for warning in plan.facts.get("warnings", []):
+            warnings.warn(warning, stacklevel=5)
         notes = list(plan.notes)
         if self.reasons:
             picks = ", ".join(f"{name}={value!r}" for name, value in self._picked.items())

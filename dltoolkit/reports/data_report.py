@@ -12,39 +12,54 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
 from dltoolkit.data.batches import Batch
-from dltoolkit.data.duplicates import Pair, Picture
-from dltoolkit.data.samples import Problem, Samples, Splits, label_array
+from dltoolkit.data.duplicates import Pair
+from dltoolkit.data.preprocessing import Preprocessing
+from dltoolkit.data.samples import Problem, Samples, Splits
 from dltoolkit.data.splits import class_counts
 from dltoolkit.errors import InputError, name_some
-from dltoolkit.reports.plots import class_bars, gallery_html, image_grid
-from dltoolkit.reports.text import Markup, as_html
+from dltoolkit.reports.plots import class_bars, gallery_html, histograms, image_grid
+from dltoolkit.reports.text import Markup, as_html, telling_parts
 from dltoolkit.runs.curves import to_png
+from dltoolkit.targets.classes import Classes
+from dltoolkit.targets.masks import Masks
+from dltoolkit.targets.numbers import Numbers
+from dltoolkit.targets.target import Captioned, Target
 from dltoolkit.utils.files import to_json
 
 # %% ../../nbs/api/reports/03_data_report.ipynb #561b388d
-def _examples(samples: Samples, classes: int, count: int) -> list[int]:
-    labels = label_array(samples.labels)
+def _examples(target: Target, samples: Samples, count: int) -> list[int]:
+    truths = target.truths(samples)
     generator = np.random.default_rng(0)
-    masks = (labels == label if labels.ndim == 1 else labels[:, label] == 1 for label in range(classes))
+    masks = [np.ones(len(samples), bool)]
+    if isinstance(target, Classes | Masks):
+        masks = [truths == each if truths.ndim == 1 else truths[:, each] > 0 for each in range(len(target.names))]
     members = [generator.permutation(np.flatnonzero(mask))[:count].tolist() for mask in masks]
     in_turn = [rows[turn] for turn in range(count) for rows in members if turn < len(rows)]
     return list(dict.fromkeys([*in_turn, *range(min(count, len(samples)))]))[:count]
+
+
+def _rounded(value: Any) -> Any:
+    return f"{value:.5g}" if isinstance(value, float) else value
 
 # %% ../../nbs/api/reports/03_data_report.ipynb #6d09eb5e
 class DataReport:
     """What `dl.inspect_data` returns: the tables `counts` (without bad files), `problems` and `duplicates`."""
 
     def __init__(
-        self, splits: Splits, open_images: Callable[[Samples], Callable[[int], Tensor]], pairs: Sequence[Pair] = ()
+        self,
+        splits: Splits,
+        target: Target,
+        open_pairs: Callable[[Samples], Callable[[int], tuple[Tensor, Tensor]]],
+        pairs: Sequence[Pair] = (),
     ) -> None:
         self._splits = splits
-        self._open_images = open_images
-        self._counts = {split: class_counts(samples, splits.classes) for split, samples in splits.samples.items()}
+        self._target = target
+        self._open_pairs = open_pairs
+        self._counts = {split: target.describe(target.truths(samples)) for split, samples in splits.samples.items()}
         self.notes = splits.notes
         self.warnings = splits.warnings
         self.counts = pd.DataFrame(self._counts)
@@ -75,21 +90,29 @@ class DataReport:
         return to_json({"splits": splits, "multi_label": self._splits.multi_label} | rest, indent=2)
 
     def plot_counts(self) -> Figure:
-        """A bar for each class."""
+        """A bar for each class or name; for numbers, their histograms."""
+        if isinstance(self._target, Numbers):
+            truths = {split: self._target.truths(samples) for split, samples in self._splits.samples.items()}
+            return histograms(truths, self._target.names[:12])
         return class_bars(self._counts)
 
     def plot_images(self, n: int = 12, split: str = "train") -> Figure:
-        """Some images of `split` as they are read, with their labels."""
+        """Some images of `split` as they are read, with their truths."""
         return image_grid(*self._examples(n, split))
 
     def _examples(self, n: int = 12, split: str = "train") -> tuple[list[Tensor], list[list[str]]]:
         if split not in self._counts:
             raise InputError(f"This data has no {split!r} split, only {name_some(self._counts)}.")
         samples = self._splits.samples[split]
-        classes = self._splits.classes
-        some = samples.subset(_examples(samples, len(classes), n))
-        read = self._open_images(some)
-        return [read(number) for number in range(len(some))], list(map(self._caption, some.labels))
+        shown = self._shown(samples.subset(_examples(self._target, samples, n)))
+        return [picture for picture, _ in shown], [lines for _, lines in shown]
+
+    def _shown(self, samples: Samples) -> list[Captioned]:
+        """Each sample as the target draws it last, which is with its truth."""
+        pairs = map(self._open_pairs(samples), range(len(samples))) if samples else ()
+        pictures = [self._target.pictures(image, truth, None) for image, truth in pairs]
+        names = telling_parts(samples.ids)
+        return [(each[-1][0], each[0][1] or [name]) for each, name in zip(pictures, names, strict=True)]
 
     def plot_duplicates(self, n: int = 6) -> Figure:
         """The first `n` pairs of `duplicates`, side by side."""
@@ -101,24 +124,15 @@ class DataReport:
         images, captions = [], []
         for first, copy, is_exact in self._pairs[:n]:
             for picture, role in ((first, ""), (copy, ", exact copy" if is_exact else ", near copy")):
-                images.append(self._read(picture))
-                captions.append([picture.id[-24:], picture.split + role, ", ".join(self._caption(picture.label))])
+                samples = self._splits.samples[picture.split]
+                ((image, lines),) = self._shown(samples.subset([samples.ids.index(picture.id)]))
+                images.append(image)
+                captions.append([picture.id[-24:], picture.split + role, ", ".join(lines)])
         return images, captions
-
-    def _read(self, picture: Picture) -> Tensor:
-        samples = self._splits.samples[picture.split]
-        return self._open_images(samples.subset([samples.ids.index(picture.id)]))(0)
-
-    def _caption(self, label: int | str) -> list[str]:
-        classes = self._splits.classes
-        if isinstance(label, int):
-            return [classes[label]]
-        names = [name for name, mark in zip(classes, label, strict=True) if mark == "1"] or ["(no label)"]
-        return names if len(names) <= 3 else [*names[:2], f"and {len(names) - 2} more"]
 
     def _totals(self) -> pd.DataFrame:
         totals = pd.DataFrame({split: [len(samples)] for split, samples in self._splits.samples.items()}, ["(images)"])
-        return pd.concat([totals, self.counts])
+        return pd.concat([totals.astype(object), self.counts.astype(object).map(_rounded)])
 
     def _summary(self) -> list[str]:
         kinds = self.problems["kind"].value_counts()
@@ -155,48 +169,35 @@ class DataReport:
                 self.duplicates,
             ]
         sizes = ", ".join(f"{len(samples):,} {split}" for split, samples in self._splits.samples.items())
-        classes = f", in {len(self._splits.classes):,} classes" if self._splits.classes else ""
+        has_classes = isinstance(self._target, Classes | Masks) and self._target.names
+        classes = f", in {len(self._target.names):,} classes" if has_classes else ""
         summary = [f"Images: {sizes}{classes}.", *self._summary()]
         return as_html([*summary, *pictures, self._totals(), *copies, *problems])
 
-# %% ../../nbs/api/reports/03_data_report.ipynb #27e8929b
-def _captions(labels: Tensor | None, classes: list[str], count: int) -> list[list[str]]:
-    if labels is None or labels.ndim > 2 or not classes:
-        return [[] for _ in range(count)]
-    if labels.ndim == 1:
-        return [[classes[label]] for label in labels.tolist()]
-    return [
-        [name for name, mark in zip(classes, row, strict=True) if mark == 1][:3] or ["(no label)"]
-        for row in labels.tolist()
-    ]
-
-
-def _images_html(batch: Batch, facts: dict[str, Any], count: int) -> Markup | str:
-    tensors = [
-        each
-        for each in (batch.data.values() if isinstance(batch.data, Mapping) else batch.data)
-        if isinstance(each, Tensor)
-    ]
+# %% ../../nbs/api/reports/03_data_report.ipynb #7d0b21a2
+def _images_html(batch: Batch, facts: Mapping[str, Any], target: Target | None, count: int) -> Markup | str:
+    parts = batch.data.values() if isinstance(batch.data, Mapping) else batch.data
+    tensors = [each for each in parts if isinstance(each, Tensor)]
     images = next((each[:count] for each in tensors if each.ndim == 4 and each.shape[1] in (1, 3)), None)
     if images is None:
         return f"A batch holds tensors of shape {', '.join(str(list(each.shape)) for each in tensors)}."
     if (settings := facts.get("preprocessing")) and images.is_floating_point():
-        mean, std = (torch.tensor(settings[name]).view(-1, 1, 1) for name in ("mean", "std"))
-        images = (255 * (images * std + mean)).round().clamp(0, 255).byte()
-    labels = tensors[1][:count] if len(tensors) > 1 and not tensors[1].is_floating_point() else None
-    return gallery_html(list(images), _captions(labels, facts.get("classes", []), len(images)), "A training batch")
+        images = Preprocessing(**settings).denormalize(images)
+    shown: list[Captioned] = [(image, []) for image in images]
+    if target and len(tensors) > 1 and not (isinstance(target, Classes) and tensors[1].is_floating_point()):
+        shown = [target.pictures(image, truth, None)[-1] for image, truth in zip(images, tensors[1], strict=False)]
+    return gallery_html([picture for picture, _ in shown], [lines for _, lines in shown], "A training batch")
 
-# %% ../../nbs/api/reports/03_data_report.ipynb #c710c378
-def batch_html(batch: Batch, facts: dict[str, Any], manifest: dict[str, Any], count: int = 12) -> str:
+
+def batch_html(
+    batch: Batch, facts: Mapping[str, Any], manifest: dict[str, Any], target: Target | None, count: int = 12
+) -> str:
     """The first images of `batch`, and the class counts if the data has classes."""
-    parts: list[Any] = [_images_html(batch, facts, count)]
-    is_streamed = any(
-        entry.get("source", {}).get("is_stream") for entry in manifest.values() if isinstance(entry, dict)
-    )
-    train = manifest.get("train", {})
-    if facts.get("classes") and "labels" in train and "targets" not in train and not is_streamed:
-        counts = {
-            split: class_counts(Samples.from_manifest(entry), facts["classes"]) for split, entry in manifest.items()
-        }
-        parts.append(to_png(class_bars(counts)))
+    parts: list[Any] = [_images_html(batch, facts, target, count)]
+    if isinstance(target, Classes) and "labels" in manifest.get("train", {}):
+        splits = {split: Samples.from_manifest(entry) for split, entry in manifest.items()}
+        if not any(samples.is_stream for samples in splits.values()):
+            parts.append(
+                to_png(class_bars({split: class_counts(each, target.names) for split, each in splits.items()}))
+            )
     return as_html(parts)

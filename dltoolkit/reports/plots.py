@@ -18,6 +18,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
+from dltoolkit.data.inputs import viewable
 from dltoolkit.reports.text import Markup, as_text, for_plot, image_html
 from dltoolkit.runs.curves import NotebookFigure
 
@@ -45,13 +46,10 @@ def image_grid(images: Sequence[Tensor], captions: Sequence[Sequence[str]], colu
 
 
 def _viewable(image: Tensor) -> np.ndarray:
-    values = image.float().reshape(-1, *torch.atleast_2d(image).shape[-2:])
-    values = (
-        values / 255 if image.dtype == torch.uint8 else (values - values.min()) / (values.max() - values.min() + 1e-9)
-    )
+    values = viewable(image) / 255
     if (factor := max(values.shape[1:]) // 256) > 1:
         values = functional.avg_pool2d(values, factor, ceil_mode=True)
-    return (values if len(values) == 3 else values[:1].expand(3, -1, -1)).permute(1, 2, 0).clamp(0, 1).numpy()
+    return values.expand(3, -1, -1).permute(1, 2, 0).clamp(0, 1).numpy()
 
 # %% ../../nbs/api/reports/02_plots.ipynb #da8dca3a
 def gallery_html(images: Sequence[Tensor], captions: Sequence[Sequence[str]], about: str) -> Markup:
@@ -137,6 +135,21 @@ def predicted_against_true(predictions: np.ndarray, targets: np.ndarray, names: 
         span = min(limits), max(limits)
         axes.set(title=for_plot(name), xlabel="true", ylabel="predicted", xlim=span, ylim=span, aspect="equal")
         axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def histograms(values: Mapping[str, np.ndarray], names: Sequence[str]) -> Figure:
+    """For each of `names`, a histogram of its column in each split's `values`."""
+    columns = min(3, len(names))
+    rows = math.ceil(len(names) / columns)
+    figure = _figure(3.6 * columns + 0.8, 2.6 * rows)
+    for number, name in enumerate(names):
+        axes = figure.add_subplot(rows, columns, number + 1)
+        colours = [_SPLIT_COLOURS[split] for split in values]
+        axes.hist([each[:, number] for each in values.values()], 20, stacked=True, color=colours, label=list(values))
+        axes.set(xlabel=for_plot(name), ylabel="images")
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right upper", frameon=False, fontsize=9)
     return figure
 
 

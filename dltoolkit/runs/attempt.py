@@ -34,7 +34,7 @@ from dltoolkit.runs.status import (
     is_asked_to_stop,
     last_attempt,
     log_file,
-    pulse_file,
+    progress_file,
     read_status,
 )
 from dltoolkit.utils.files import WRITE_GUARD
@@ -126,12 +126,12 @@ class Attempt:
         self._events = EventReader(folder, skip_old=True)
         self._outcome: State | None = None
         self._reason: str | None = None
-        self._pulse: float | None = None
+        self._last_progress: float | None = None
         self._uuids: list[str] = []
         self._usage_at = -math.inf
         config = read_config(folder)
         self._stall_minutes = config["options"].get("stall_minutes", math.inf)
-        self._may_lack_pulse = bool(config.get(OWN_LOOP))  # a loop that never calls us is not stalled for that
+        self._may_never_report = bool(config.get(OWN_LOOP))  # a loop that never calls us is not stalled for that
         self._over = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="dltoolkit-heartbeat", daemon=True)
 
@@ -193,7 +193,7 @@ class Attempt:
         while not self._over.wait(_HEARTBEAT_SECONDS):
             with suppress(OSError, JobError), self.lease.guarding():  # a full disk is the job's to report
                 self._catch_up()
-                self._feel_pulse()
+                self._check_progress()
                 self._read_usage()
                 self.status.save(self.folder)
 
@@ -203,13 +203,15 @@ class Attempt:
             usage = gpu_usage()
             self.status.gpus = [vars(usage[uuid]) for uuid in self._uuids] if usage.keys() >= set(self._uuids) else []
 
-    def _feel_pulse(self) -> None:
+    def _check_progress(self) -> None:
         status = self.status
-        pulse = pulse_file(self.folder)
-        if pulse.exists() and (touched := pulse.stat().st_mtime) != self._pulse:  # another host's clock may differ
-            self._pulse = touched
+        file = progress_file(self.folder)
+        if (
+            file.exists() and (touched := file.stat().st_mtime) != self._last_progress
+        ):  # another host's clock may differ
+            self._last_progress = touched
             status.last_progress = status.heartbeat
-        if status.state == "running" and (self._pulse or not self._may_lack_pulse):
+        if status.state == "running" and (self._last_progress or not self._may_never_report):
             status.stalled = status.heartbeat - status.last_progress > 60 * self._stall_minutes
             reason = f"No progress for over {self._stall_minutes:g} minutes. run.log() has the stack of each process."
             status.reason = reason if status.stalled else None

@@ -56,16 +56,6 @@ def write_run(folder: Path, config: dict[str, Any], manifest: dict[str, Any]) ->
     write_json(folder / CONFIG, identity | config | {"launched_with": config["options"]})
 
 
-def stored_options(config: dict[str, Any]) -> dict[str, Any]:
-    """A run's options. One of an earlier release goes on getting the pixels that it was trained on."""
-    options = dict(config["options"])
-    if "bit_depth" in options:
-        options.setdefault("frames", "first")
-        if "data_reader" not in config:
-            options["legacy_pixels"] = True
-    return options
-
-
 def shown_options(config: dict[str, Any], key: str = "options") -> dict[str, Any]:
     """A run's options, or those that were "given", with a function's arguments among them."""
     options = dict(config.get(key, {}))

@@ -107,6 +107,19 @@ def _find(folder: Path, split: str, step: int | None) -> Path:
     return latest
 
 # %% ../../nbs/api/runs/07_predictions.ipynb #ee59510e
+def as_columns(outputs: dict[str, np.ndarray], classes: list[str]) -> dict[str, Any]:
+    """Arrays with a row for each sample as a table's columns. One with a value for each class gets their names."""
+    columns: dict[str, Any] = {}
+    for name, values in outputs.items():
+        if values.ndim == 1:
+            columns[name] = [classes[label] for label in values] if name == "target" and classes else values
+        else:
+            by_column = values.reshape(len(values), -1).T
+            suffixes = classes if len(classes) == len(by_column) else range(len(by_column))
+            columns |= {f"{name}_{suffix}": column for suffix, column in zip(suffixes, by_column, strict=True)}
+    return columns
+
+
 def read_predictions(folder: Path, split: str, step: int | None = None) -> "pd.DataFrame":
     """The evaluation called `split`, or that at `step`, with its step in `.attrs`."""
     import pandas as pd  # slow to import, and a training process only writes
@@ -124,13 +137,6 @@ def read_predictions(folder: Path, split: str, step: int | None = None) -> "pd.D
     if samples.get("source", {}).get("is_stream"):  # its samples are known only by their order
         samples["ids"] = list(map(str, range(len(rows))))
     columns = {name: samples.get(f"{name}s") and [samples[f"{name}s"][row] for row in rows] for name in ("id", "group")}
-    for name, values in outputs.items():
-        if values.ndim == 1:
-            columns[name] = [classes[label] for label in values] if name == "target" and classes else values
-        else:
-            by_column = values.reshape(len(values), -1).T
-            suffixes = classes if len(classes) == len(by_column) else range(len(by_column))
-            columns |= {f"{name}_{suffix}": column for suffix, column in zip(suffixes, by_column, strict=True)}
-    table = pd.DataFrame(columns)
+    table = pd.DataFrame(columns | as_columns(outputs, classes))
     table.attrs["step"] = step
     return table

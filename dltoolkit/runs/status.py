@@ -223,7 +223,7 @@ def stacks_file(folder: Path, attempt: int, rank: int | str) -> Path:
     return folder / "logs" / f"{attempt}.rank{rank}.stacks.log"
 
 
-def pulse_file(folder: Path) -> Path:
+def progress_file(folder: Path) -> Path:
     """The file that a job touches as it gets through its batches."""
     return folder / "logs" / "pulse"
 

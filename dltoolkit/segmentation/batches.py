@@ -16,41 +16,28 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from dltoolkit.data.augment import random_lighting
 from dltoolkit.data.batches import Batch, Batches
 from dltoolkit.data.cache import MEMORY_LIMIT
-from dltoolkit.data.datasets import DatasetBatches
-from dltoolkit.data.images import ImageReader, in_channels
+from dltoolkit.data.datasets import DatasetBatches, is_fixed
+from dltoolkit.data.images import in_channels
+from dltoolkit.data.masks.checking import mask_records, open_pairs
+from dltoolkit.data.masks.coding import IGNORED, MaskCoding
 from dltoolkit.data.preprocessing import Preprocessing
 from dltoolkit.data.samples import Samples
 from dltoolkit.errors import InputError
 from dltoolkit.options.declarations import sides
 from dltoolkit.recipes.recipe import Plan
 from dltoolkit.runs.devices import own_cores
-from dltoolkit.segmentation.data import mask_records, open_pairs
-from dltoolkit.segmentation.masks import IGNORED, MaskCoding
 from dltoolkit.segmentation.recipe import Segment, SegmentFacts
+from dltoolkit.targets.overlays import padded, resized
+from dltoolkit.utils.distributed import world_size
 
 _Pair = tuple[Tensor, Tensor]
 _MOST_ZOOM = 1.25
 
 # %% ../../nbs/api/segmentation/05_batches.ipynb #bc1adcb7
-def resized(image: Tensor, mask: Tensor, size: Sequence[int]) -> _Pair:
-    """uint8 [C, H, W] and [H, W], at `size`."""
-    if list(mask.shape) == list(size):
-        return image, mask
-    image = functional.interpolate(image[None], list(size), mode="bilinear", antialias=True)[0]
-    return image, functional.interpolate(mask[None, None], list(size), mode="nearest-exact")[0, 0]
-
-
-def padded(pixels: Tensor, size: Sequence[int], value: int) -> Tensor:
-    """[..., H, W], extended down and to the right to at least `size`."""
-    below, beside = (max(0, wanted - length) for wanted, length in zip(size, pixels.shape[-2:], strict=True))
-    return functional.pad(pixels, (0, beside, 0, below), value=value) if below or beside else pixels
-
-
 def random_patch(image: Tensor, mask: Tensor, size: Sequence[int], augment: str | None, flip: bool | None) -> _Pair:
     """A part of both, at `size`. It draws from torch's global generator."""
     zoom, down, across, turn, mirror = torch.rand(5).tolist()
@@ -129,7 +116,7 @@ def _as_scenes(scenes: list[Scene]) -> dict[str, list[Scene]]:
 # %% ../../nbs/api/segmentation/05_batches.ipynb #f6ff8041
 def pair_reader(recipe: Segment, plan: Plan[SegmentFacts], samples: Samples) -> Callable[[int], _Pair]:
     """A function from a sample's number to its image, with the model's channels, and its classes."""
-    read = open_pairs(samples, ImageReader.of(dict(recipe)), MaskCoding(**plan.facts["mask_coding"]))
+    read = open_pairs(dict(recipe), samples, MaskCoding(**plan.facts["mask_coding"]))
 
     def pair(index: int) -> _Pair:
         image, mask = read(index)
@@ -142,8 +129,10 @@ def _squeezed(read: Callable[[int], _Pair], size: Sequence[int], index: int) -> 
     return resized(*read(index), size)
 
 
-def segment_batches(recipe: Segment, plan: Plan[SegmentFacts], split: str, training: bool) -> Batches:
-    """Batches of (images, masks) for `training`, and otherwise of {"scenes": [...]}."""
+def segment_batches(recipe: Segment, plan: Plan[SegmentFacts], split: str, training: bool) -> Batches | None:
+    """Batches of (images, masks) for `training`. Otherwise each process gets {"scenes": [one]}."""
+    if split not in plan.manifest:
+        return None
     samples = Samples.from_manifest(plan.manifest[split])
     preprocessing = Preprocessing(**plan.facts["preprocessing"])
     read = pair_reader(recipe, plan, samples)
@@ -152,13 +141,13 @@ def segment_batches(recipe: Segment, plan: Plan[SegmentFacts], split: str, train
         read = functools.partial(_squeezed, read, sides(preprocessing.size))
         pixels = len(samples) * math.prod(sides(preprocessing.size))
     workers = recipe.workers
-    if 4 * pixels <= MEMORY_LIMIT:
-        with ThreadPoolExecutor(own_cores()) as pool:
+    if 4 * pixels <= MEMORY_LIMIT and is_fixed(recipe, samples.source):
+        with ThreadPoolExecutor(own_cores() if "folder" in samples.source else 1) as pool:
             read = list(pool.map(read, range(len(samples)))).__getitem__
         if workers is None and not (training and recipe.transform):
             workers = 0
     loading: dict[str, Any] = {
-        "batch_size": recipe.batch_size,
+        "batch_size": recipe.batch_size if training else world_size(),
         "workers": workers,
         "worker_start_method": recipe.worker_start_method,
     }

@@ -6,41 +6,41 @@
 __all__ = []
 
 # %% ../../nbs/api/segmentation/09_builder.ipynb #ad136864
-import dataclasses
 import math
 import statistics
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
-from dltoolkit.classification.data import same_recipe_start, without_frames
 from dltoolkit.data.images import centre
+from dltoolkit.data.masks.checking import mask_records
 from dltoolkit.data.preprocessing import Preprocessing
 from dltoolkit.data.samples import Samples
-from dltoolkit.data.splits import located
-from dltoolkit.diffusion.noising import Noiser
+from dltoolkit.diffusion.noising import Noiser, schedule_of
 from dltoolkit.errors import InputError, headline, name_some
-from dltoolkit.generative.diffusion.builder import NOISE_OPTIONS, unet_of
-from dltoolkit.generative.diffusion.task import schedule_of
-from dltoolkit.generative.options import NoiseOptions, UNetOptions
 from dltoolkit.models.factory import check_arguments, instantiate, model_card, own_normalisation, trial_model
+from dltoolkit.models.unet import unet_of
 from dltoolkit.options.declarations import sides
-from dltoolkit.recipes.recipe import Builder, Plan, with_defaults
+from dltoolkit.options.generative import NOISE_OPTIONS, NoiseOptions, UNetOptions
+from dltoolkit.recipes.data import target_in
+from dltoolkit.recipes.recipe import Plan, with_defaults
 from dltoolkit.recipes.resolver import Resolver, steps_per_epoch
 from dltoolkit.runs.folder import chosen_checkpoint, earlier_run, kept_copy
-from dltoolkit.segmentation.batches import Scene, pair_reader, patches_of, segment_batches
-from dltoolkit.segmentation.data import checked_pairs, mask_records, with_other_data
-from dltoolkit.segmentation.masks import MaskCoding
+from dltoolkit.segmentation.batches import Scene, pair_reader, patches_of
 from dltoolkit.segmentation.networks import DiffusionFeatures, timm_unet
-from dltoolkit.segmentation.overlays import class_colours
 from dltoolkit.segmentation.recipe import Segment, SegmentFacts
 from dltoolkit.segmentation.task import Segmentation
+from dltoolkit.segmentation.tiles import Tiling
+from dltoolkit.supervised.planning import read_data
+from dltoolkit.targets.masks import Masks
 from dltoolkit.training.evaluation import evaluating
 from dltoolkit.training.monitor import monitored
 from dltoolkit.training.optim import family
-from dltoolkit.training.warm_start import starting_weights, weights_digest
+from dltoolkit.training.task import Task
+from dltoolkit.training.tuning import Tuning
+from dltoolkit.training.warm_start import WarmStart, starting_weights, weights_digest
 from dltoolkit.utils.rng import fork_rng
 
 # %% ../../nbs/api/segmentation/09_builder.ipynb #dfe03b1a
@@ -77,10 +77,11 @@ def _network(recipe: Segment, plan: Plan[SegmentFacts], fresh: bool) -> nn.Modul
 # %% ../../nbs/api/segmentation/09_builder.ipynb #5a437b7f
 def build_task(recipe: Segment, plan: Plan[SegmentFacts], fresh: bool) -> Segmentation:
     """The task around a new network."""
-    preprocessing = Preprocessing(**plan.facts["preprocessing"])
+    tiling = Tiling.of(plan.facts, dict(recipe))
+    preprocessing = tiling.preprocessing
 
     def examples() -> list[Scene]:
-        val = Samples.from_manifest(plan.manifest["val"])
+        val = Samples.from_manifest(plan.manifest.get("val", plan.manifest["train"]))
         some = val.subset([number * len(val) // 8 for number in range(8)])
         scenes = []
         for image, mask in map(pair_reader(recipe, plan, some), range(8)):
@@ -89,12 +90,22 @@ def build_task(recipe: Segment, plan: Plan[SegmentFacts], fresh: bool) -> Segmen
             scenes.append(Scene(centre(image, *size), centre(mask, *size)))
         return scenes
 
-    colours = class_colours(MaskCoding(**plan.facts["mask_coding"]))
-    is_timm = recipe.model is None and "denoiser" not in plan.facts
-    network = _network(recipe, plan, fresh)
-    task = Segmentation(network, plan.facts["classes"], preprocessing, recipe.loss, colours, examples, is_timm)
-    task.micro_batch_size = recipe.micro_batch_size
+    task = Segmentation(_network(recipe, plan, fresh), cast(Masks, target_in(plan)), tiling, recipe, examples)
+    task.anchor()
     return task
+
+
+def load_start(recipe: Segment, task: Segmentation) -> WarmStart | None:
+    """Load `init_from` into a new task."""
+    if not recipe.init_from:
+        return None
+    loaded = task.load_weights(starting_weights(recipe.init_from), recipe.init_only)
+    task.anchor()
+    return loaded
+
+
+def make_target(recipe: Segment) -> Masks:
+    return Masks()
 
 # %% ../../nbs/api/segmentation/09_builder.ipynb #3b7b9d1b
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -163,8 +174,8 @@ def _pick_training(resolver: Resolver[Segment], train: Samples, typical: list[in
 
 
 def _try_network(recipe: Segment, plan: Plan[SegmentFacts]) -> list[str]:
-    """Raise `InputError` unless a built-in network takes a patch. Returns a note of any warm start."""
-    if recipe.model is not None and not recipe.init_from:
+    """Raise `InputError` unless a built-in network takes a patch. Returns notes on its starting weights."""
+    if recipe.model is not None and not (recipe.init_from or Tuning.of(recipe).has_rules):
         return []
     with fork_rng(recipe.seed):
         task = build_task(recipe, plan, fresh=False)
@@ -175,31 +186,27 @@ def _try_network(recipe: Segment, plan: Plan[SegmentFacts]) -> list[str]:
             raise InputError(
                 f"The network does not work with image_size={recipe.image_size} ({headline(error)})."
             ) from error
-        return [str(recipe._start(task))] if recipe.init_from else []
+        loaded = recipe.load_start(task)
+    return ([str(loaded)] if loaded else []) + task.frozen_notes()
+
+
+def _check_monitor(recipe: Segment, target: Masks) -> None:
+    stand_in = Task()
+    stand_in.monitor, stand_in.higher_is_better_for = target.monitor, target.higher_is_better
+    monitored(stand_in, recipe)
 
 # %% ../../nbs/api/segmentation/09_builder.ipynb #bc0a92a3
 def make_plan(given: Segment) -> Plan[SegmentFacts]:
     """Pair and check the data, pick what was left out, and try the network."""
-    monitored(Segmentation, given)
-    recipe = located(given)
-    splits, coding = checked_pairs(recipe)
-    if recipe.debug:
-        splits.samples = {split: samples.spread(16) for split, samples in splits.samples.items()}
-    resolver = Resolver(without_frames(recipe))
-    resolver.override("the range of the images' values", bit_depth=splits.bit_depth)
-    if recipe.model is None and (earlier := same_recipe_start(recipe).get("options")):
+    resolver = Resolver(given)
+    found = read_data(resolver)
+    splits, recipe = found.splits, resolver.recipe
+    _check_monitor(recipe, cast(Masks, found.target))
+    if recipe.model is None and found.earlier:
         names = "backbone", "model_args", "noise_steps", "image_size", "resize"
-        resolver.pick("as in the run that it starts from", **{name: earlier[name] for name in names})
+        resolver.pick("as in the run that it starts from", **{name: found.earlier["options"][name] for name in names})
 
-    facts = SegmentFacts(
-        classes=splits.classes,
-        mask_coding=dataclasses.asdict(coding),
-        input_shape=[],
-        preprocessing={},
-        input_digests={},
-        warnings=splits.warnings,
-        val_is_cut=splits.pool is not None,
-    )
+    facts = cast(SegmentFacts, found.facts() | {"input_digests": {}})
     inputs: dict[str, Path] = {}
     mean, std = _pick_backbone(resolver, facts, inputs)
     own = trial_model(recipe.model, recipe.model_args, {"num_classes": len(splits.classes)})
@@ -215,16 +222,12 @@ def make_plan(given: Segment) -> Plan[SegmentFacts]:
     facts["input_shape"] = [len(mean), *sides(size)]
     facts["preprocessing"] = vars(Preprocessing(size, mean, std, is_whole=recipe.resize == "squeeze"))
 
-    counts = ", ".join(f"{len(samples):,} {split}" for split, samples in splits.samples.items())
     classes = f"{len(splits.classes):,} classes ({name_some(splits.classes, 8)})"
-    notes = [f"Data: {classes}; {counts} images of about {typical[1]}×{typical[0]} px.", *splits.notes]
+    notes = [f"Data: {classes}; {found.sizes()} images of about {typical[1]}×{typical[0]} px.", *splits.notes]
     if resolver.is_open("resize") and min(typical) > 1.5 * max(sides(size)):
         notes.append(
             "The model sees patches. If it needs all of an image, as of a photo's subject, set resize='squeeze'."
         )
-    plan = Plan(recipe, facts, {split: samples.manifest() for split, samples in splits.samples.items()}, notes, inputs)
+    plan = Plan(recipe, facts, found.manifest(), notes, inputs)
     notes += _try_network(recipe, plan)
     return resolver.finish(plan)
-
-
-BUILDER = Builder(make_plan, build_task, segment_batches, with_other_data)

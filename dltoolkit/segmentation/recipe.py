@@ -6,71 +6,35 @@
 __all__ = ['Segment']
 
 # %% ../../nbs/api/segmentation/01_recipe.ipynb #993b42b7
-import re
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NotRequired, Self, TypedDict
+from typing import Annotated, Any, ClassVar, Literal, NotRequired, Self, TypedDict
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from dltoolkit.options.data import DataOptions
-from dltoolkit.options.declarations import Arguments, Code, Data, ImageSize, Location, Seed, listed
-from dltoolkit.options.text import Regex, items, pairs
-from dltoolkit.recipes.recipe import Recipe
+from dltoolkit.options.declarations import Arguments, Code, ImageSize, Location, Seed, listed
+from dltoolkit.options.masks import MaskOptions
+from dltoolkit.recipes.recipe import Recipe, deferred
+from dltoolkit.supervised.recipe import SupervisedRecipe
 
-# %% ../../nbs/api/segmentation/01_recipe.ipynb #45c8b1c9
-def mask_value(given: Any) -> str:
-    """A number, "#rrggbb" or (red, green, blue), as the text that stands for it."""
-    text = str(given).strip().lower()
-    if isinstance(given, list | tuple) and len(given) == 3 and all(part in range(256) for part in given):
-        text = "#" + bytes(map(int, given)).hex()
-    if re.fullmatch(r"#[0-9a-f]{6}", text):
-        return str(int(text[1:3], 16)) if text[1:3] == text[3:5] == text[5:] else text
-    if not (text.isdecimal() and int(text) < 2**16):
-        raise ValueError(f"{given!r} should be a whole number from 0, or a colour such as #ff0000")
-    return str(int(text))
-
-
-def _ignore_value(given: Any) -> Any:
-    return given if given is None or given == "none" else mask_value(given)
-
-
-def _classes(given: Any) -> Any:
-    if isinstance(given, Mapping) or (isinstance(given, str) and {"=", "{"} & set(given)):
-        named = given.items() if isinstance(given, Mapping) else pairs(given)
-        return {mask_value(value): str(name) for value, name in named}
-    return items(given)
-
-
+# %% ../../nbs/api/segmentation/01_recipe.ipynb #7a239f58
 def _loss(given: Any) -> Any:
     if not callable(given) and given not in ("ce+dice", "ce", "dice"):
         raise ValueError("it should be ce+dice, ce, dice, or a function")
     return given
 
 # %% ../../nbs/api/segmentation/01_recipe.ipynb #09c54207
-class Segment(DataOptions, Recipe):
+class Segment(MaskOptions, SupervisedRecipe):
     """Train a model to give each pixel a class. Only `data` is needed: the rest is picked to suit it."""
 
     name = "segment"
     trained_class = "dltoolkit.segmentation.trained:Segmenter"
-    _builder: ClassVar[str] = "dltoolkit.segmentation.builder:BUILDER"
-    _report_html: ClassVar[str] = "dltoolkit.segmentation.report:report_html"
-    _half_precisions: ClassVar[tuple[str, ...]] = ("bf16", "fp16")
     _usual: ClassVar[tuple[str, ...]] = ("backbone", "classes", "image_size", "steps", "batch_size", "lr")
 
-    data: Data = Field(description="A folder or an archive of images and their masks, or a table of such pairs.")
-    mask_column: str | None = Field(None, description="The table's column of masks.")
-    mask_pattern: Regex | None = Field(
-        None, description="A regular expression that is in the path of every mask, if their names do not tell."
-    )
-    classes: Annotated[list[str] | dict[str, str], BeforeValidator(_classes)] = Field(
-        [], description="Names for the masks' values: in their order, or as in 0=soil,1=crop or #0000ff=water."
-    )
-    ignore_value: Annotated[str | None, BeforeValidator(_ignore_value)] = Field(
-        None, description="The value or colour of pixels that have no class, or none. By default 255 among indices."
-    )
-    mask_threshold: int | None = Field(
-        None, ge=1, le=255, description="For two classes in noisy masks: the grey level at which the second begins."
-    )
+    plan = deferred(Recipe.plan, "dltoolkit.segmentation.builder:make_plan")
+    build_task = deferred(Recipe.build_task, "dltoolkit.segmentation.builder:build_task")
+    build_batches = deferred(Recipe.build_batches, "dltoolkit.segmentation.batches:segment_batches")
+    load_start = deferred(Recipe.load_start, "dltoolkit.segmentation.builder:load_start")
+    make_target = deferred(SupervisedRecipe.make_target, "dltoolkit.segmentation.builder:make_target")
+
     backbone: Location | None = Field(
         None, description="A timm name, for the encoder of a U-Net; or a diffusion run, for its frozen features."
     )
@@ -95,24 +59,14 @@ class Segment(DataOptions, Recipe):
         "ce+dice", description="ce+dice, ce, dice, or your own of (scores, masks), in which -100 is to be ignored."
     )
 
-    if not TYPE_CHECKING:
-        preset: ClassVar = None
-        label_columns: ClassVar = ()
-        label_pattern: ClassVar = None
-        label_separator: ClassVar = "|"
-        multi_label: ClassVar = None
-        uncertain: ClassVar = None
-        blank: ClassVar = "zeros"
-        sample_weights: ClassVar = None
-        center_crop: ClassVar = None
-        legacy_pixels: ClassVar = False
+    metrics: dict[str, Code] = Field(
+        {}, description="More validation scores by name: meters, or functions of an image's (predicted, true) classes."
+    )
 
     @model_validator(mode="after")
     def _no_rivals(self) -> Self:
         if self.model is not None and (self.backbone or self.pretrained):
             raise ValueError("backbone and pretrained are for the built-in networks, not a model of your own")
-        if self.mask_threshold and self.ignore_value not in (None, "none"):
-            raise ValueError("mask_threshold gives every pixel one of two classes, so it rules out ignore_value")
         return self
 
 # %% ../../nbs/api/segmentation/01_recipe.ipynb #6d53a855

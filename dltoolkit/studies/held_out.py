@@ -8,157 +8,91 @@ __all__ = []
 # %% ../../nbs/api/studies/01_held_out.ipynb #e1d95c41
 import dataclasses
 from collections import defaultdict
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, cast
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from dltoolkit.classification.outputs import Outputs
-from dltoolkit.data.samples import Samples
 from dltoolkit.errors import InputError, name_some
-from dltoolkit.recipes.recipe import with_defaults
-from dltoolkit.recipes.trained import load
+from dltoolkit.evaluation.predictions import Predictions, concatenated
+from dltoolkit.evaluation.stored import kept_arrays, kept_predictions
+from dltoolkit.inference.predictor import Predictor
+from dltoolkit.recipes.data import run_target
+from dltoolkit.recipes.recipe import BUILT_IN, Plan, recipe_named, with_defaults
+from dltoolkit.recipes.trained import load_run, trained_class_of
 from dltoolkit.runs.folder import MANIFEST, scored_checkpoint, shown_options
-from dltoolkit.runs.predictions import evaluations_of, read_arrays
 from dltoolkit.runs.run import Run, short_path
 from dltoolkit.runs.status import read_status
+from dltoolkit.targets.classes import Classes
 from dltoolkit.utils.files import read_json
 
-# %% ../../nbs/api/studies/01_held_out.ipynb #c5af0537
-@dataclass(frozen=True)
-class HeldOut:
-    """`outputs` and `targets` of `samples`, with the `seed` and the `fold` of the run behind each row.
-
-    Each of the `repeats` is a block of rows, and has the same samples in the same order.
-    """
-
-    config: dict[str, Any]
-    samples: Samples
-    outputs: Tensor
-    targets: Tensor
-    seed: np.ndarray
-    fold: np.ndarray
-    repeats: int = 1
-
-    @property
-    def classes(self) -> list[str]:
-        return self.config["classes"]
-
-    @property
-    def has_numbers(self) -> bool:
-        return self.config["recipe"] == "regress"
-
-    @property
-    def once(self) -> Samples:
-        """The samples of one repeat."""
-        return self.samples.subset(range(len(self.samples) // self.repeats))
-
-    @property
-    def blocks(self) -> list[np.ndarray]:
-        """The rows of each repeat."""
-        return np.split(np.arange(len(self.samples)), self.repeats)
-
-    def labelled(self, rows: np.ndarray | None = None) -> Outputs:
-        """A classifier's outputs: all of them, or some `rows` of one repeat."""
-        if rows is None:
-            return Outputs(self.outputs, self.targets, self.classes, self.repeats)
-        return Outputs(self.outputs[rows], self.targets[rows], self.classes)
-
-    def rows(self, rows: list[int]) -> Self:
-        chosen = {name: getattr(self, name)[rows] for name in ("outputs", "targets", "seed", "fold")}
-        return dataclasses.replace(self, samples=self.samples.subset(rows), **chosen)
+# %% ../../nbs/api/studies/01_held_out.ipynb #20e99990
+def _check_supervised(run: Run) -> None:
+    name = run.config["recipe"]
+    kind = recipe_named(name) if name in BUILT_IN else type(Plan._read(run.path).recipe)
+    if not issubclass(trained_class_of(kind), Predictor):
+        raise InputError(
+            f"Samples are pooled and paired for recipes that have a target, and {short_path(run)} is a {name} run. "
+            "A sweep's leaderboard has the mean and the spread of its scores."
+        )
 
 
-def _joined(parts: list[HeldOut], repeats: int = 1) -> HeldOut:
-    columns: dict[str, Any] = {}
-    for name, first in vars(parts[0].samples).items():
-        if isinstance(first, list):
-            lists = [getattr(part.samples, name) for part in parts]
-            columns[name] = [value for each in lists for value in each] if all(lists) else None
-    return HeldOut(
-        parts[0].config,
-        dataclasses.replace(parts[0].samples, **columns),
-        torch.cat([part.outputs for part in parts]),
-        torch.cat([part.targets for part in parts]),
-        np.concatenate([part.seed for part in parts]),
-        np.concatenate([part.fold for part in parts]),
-        repeats,
-    )
+def _kept(run: Run, split: str, at_last: bool) -> Predictions | None:
+    if not (listing := read_json(run.path / MANIFEST).get(split)):
+        raise InputError(f"{short_path(run)} has no split {split!r}.")
+    status, target = read_status(run.path), run_target(run)
+    kept = kept_arrays(run, split, status.step if at_last or not status.best else status.best["step"])
+    is_whole = kept.keys() >= set(target.kept_names) and len(kept["_rows"]) == len(listing["ids"])
+    return kept_predictions(run, target, split, kept) if is_whole else None
 
 
-def _in_order(held: HeldOut) -> HeldOut:
+def _of_run(run: Run, split: str, data: Any, at_last: bool) -> Predictions:
+    _check_supervised(run)
+    at_last = at_last or scored_checkpoint(run.path) == "last"
+    found = _kept(run, split, at_last) if data is None else None
+    if found is None:
+        found = load_run(run, "last" if at_last else "best").predictions(split, data=data)
+    config, source = with_defaults(run.config), found.samples.source
+    code = config.get("code", {}).get(source.get("option")) if data is None else None  # a Dataset's fingerprint
+    samples = dataclasses.replace(found.samples, source=source | {"code": code})
+    seed, fold = (np.full(len(found), config["options"][name]) for name in ("seed", "fold"))
+    return dataclasses.replace(found, samples=samples, seed=seed, fold=fold)
+
+
+def _in_order(held: Predictions) -> Predictions:
     """Rows by id, and numbers by value, so that two runs that list their samples differently line up."""
     ids, labels = held.samples.ids, held.samples.labels
     if "folder" in held.samples.source:
         return held.rows(sorted(range(len(ids)), key=lambda row: (ids[row], labels[row])))
     return held.rows(sorted(range(len(ids)), key=lambda row: (len(ids[row]), ids[row])))
 
-# %% ../../nbs/api/studies/01_held_out.ipynb #6ecda474
-def _kept(run: Run, split: str, step: int, names: tuple[str, str], count: int) -> list[Tensor] | None:
-    file = evaluations_of(run.path, split).get(step)
-    arrays = read_arrays(file) if file else {}
-    if not set(names) <= set(arrays) or len(arrays["_rows"]) != count:
-        return None
-    order = arrays["_rows"].argsort()
-    return [torch.from_numpy(arrays[name][order]) for name in names]
-
-
-def _of_run(run: Run, split: str, at_last: bool) -> HeldOut:
-    config = with_defaults(run.config)
-    if config["recipe"] not in ("classify", "exit-heads", "regress"):
-        raise InputError(
-            f"Samples are pooled and paired for classifiers and regressors, and {short_path(run)} is a "
-            f"{config['recipe']} run. A sweep's leaderboard has the mean and the spread of its scores."
-        )
-    listing = read_json(run.path / MANIFEST).get(split)
-    if not listing:
-        raise InputError(f"{short_path(run)} has no split {split!r}.")
-    samples = Samples.from_manifest(listing)
-    status = read_status(run.path)
-    at_last = at_last or scored_checkpoint(run.path) == "last"
-    step = status.step if at_last or not status.best else status.best["step"]
-    names = ("prediction" if config["recipe"] == "regress" else "score", "target")
-    found = _kept(run, split, step, names, len(samples))
-    if found is None:
-        trained = load(run, checkpoint="last" if at_last else "best")
-        evaluation = trained._evaluate(split, None, None, 1, keeps_all=True)[1]
-        found = [evaluation.outputs[name] for name in names]
-    seed, fold = (np.full(len(found[0]), config["options"][name]) for name in ("seed", "fold"))
-    return HeldOut(config, samples.numbered(len(found[0])), found[0], found[1], seed, fold)
-
-# %% ../../nbs/api/studies/01_held_out.ipynb #501ece05
-def _origin(held: HeldOut) -> list[Any]:
-    source = held.samples.source
-    code = held.config.get("code", {}).get(source.get("option"))
-    return [source.get("set"), source.get("part"), source.get("checksum"), code]
-
-
-def unlike(first: HeldOut, second: HeldOut) -> str | None:
+# %% ../../nbs/api/studies/01_held_out.ipynb #2c385899
+def unlike(first: Predictions, second: Predictions) -> str | None:
     """How the samples of two differ, if they do."""
-    if first.classes != second.classes or first.targets.shape[1:] != second.targets.shape[1:]:
-        return f"one has the labels {name_some(first.classes)}, and the other {name_some(second.classes)}"
-    one, other = first.once, second.once
+    first, second = first.blocks[0], second.blocks[0]
+    kinds = [type(each.target).__name__ for each in (first, second)]
+    names = [list(each.target.names) for each in (first, second)]
+    if names[0] != names[1]:
+        return f"one has the labels {name_some(names[0])}, and the other {name_some(names[1])}"
+    if kinds[0] != kinds[1]:
+        return f"one predicts {kinds[0]}, and the other {kinds[1]}"
+    one, other = first.samples, second.samples
     if one.ids != other.ids:
         odd = sorted(set(one.ids) ^ set(other.ids))
         alone = f", and only one has {name_some(odd, 3)}" if odd else ""
         return f"they have {len(one):,} and {len(other):,} samples{alone}"
-    kind = min(first.targets.dtype, second.targets.dtype, key=lambda each: each.itemsize)  # earlier runs kept float32
-    if not torch.equal(first.targets[: len(one)].to(kind), second.targets[: len(one)].to(kind)):
+    truths = [each.records[each.target.kept_names[0]] for each in (first, second)]
+    coarser = min((each.dtype for each in truths), key=lambda dtype: dtype.itemsize)  # earlier runs kept float32
+    if not np.array_equal(truths[0].to(coarser), truths[1].to(coarser), equal_nan=True):
         return "they give different labels to the same ids"
     for name, what in [("file_sizes", "files"), ("file_digests", "files"), ("groups", "groups")]:
         columns = getattr(one, name), getattr(other, name)
         if all(columns) and columns[0] != columns[1]:
             return f"they have different {what} under the same ids"
-    return None if _origin(first) == _origin(second) else "their data sets differ"
+    if any(one.source.get(name) != other.source.get(name) for name in ("set", "part", "checksum", "code")):
+        return "their data sets differ"
+    return None
 
-# %% ../../nbs/api/studies/01_held_out.ipynb #bebbdf83
-def is_folded(runs: list[Run]) -> bool:
-    """Whether `runs` hold out different folds."""
-    return len({run.config["options"].get("fold") for run in runs}) > 1
-
-
+# %% ../../nbs/api/studies/01_held_out.ipynb #941faae1
 def _check_one_setting(runs: list[Run]) -> None:
     given = [shown_options(run.config, "given") for run in runs]
     names = {name for each in given for name in each} - {"seed", "fold", "split_seed"}
@@ -169,35 +103,60 @@ def _check_one_setting(runs: list[Run]) -> None:
         )
 
 
-def _out_of_fold(runs: list[Run]) -> list[HeldOut]:
+def whole_repeats(runs: list[Run]) -> list[list[Run]]:
+    """The folds of each seed among `runs`, once it is checked that all have finished."""
     repeats = defaultdict[tuple[int, int], list[Run]](list)
     for run in runs:
         repeats[run.config["options"]["seed"], run.config["options"]["split_seed"]].append(run)
-    found = []
-    for (seed, _), same in sorted(repeats.items()):
+    for (seed, _), same in repeats.items():
         done = sorted(run.config["options"]["fold"] for run in same if run.status == "finished")
         if done != (wanted := list(range(same[0].config["options"]["folds"]))):
             raise InputError(
                 f"Each of the folds {wanted} must have one finished run, and for seed {seed} those are of {done}. "
                 "A sweep's resume() goes on with runs that were stopped or have failed."
             )
-        parts = [_of_run(run, "val", at_last=True) for run in same]
-        units = [set(part.samples.groups or part.samples.ids) for part in parts]
-        if len(set().union(*units)) < sum(map(len, units)):
-            raise InputError("These folds share samples or groups, so they are not of one cut of the same data.")
-        found.append(_joined(parts))
-    return found
+    return [repeats[key] for key in sorted(repeats)]
 
 
-def held_out(runs: list[Run], split: str = "val") -> HeldOut:
-    """The outputs of `runs` on `split`: at their last checkpoints if they are folds, and else at their best."""
+def _out_of_fold(folds: list[Run]) -> Predictions:
+    parts = [_of_run(run, "val", None, at_last=True) for run in folds]
+    units = [set(part.samples.groups or part.samples.ids) for part in parts]
+    if len(set().union(*units)) < sum(map(len, units)):
+        raise InputError("These folds share samples or groups, so they are not of one cut of the same data.")
+    return concatenated(parts)
+
+
+def held_out(runs: list[Run], split: str = "val", data: Any = None) -> Predictions:
+    """What `runs` say of a `split` or of other `data`. Folds count at their last step, and others at their best."""
     _check_one_setting(runs)
-    if is_folded(runs) and split == "val":
-        repeats = _out_of_fold(runs)
+    are_folds = len({run.config["options"].get("fold") for run in runs}) > 1
+    if are_folds and split == "val" and data is None:
+        repeats = list(map(_out_of_fold, whole_repeats(runs)))
     else:
-        repeats = [_of_run(run.wait(), split, at_last=is_folded(runs)) for run in runs]
+        repeats = [_of_run(run.wait(), split, data, at_last=are_folds) for run in runs]
     repeats = [_in_order(each) for each in repeats]
     for other in repeats[1:]:
         if reason := unlike(repeats[0], other):
             raise InputError(f"The runs of one model must be scored on the same samples, but {reason}.")
-    return _joined(repeats, len(repeats))
+    return concatenated(repeats, len(repeats))
+
+# %% ../../nbs/api/studies/01_held_out.ipynb #444c7ef8
+def pooling_warning(held: Predictions) -> str | None:
+    """A sentence, if pooling the folds costs more than 0.02 of AUROC."""
+    folds = cast(np.ndarray, held.blocks[0].fold)
+    if not isinstance(held.target, Classes) or len(set(folds)) == 1:
+        return None
+    weights = np.vstack([np.ones(len(folds)), np.unique(folds)[:, None] == folds])
+    areas = held.weighted(weights, "auroc")["auroc"][:, :-1]
+    is_shared = ~np.isnan(areas).any(0)  # means over different labels could not be compared
+    if not is_shared.any():
+        return None
+    pooled, apart = areas[0, is_shared].mean(), areas[1:, is_shared].mean()
+    if apart - pooled <= 0.02:
+        return None
+    which = "" if is_shared.all() else ", for the labels that every fold has,"
+    return (
+        f"The pooled AUROC of all images{which} is {pooled:.3f}, and the folds’ own have a mean of {apart:.3f}. "
+        "Their models put scores on different scales, which lowers a pooled ranking. "
+        "Longer training tends to bring them together."
+    )

@@ -6,20 +6,22 @@
 __all__ = []
 
 # %% ../../nbs/api/studies/05_pairing.ipynb #91bc65a5
+import dataclasses
 import warnings
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 
-from dltoolkit.classification.intervals import bootstrap_settings, units_by_side, units_of
-from dltoolkit.classification.outputs import Outputs
 from dltoolkit.errors import InputError, name_some, suggestion
-from dltoolkit.metrics.labels import RATIOS
-from dltoolkit.reports.score_report import MEAN
+from dltoolkit.evaluation.bootstrap import bootstrap_settings
+from dltoolkit.evaluation.class_intervals import units_by_side
+from dltoolkit.evaluation.predictions import Predictions
+from dltoolkit.evaluation.tables import MEAN
+from dltoolkit.metrics.segmentation import DISTANCES
 from dltoolkit.runs.run import Run
-from dltoolkit.studies.held_out import HeldOut, held_out, unlike
+from dltoolkit.studies.held_out import held_out, pooling_warning, unlike
 from dltoolkit.studies.significance import (
-    Statistic,
     Verdict,
     delong,
     delong_freedom,
@@ -28,45 +30,44 @@ from dltoolkit.studies.significance import (
     mcnemar,
     paired_bootstrap,
 )
-from dltoolkit.studies.weighted import (
-    ERRORS,
-    LABEL_SCORES,
-    decisions,
-    pooling_warning,
-    weighted_score,
-)
+from dltoolkit.targets.classes import Classes
+from dltoolkit.targets.masks import Masks
 
-# %% ../../nbs/api/studies/05_pairing.ipynb #f74be31a
-def _statistic(held: HeldOut, name: str, rows: list[int]) -> Statistic:
-    scoring = weighted_score(held, name)
-    return lambda weights: scoring(weights)[:, rows]
-
-
-def _rows(held: HeldOut, metric: str) -> list[int]:
-    """The labels to test, by number. The overall score is -1."""
-    if held.targets.ndim == 1:  # of one class to an image, some scores are only of the whole
-        is_whole = metric in ("accuracy", "balanced_accuracy", "brier") or (
-            metric == "auroc" and len(held.classes) == 2
-        )
-    else:
-        is_whole = False
-    if is_whole or metric.endswith("_macro"):
-        return [-1]
-    return [0] if len(held.classes) == 1 else [*range(len(held.classes)), -1]
+# %% ../../nbs/api/studies/05_pairing.ipynb #02878dab
+def _tested(held: Predictions, metric: str) -> tuple[str, list[int]]:
+    """The target's name for the score, and the labels to test, by number. The overall score is -1."""
+    target, count = held.target, len(held.target.names)
+    scores = held.weighted(np.ones((1, len(held))))
+    known = {overall: (name, [-1]) for name, overall in target.overall_names.items() if name in scores}
+    for name, values in scores.items():
+        known[name] = name, [-1] if values.shape[1] == 1 else [0] if count == 1 else [*range(count), -1]
+    if isinstance(target, Classes) and not target.multi_label:  # with one class to an image, these are of the whole
+        known |= {name: (name, [-1]) for name in ("accuracy", "balanced_accuracy", "brier", *["auroc"] * (count == 2))}
+    if isinstance(target, Masks):
+        foreground = [row for row in range(count) if row != target.background]
+        known |= {name: (name, foreground + [-1] * (len(foreground) > 1)) for name in DISTANCES if name in scores}
+        by_class = {
+            f"{name}_{each}": (name, [row]) for name in ("dice", "iou") for row, each in enumerate(target.names)
+        }
+        known = by_class | known
+    if metric not in known:
+        raise InputError(f"There is no test of {metric!r}. {suggestion(str(metric), known)}")
+    return known[metric]
 
 
-def _sizes(held: HeldOut, name: str, units: np.ndarray, rows: list[int]) -> list[float]:
-    """How many `units` the score of each of `rows` rests on."""
-    if held.has_numbers or name in ("accuracy", "brier"):
-        return [float(units.max() + 1)] * len(rows)
-    outputs = held.labelled(held.blocks[0])
-    counts = units_by_side(outputs, units)
-    if name == "specificity":
-        counts = counts[:, 1:]
-    elif name != "auroc" and not (name == "balanced_accuracy" and outputs.multi_label):
-        counts = counts[:, :1]
-    if name == "auroc" and not outputs.multi_label and len(counts) == 2:
-        counts = counts[1:]  # both classes have the same AUROC, from the same samples
+def _sizes(held: Predictions, name: str, rows: list[int]) -> list[float]:
+    """How many units the score of each of `rows` rests on."""
+    if name in ("accuracy", "brier"):
+        return [float(held.units.max() + 1)] * len(rows)
+    counts = held.units_behind()[:, None]
+    if isinstance(held.target, Classes):
+        counts = units_by_side(held)
+        if name.startswith("specificity"):
+            counts = counts[:, 1:]
+        elif name != "auroc" and not (name == "balanced_accuracy" and held.target.multi_label):
+            counts = counts[:, :1]
+        if name == "auroc" and not held.target.multi_label and len(counts) == 2:
+            counts = counts[1:]  # both classes have the same AUROC, from the same samples
     is_scored = counts.all(1)
     labels = np.arange(len(counts))
     return [effective_size(counts[is_scored & ((labels == row) | (row < 0))]) for row in rows]
@@ -78,7 +79,9 @@ def _warn_of_rare(table: pd.DataFrame, sizes: np.ndarray, unit: str) -> None:
         warnings.warn(f"There is no p for {name_some(unjudged)}, as too much rests on one {unit}.", stacklevel=5)
 
 
-def _closed_form(first: Outputs, second: Outputs, name: str, row: int, level: float) -> tuple[Verdict, str] | None:
+def _closed_form(sides: tuple[Predictions, ...], name: str, row: int, level: float) -> tuple[Verdict, str] | None:
+    target = cast(Classes, sides[0].target)
+    first, second = (target.outputs(side.records) for side in sides)
     if name == "auroc":
         if row >= 0 or (not first.multi_label and len(first.classes) == 2):
             (one, truths), (other, _) = (each.of_label(row % len(each.classes)) for each in (first, second))
@@ -92,50 +95,56 @@ def _closed_form(first: Outputs, second: Outputs, name: str, row: int, level: fl
     targets = first.targets.numpy()
     if first.multi_label:
         known = targets[:, row] >= 0
-        rights = [(decisions(each)[:, row] == targets[:, row])[known] for each in (first, second)]
+        rights = [(target.given(side.records)[:, row] == targets[:, row])[known] for side in sides]
     else:
-        rights = [decisions(each).argmax(1) == targets for each in (first, second)]
+        rights = [target.given(side.records).argmax(1) == targets for side in sides]
     return mcnemar(rights[0], rights[1], level), "McNemar"
 
 # %% ../../nbs/api/studies/05_pairing.ipynb #e0bff10e
-def paired_table(first: HeldOut, second: HeldOut, metric: str, draws: int, level: float, seed: int) -> pd.DataFrame:
-    """The test of `metric`, first less second, for each label and overall."""
-    if first.classes != second.classes and sorted(first.classes) == sorted(second.classes):
+def _check_pair(first: Predictions, second: Predictions) -> None:
+    names = [list(side.target.names) for side in (first, second)]
+    if names[0] != names[1] and sorted(names[0]) == sorted(names[1]):
         raise InputError("The two list their labels in different orders. Train both with the same label_columns.")
     if reason := unlike(first, second):
         raise InputError(
             f"A paired test needs the same samples on both sides, but {reason}. Train both on the same data with the "
             "same split_seed, or compare them on a split that they share, such as split='test'."
         )
-    known = ERRORS if first.has_numbers else (*LABEL_SCORES, *(f"{name}_macro" for name in RATIOS))
-    if metric not in known:
-        raise InputError(f"There is no test of {metric!r}. {suggestion(str(metric), known)}")
     for side, held in [("first", first), ("second", second)]:
-        if not held.outputs.isfinite().all():
+        outputs = held.records.get(held.target.output_name)
+        if outputs is not None and not outputs.isfinite().all():
             raise InputError(f"The {side} model's outputs are not all finite, so its training has diverged.")
-    name, rows = metric.removesuffix("_macro"), _rows(first, metric)
-    of_first, of_second = _statistic(first, name, rows), _statistic(second, name, rows)
-    groups = first.once.groups or second.once.groups
-    units = units_of(groups, len(first.once))
+
+
+def paired_table(
+    first: Predictions, second: Predictions, metric: str, draws: int, level: float, seed: int
+) -> pd.DataFrame:
+    """The test of `metric`, first less second, for each label and overall."""
+    _check_pair(first, second)
+    name, rows = _tested(first, metric)
+    if second.samples.groups and not first.samples.groups:
+        groups = second.blocks[0].samples.groups or []
+        first = dataclasses.replace(first, samples=dataclasses.replace(first.samples, groups=groups * first.repeats))
+    target, units = first.target, first.units
     is_grouped = units.max() + 1 < len(units)
-    sizes = _sizes(first, name, units, rows)
+    sizes = _sizes(first, name, rows)
+
+    def scores(weights: np.ndarray) -> list[np.ndarray]:
+        return [side.weighted(weights, name)[name][:, rows] for side in (first, second)]
 
     tests: list[tuple[Verdict, str] | None] = [None] * len(rows)
-    if not (is_grouped or first.has_numbers) and first.repeats == second.repeats == 1:
-        pair = first.labelled(), second.labelled()
-        tests = [_closed_form(*pair, name, row, level) for row in rows]
+    if isinstance(target, Classes) and not is_grouped and first.repeats == second.repeats == 1:
+        tests = [_closed_form((first, second), name, row, level) for row in rows]
     if None in tests:
-        drawn = paired_bootstrap(
-            lambda weights: of_first(weights) - of_second(weights), units, draws, seed, level, sizes
-        )
+        drawn = paired_bootstrap(lambda weights: np.subtract(*scores(weights)), units, draws, seed, level, sizes)
         method = f"bootstrap of {'groups' if is_grouped else 'samples'}"
         tests = [test or (verdict, method) for test, verdict in zip(tests, drawn, strict=True)]
     verdicts, methods = zip(*filter(None, tests), strict=True)
 
-    a, b = (scoring(np.ones((1, len(units))))[0] for scoring in (of_first, of_second))
-    index = pd.Index([MEAN if row < 0 else first.classes[row] for row in rows], name="label")
+    (a,), (b,) = scores(np.ones((1, len(units))))
+    index = pd.Index([MEAN if row < 0 else target.names[row] for row in rows], name="label")
     table = pd.DataFrame({"a": a, "b": b, "difference": a - b}, index).join(pd.DataFrame(list(verdicts), index))
-    if not (first.has_numbers or name == "brier"):
+    if isinstance(target, Classes | Masks) and name not in ("brier", *DISTANCES):
         table[["low", "high"]] = table[["low", "high"]].clip(-1, 1)  # the most that two shares can differ by
     table["p_uncorrected"] = table["p"]
     is_label = np.array(rows) >= 0
@@ -146,11 +155,13 @@ def paired_table(first: HeldOut, second: HeldOut, metric: str, draws: int, level
     return table
 
 
-def compare_sides(sides: list[list[Run]], metric: str, split: str, draws: int, level: float, seed: int) -> pd.DataFrame:
+def compare_sides(
+    sides: list[list[Run]], metric: str, split: str, data: Any, draws: int, level: float, seed: int
+) -> pd.DataFrame:
     """The same for two lists of runs."""
     if not bootstrap_settings(draws, level, seed):
         raise InputError("bootstrap is a number of draws from 20 to 100,000.")
-    first, second = (held_out(runs, split) for runs in sides)
+    first, second = (held_out(runs, split, data) for runs in sides)
     if metric in ("auroc", "average_precision"):
         for side, held in [("a", first), ("b", second)]:
             if warning := pooling_warning(held):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from dltoolkit.utils.messages import transient_bar
+from dltoolkit.evaluation.bootstrap import drawn_weights
 
 # %% ../../nbs/api/studies/03_significance.ipynb #b5530b70
 class Verdict(NamedTuple):
@@ -82,19 +82,6 @@ def mcnemar(first: np.ndarray, second: np.ndarray, level: float = 0.95) -> Verdi
 Statistic = Callable[[np.ndarray], np.ndarray]  # from weights [draws, rows] to scores [draws, any]
 
 
-def resampled(statistic: Statistic, units: np.ndarray, draws: int, seed: int) -> np.ndarray:
-    """`statistic` in each of `draws` draws of the rows' `units`."""
-    count = int(units.max()) + 1
-    generator = np.random.default_rng(seed)
-    at_once = max(1, 2**21 // len(units))
-    found = []
-    for start in transient_bar("Bootstrap", range(0, draws, at_once)):
-        picks = generator.integers(count, size=(min(at_once, draws - start), count))
-        times = np.stack([np.bincount(each, minlength=count) for each in picks])
-        found.append(statistic(times[:, units].astype(float)))
-    return np.concatenate(found)
-
-
 def paired_bootstrap(
     difference: Statistic,
     units: np.ndarray,
@@ -110,7 +97,8 @@ def paired_bootstrap(
     observed = difference(np.ones((1, len(units))))[0]
     counts = np.minimum(sizes or [math.inf] * len(observed), units.max() + 1)
     verdicts = []
-    for seen, drawn, count in zip(observed, resampled(difference, units, draws, seed).T, counts, strict=True):
+    resampled = np.concatenate([difference(weights) for weights in drawn_weights(units, draws, seed)])
+    for seen, drawn, count in zip(observed, resampled.T, counts, strict=True):
         defined = drawn[~np.isnan(drawn)]
         error = defined.std(ddof=1) * math.sqrt(count / (count - 1)) if count >= 2 and len(defined) > 1 else math.nan
         verdicts.append(_verdict(seen, error, level, max(1, count - 1)))

@@ -9,7 +9,7 @@ __all__ = ['Evaluation']
 import copy
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,6 +34,12 @@ def as_meter(metric: Any) -> Meter:
         return metric
     # A module is copied, as it has state of its own and may be on a GPU with its task.
     return WholeSetMeter(copy.deepcopy(metric).cpu() if isinstance(metric, nn.Module) else metric)
+
+
+def own_meters(metrics: Mapping[str, Any], meter_of: Callable[[Any], Meter] = as_meter) -> dict[str, Meter]:
+    """New meters for a recipe's `metrics`, which are meters, functions, or the classes of either."""
+    made = {name: metric() if isinstance(metric, type) else metric for name, metric in metrics.items()}
+    return {name: copy.deepcopy(each) if isinstance(each, Meter) else meter_of(each) for name, each in made.items()}
 
 
 def _checked_meters(task: Task, training: bool, losses: tuple[str, ...]) -> dict[str, tuple[Meter, *tuple[str, ...]]]:
@@ -71,7 +77,8 @@ class MeterCollection:
         self.meters[loss].update(result.losses, result.weights)
         for name, (meter, *inputs) in self._fed.items():
             if all(key in result.outputs for key in inputs):
-                meter.update(*(result.outputs[key].detach() for key in inputs))
+                values = (result.outputs[key] for key in inputs)
+                meter.update(*(each.detach() if isinstance(each, Tensor) else each for each in values))
             elif self._has_one_loss:  # with several objectives, each has outputs of its own
                 raise KeyError(
                     f"The meter {name!r} takes the outputs {inputs}, but the task gave {list(result.outputs)}."

@@ -22,7 +22,7 @@ from dltoolkit.runs.events import append_event
 from dltoolkit.runs.folder import BEST, FINAL, LAST, scored_checkpoint
 from dltoolkit.runs.predictions import drop_old_predictions, save_predictions
 from dltoolkit.runs.progress import ProgressBar, describe_scores, final_values
-from dltoolkit.runs.status import pause_file, pulse_file, read_status, stop_file
+from dltoolkit.runs.status import pause_file, progress_file, read_status, stop_file
 from dltoolkit.training.evaluation import Evaluation
 from dltoolkit.training.task import Progress
 from dltoolkit.utils.distributed import rank
@@ -177,7 +177,7 @@ def save_preview(folder: Path, name: str, step: int, images: Tensor) -> None:
         file.write(png)
 
 # %% ../../nbs/api/training/09_observers.ipynb #b61b2d98
-class Pulse(Observer):
+class StallDetector(Observer):
     """Writes the stacks to `log` after `stall_seconds` without a batch."""
 
     def __init__(self, lease: Lease, log: IO[bytes], stall_seconds: float) -> None:
@@ -193,4 +193,4 @@ class Pulse(Observer):
             self._lease.check()
             faulthandler.dump_traceback_later(self._seconds, file=self._log)
             if rank() == 0:
-                pulse_file(self._lease.folder).touch()
+                progress_file(self._lease.folder).touch()

@@ -61,6 +61,7 @@ class Task(nn.Module):
     higher_is_better_for: Mapping[str, bool] = {}  # its other scores, which may then be monitored by name alone
     kept_outputs: tuple[str, ...] = ()  # outputs of which an evaluation keeps every sample's value
     previews_of_data: tuple[str, ...] = ()  # previews that show the user's own images, which trackers do not get
+    is_loaded = False  # true for the task of a loaded run, whose evaluation can afford slower scores
     progress: Progress  # kept current by the trainer, for losses that change as training goes
 
     def forward(self, batch: Batch) -> Result | Tensor:

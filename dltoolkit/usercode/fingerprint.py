@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from dltoolkit.moved import first_module
+from dltoolkit.migrations.names import first_module
 from dltoolkit.usercode.parts import ATOMS, Again, Parts, is_array, objects_in, parts_of, pickled_parts, walk
 
 VERSION = 2  # raise this when the same objects would get another fingerprint

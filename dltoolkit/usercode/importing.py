@@ -21,6 +21,8 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from dltoolkit.migrations.names import current_name
+
 # %% ../../nbs/api/usercode/07_importing.ipynb #35ddcd55
 @dataclass(frozen=True)
 class ModuleCopy:
@@ -84,6 +86,7 @@ class Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def loads(self, pickled: bytes) -> Any:
         """The objects in `pickled`, which go on using the copies."""
         namespaces: list[dict[str, Any]] = []
+        has_copies = bool(self.copies)
 
         def make_function(code: CodeType, namespace: dict[str, Any], *rest: Any) -> FunctionType:
             namespace["__builtins__"] = self._builtins  # a function keeps the ones that it is made with
@@ -93,10 +96,10 @@ class Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         class Unpickler(pickle.Unpickler):
             def find_class(self, module: str, name: str) -> Any:
                 is_maker = module.startswith("cloudpickle") and name == "_make_function"
-                return make_function if is_maker else super().find_class(module, name)
+                return make_function if is_maker and has_copies else super().find_class(*current_name(module, name))
 
         with self.borrowed():
-            loaded = (Unpickler if self.copies else pickle.Unpickler)(io.BytesIO(pickled)).load()
+            loaded = Unpickler(io.BytesIO(pickled)).load()
         for namespace in namespaces:  # for the functions inside those functions
             namespace["__builtins__"] = self._builtins
         return loaded

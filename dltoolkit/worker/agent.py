@@ -137,7 +137,7 @@ class Reaper(threading.Thread):
                     process.kill()
 
 # %% ../../nbs/api/worker/01_agent.ipynb #e2cb19c5
-def _meeting(where: Placement, name: str) -> tuple[list[str], dict[str, str]]:
+def _rendezvous_flags(where: Placement, name: str) -> tuple[list[str], dict[str, str]]:
     """torchrun's arguments for the rendezvous, and the environment that goes with them."""
     variables = ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"]
     if where.rdzv_endpoint is None:
@@ -178,7 +178,7 @@ def _run_ranks(lease: Lease, where: Placement, devices: list[str], reaper: Reape
     try:
         signal.signal(signal.SIGTERM, end)
         with tempfile.TemporaryDirectory(prefix="dltoolkit-", ignore_cleanup_errors=True) as scratch:
-            meeting, environment = _meeting(where, f"{lease.run_id}-{lease.attempt}")
+            rendezvous, environment = _rendezvous_flags(where, f"{lease.run_id}-{lease.attempt}")
             os.environ.update(environment, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
             size = [
                 f"--nnodes={where.nnodes}",
@@ -189,7 +189,7 @@ def _run_ranks(lease: Lease, where: Placement, devices: list[str], reaper: Reape
             store = f"{scratch}/ranks" if where.nnodes == 1 else "network"
             run = [str(lease.folder), lease.run_id, str(lease.attempt)]
             worker = ["--module", "dltoolkit.worker.rank", *run, store, str(os.getpid()), *devices]
-            torchrun.run(torchrun.parse_args([*size, f"--log-dir={scratch}/logs", *meeting, *worker]))
+            torchrun.run(torchrun.parse_args([*size, f"--log-dir={scratch}/logs", *rendezvous, *worker]))
     except SignalException:
         pass  # torchrun has passed the signal on, and the ranks have taken it as a request to stop
     except ChildFailedError as error:

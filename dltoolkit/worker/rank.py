@@ -42,17 +42,17 @@ def _store_file(stem: str) -> str:
     return f"{stem}.{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
 
 # %% ../../nbs/api/worker/02_rank.ipynb #a444a8d0
-def _store(meeting: str) -> "dist.Store":
+def _store(rendezvous: str) -> "dist.Store":
     import torch.distributed as dist
 
     gc.freeze()
     gc.enable()
-    if meeting == "network":
+    if rendezvous == "network":
         return next(dist.rendezvous("env://"))[0]
-    return dist.FileStore(_store_file(meeting), int(os.environ["WORLD_SIZE"]))
+    return dist.FileStore(_store_file(rendezvous), int(os.environ["WORLD_SIZE"]))
 
 
-def _work(lease: Lease, meeting: str, device_name: str, interrupted: Flag) -> None:
+def _work(lease: Lease, rendezvous: str, device_name: str, interrupted: Flag) -> None:
     import torch
 
     from dltoolkit.api.process import train_run
@@ -66,7 +66,7 @@ def _work(lease: Lease, meeting: str, device_name: str, interrupted: Flag) -> No
     folder = lease.folder
     device = torch.device(device_name)
     torch.backends.cudnn.benchmark = True  # before the user's code, which may choose otherwise
-    with process_group(_store(meeting), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), device):
+    with process_group(_store(rendezvous), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), device):
         if (folder / "code/index.json").exists():
             adopt(folder / "code")
         if (folder / REQUEST).exists():
@@ -90,18 +90,18 @@ _AT_EXIT = ExitStack()
 atexit.register(_AT_EXIT.close)  # before any library's hook, so that it runs after them
 
 
-def _work_on_loop(lease: Lease, meeting: str, devices: list[str], interrupted: Flag) -> None:
+def _work_on_loop(lease: Lease, rendezvous: str, devices: list[str], interrupted: Flag) -> None:
     closing = ExitStack()
     _AT_EXIT.callback(_work_or_fail, lease, closing.close)
     from dltoolkit.loops.starting import run_launched
 
     lease.check()
-    run_launched(lease, _store(meeting), devices, meeting == "network", interrupted, closing.callback)
+    run_launched(lease, _store(rendezvous), devices, rendezvous == "network", interrupted, closing.callback)
 
 # %% ../../nbs/api/worker/02_rank.ipynb #da471f57
 def main() -> None:
     """Run the rank that the command line and torchrun's environment describe."""
-    folder, run_id, attempt, meeting, agent, *devices = sys.argv[1:]
+    folder, run_id, attempt, rendezvous, agent, *devices = sys.argv[1:]
     rank = int(os.environ["RANK"])
     lease = Lease(Path(folder), run_id, int(attempt))
     _die_with(int(agent))
@@ -112,9 +112,9 @@ def main() -> None:
     for stop_signal in (signal.SIGTERM, signal.SIGINT):
         signal.signal(stop_signal, lambda *_: interrupted.set())
     if read_config(lease.folder).get(OWN_LOOP):
-        _work_or_fail(lease, lambda: _work_on_loop(lease, meeting, devices, interrupted))
+        _work_or_fail(lease, lambda: _work_on_loop(lease, rendezvous, devices, interrupted))
         return  # a script expects a normal exit
-    _work_or_fail(lease, lambda: _work(lease, meeting, devices[int(os.environ["LOCAL_RANK"])], interrupted))
+    _work_or_fail(lease, lambda: _work(lease, rendezvous, devices[int(os.environ["LOCAL_RANK"])], interrupted))
     os._exit(0)
 
 # %% ../../nbs/api/worker/02_rank.ipynb #be4781c2

@@ -20,7 +20,7 @@ IDLE_SECONDS = 600
 FIRST = ["dltoolkit.worker.agent", *FOR_EVERY_JOB, "dltoolkit.classification.builder"]
 WHEN_IDLE = [
     "matplotlib.figure",
-    "dltoolkit.classification.regression",
+    "dltoolkit.regression.task",
     "torchvision",
     "timm.optim",
     "dltoolkit.segmentation.builder",

@@ -75,7 +75,7 @@ def test_a_frozen_backbone_sees_each_image_once_and_trains_the_same_head(options
     stopped_at(1, frozen, "cut", monkeypatch)
     assert same_weights(everything(dl.fit(frozen, out="cut", if_exists="resume")), everything(kept))
 
-    monkeypatch.setattr("dltoolkit.classification.linear_probe._MOST_BYTES", 0)
+    monkeypatch.setattr("dltoolkit.supervised.linear_probe._MOST_BYTES", 0)
     SEEN.clear()
     plain = dl.fit(frozen, out="plain")
     assert sum(SEEN) > 4 * 120

@@ -80,7 +80,8 @@ def test_the_report_plots_predicted_against_true(run, table):
     assert cli("report", run.path, "--out", "report").returncode == 0 and Path("report/predictions.png").exists()
     assert "Worst predictions" in dl.save_html(run, "page.html").read_text()
     assert cli("predict", run.path, table.parent / "images").stdout.startswith("path,age,price\n")
-    assert "--bootstrap is for other runs" in cli("report", run.path, "--bootstrap", 100).stderr
+    assert "100 bootstrap draws" in cli("report", run.path, "--bootstrap", 100).stdout
+    assert "--thresholds is for other runs" in cli("report", run.path, "--thresholds", "f1").stderr
 
 
 def targets(data, **options):

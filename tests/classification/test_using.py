@@ -18,8 +18,8 @@ from sklearn import metrics
 from torch.nn import functional
 
 import dltoolkit as dl
-from dltoolkit.classification import bulk
-from dltoolkit.classification.explain import grad_cam
+from dltoolkit.inference.explain import grad_cam
+from dltoolkit.inference.scoring import Scorer
 
 VIT = {"model": "vit_tiny_patch16_224", "model_args": {"depth": 2, "patch_size": 4, "embed_dim": 24}}
 
@@ -113,7 +113,7 @@ def folder(table, tmp_path):
 
 
 def test_a_bad_file_is_named_in_its_row_and_the_rest_go_on(runs, folder, monkeypatch):
-    monkeypatch.setattr(bulk, "CHUNK", 7)
+    monkeypatch.setattr(Scorer, "chunk_size", 7)
     trained = dl.load(runs[0])
     with pytest.warns(UserWarning, match="2 of 97 files could not be read"):
         rows = pd.read_csv(trained.predict([folder, "gone.png"], out="deep/predictions.csv"))
@@ -156,7 +156,7 @@ def test_predictions_replace_no_other_file_and_an_interrupt_keeps_what_was_done(
         if not next(calls, False):
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(bulk, "CHUNK", 7)
+    monkeypatch.setattr(Scorer, "chunk_size", 7)
     with trained.model.register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
         trained.predict(folder, out="cut.csv")
     assert len(pd.read_csv("cut.csv.partial")) == 14 and not Path("cut.csv").exists()

@@ -18,8 +18,8 @@ from PIL import Image, ImageFile
 from torchvision.transforms.functional import pil_to_tensor
 
 import dltoolkit as dl
-from dltoolkit.classification.batches import read_inputs
 from dltoolkit.data import checking, read_image
+from dltoolkit.data.items import read_inputs
 from dltoolkit.data.named import load_part
 from dltoolkit.data.samples import Samples
 
@@ -103,7 +103,7 @@ def test_heic_is_read_upright_with_the_extra_and_named_without_it(tmp_path):
 
 def assert_like_torchvision(plan, split, dataset):
     samples = Samples.from_manifest(plan.manifest[split])
-    read = read_inputs(plan.recipe, samples)
+    read = read_inputs(dict(plan.recipe), samples)
     assert len(samples) == len(dataset)
     for index, (image, label) in enumerate(dataset):
         assert torch.equal(read(index), pil_to_tensor(image))

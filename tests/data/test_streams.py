@@ -15,8 +15,8 @@ from torch import nn
 from torch.utils.data import IterableDataset
 
 import dltoolkit as dl
-from dltoolkit.classification.stored_report import report_html
 from dltoolkit.data import streams
+from dltoolkit.evaluation.stored import report_html
 
 
 def picture(number):

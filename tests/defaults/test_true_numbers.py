@@ -17,7 +17,7 @@ from torch import nn
 from torchvision.datasets import ImageFolder
 
 import dltoolkit as dl
-from dltoolkit.classification.stored_report import stored_report
+from dltoolkit.evaluation.stored import stored_report
 from dltoolkit.recipes.export import description_of
 
 

@@ -206,7 +206,7 @@ def test_a_confusion_cell_opens_the_images_that_it_counts(tmp_path, multi_label)
         if not multi_label:
             said = predictions.filter(like="score_").idxmax(axis=1).str.removeprefix("score_")
             members = predictions["id"][(predictions["target"] == row) & (said == column)]
-            assert set(report._cell(row, column)["id"]) == set(members)
+            assert set(report.confusion_cell(row, column)["id"]) == set(members)
     with pytest.raises(dl.InputError, match="no row 'w'"):
         report.plot_confusion_cell("w", "y")
 

@@ -11,8 +11,8 @@ from pressing import open_tab, press
 import dltoolkit as dl
 from dltoolkit.panels import browser as browser_module
 from dltoolkit.panels.leaderboard import SweepPanel
+from dltoolkit.runs.leaderboard import leaderboard
 from dltoolkit.runs.status import Status
-from dltoolkit.runs.sweep import leaderboard
 from dltoolkit.runs.sweep_plot import option_axis
 from dltoolkit.utils.lock import LOCK, Lock
 

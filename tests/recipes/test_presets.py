@@ -15,10 +15,10 @@ from torch.nn import functional
 
 import dltoolkit as dl
 from dltoolkit.data.preprocessing import Preprocessing
-from dltoolkit.generative.diffusion.builder import unet_of
-from dltoolkit.generative.diffusion.task import schedule_of
+from dltoolkit.diffusion.noising import schedule_of
 from dltoolkit.generative.drawing import levels_for
 from dltoolkit.generative.latents import autoencoder_network
+from dltoolkit.models.unet import unet_of
 from dltoolkit.training.task import Progress
 
 pytestmark = pytest.mark.filterwarnings("ignore:The backbone is frozen with random weights")

@@ -17,7 +17,7 @@ from scenes import make_scenes, tiny_segmenter
 import dltoolkit as dl
 from dltoolkit.cli.parser import make_parser
 from dltoolkit.data.named import load_part
-from dltoolkit.generative.options import FidOptions, GuidingOptions, SamplingOptions
+from dltoolkit.options.generative import FidOptions, GuidingOptions, SamplingOptions
 from dltoolkit.options.training import TrainingOptions
 from dltoolkit.recipes.recipe import BaseRecipe
 from dltoolkit.runs.sampling import SamplingJob
@@ -72,7 +72,7 @@ def members(name, thing):
     public = {key for key in declared if key[0] != "_" and not (is_recipe and key not in dir(thing))}
     yield f"{name} members", public
     for key in public:
-        if inspect.isroutine(method := getattr(thing, key, None)):
+        if inspect.isroutine(method := getattr(thing, key, None)) and callable(method):
             yield f"{name}.{key}", arguments(method)
 
 

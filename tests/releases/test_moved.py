@@ -1,44 +1,44 @@
-"""Dotted paths of the first release, as scripts import them and pickles name them."""
+"""The dotted paths by which earlier releases' pickles name our classes and functions."""
 
+import functools
 import importlib
 import json
-import pickle
 import pkgutil
-import subprocess
-import sys
 
 import pytest
 from helpers import FIXTURES
 
-import dltoolkit as dl
-from dltoolkit.moved import MOVED
+from dltoolkit.migrations.names import MOVED, current_name, first_module
 
 FIRST_HOMES = json.loads((FIXTURES / "format-1-paths.json").read_text())
+IN_SUBCLASSES = json.loads((FIXTURES / "second-release-subclasses/pickled-names.json").read_text())
 
 
-def test_every_row_leads_to_something_that_has_not_moved_itself():
-    for old, new in MOVED.items():
+def found(module, name):
+    module, name = current_name(module, name)
+    return functools.reduce(getattr, name.split("."), importlib.import_module(module))
+
+
+def test_every_row_leads_to_something():
+    for old in (old for moves in MOVED for old in moves):
         module, _, name = old.partition(":")
-        target = pkgutil.resolve_name(f"dltoolkit.{new}")
-        assert new not in MOVED
-        stand_in = importlib.import_module(f"dltoolkit.{module}")
-        assert not name or getattr(stand_in, name) is target
+        assert importlib.import_module(current_name(f"dltoolkit.{module}", "")[0])
+        assert not name or found(f"dltoolkit.{module}", name)
 
 
-def test_each_public_name_imports_and_unpickles_from_its_first_module():
+def test_each_public_name_is_found_from_its_first_module_and_leads_back_to_it():
     for public, module in FIRST_HOMES.items():
         name = public.partition(":")[2]
-        assert getattr(importlib.import_module(module), name) is pkgutil.resolve_name(public)
-        assert pickle.loads(f"c{module}\n{name}\n.".encode()) is pkgutil.resolve_name(public)
+        today = pkgutil.resolve_name(public)
+        assert found(module, name) is today
+        assert first_module(today.__module__, today.__name__) == module
 
 
-def test_what_never_existed_is_still_an_error():
+@pytest.mark.parametrize("path", IN_SUBCLASSES)
+def test_what_a_stored_subclass_of_a_recipe_names_is_found(path):
+    assert found(*path.split(":"))
+
+
+def test_old_paths_do_not_import():
     with pytest.raises(ModuleNotFoundError):
-        importlib.import_module("dltoolkit.recipes.no_such_module")
-    assert not hasattr(importlib.import_module("dltoolkit.recipes.classify"), "NoSuchName")
-    assert not hasattr(dl, "NoSuchName")
-
-
-def test_an_old_path_of_a_recipe_imports_no_torch():
-    code = "import sys; from dltoolkit.recipes.diffusion import Diffusion; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+        importlib.import_module("dltoolkit.recipes.classify")

@@ -12,17 +12,20 @@ from helpers import cli, make_images
 from sklearn import metrics as sk
 
 import dltoolkit as dl
-from dltoolkit.classification.intervals import bootstrap_intervals
-from dltoolkit.classification.outputs import Outputs
 from dltoolkit.cli.main import main
+from dltoolkit.data.samples import Samples
+from dltoolkit.evaluation.bootstrap import bootstrap_intervals
+from dltoolkit.evaluation.predictions import Predictions
+from dltoolkit.targets.classes import Labels
 
 
 def test_the_bootstrap_interval_is_the_binomial_one():
     right = torch.arange(400) < 320
-    outputs = Outputs(torch.where(right, 1.0, -1.0)[:, None], torch.ones(400, 1), ["a"])
-    for repeats in (1, 3):
-        rows = np.arange(400).repeat(repeats)
-        intervals = bootstrap_intervals(outputs.rows(rows), list(map(str, rows)), None, 1000, 0.95, seed=0)
+    records = {"score": torch.where(right, 1.0, -1.0)[:, None], "target": torch.ones(400, 1)}
+    ids = list(map(str, range(400)))
+    predictions = Predictions(Labels(["a"]), Samples({}, ids, [0] * 400, groups=ids), records)
+    for copies in (1, 3):
+        intervals = bootstrap_intervals(predictions.rows(np.arange(400).repeat(copies)), 1000, 0.95, seed=0)
         assert intervals["accuracy"] == pytest.approx([0.8 - 1.96 * 0.02, 0.8 + 1.96 * 0.02], abs=0.006)
         assert np.isnan(intervals["per_class"]["a"]["auroc"]).all()
 

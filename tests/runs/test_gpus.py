@@ -22,9 +22,9 @@ from dltoolkit.runs import gpus
 from dltoolkit.runs.attempt import Attempt, Lease, begin_attempt
 from dltoolkit.runs.devices import Placement, holding_devices, one_device, placement
 from dltoolkit.runs.gpus import holding_gpus, slot_file
+from dltoolkit.runs.leaderboard import sweep_placement
 from dltoolkit.runs.progress import describe_resources
 from dltoolkit.runs.status import read_status
-from dltoolkit.runs.sweep import sweep_placement
 from dltoolkit.utils.lock import Lock, is_locked
 from dltoolkit.worker.agent import _settle_precision
 

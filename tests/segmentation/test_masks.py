@@ -12,8 +12,8 @@ from PIL import Image
 from scenes import COLOURS, make_scenes, save, scene, tiny_segmenter
 
 import dltoolkit as dl
+from dltoolkit.data.masks.coding import IGNORED, MaskCoding
 from dltoolkit.segmentation.batches import random_patch
-from dltoolkit.segmentation.masks import IGNORED, MaskCoding
 
 
 def planned(data="d", **options):

@@ -16,7 +16,8 @@ from torch import nn
 import dltoolkit as dl
 from dltoolkit.api.preparing import first_batch
 from dltoolkit.reports.data_report import batch_html
-from dltoolkit.segmentation.task import image_losses, pixel_sums, tile_spans
+from dltoolkit.segmentation.task import image_losses, pixel_sums
+from dltoolkit.segmentation.tiles import tile_spans
 
 
 def with_unknown_rows(mask):
@@ -129,7 +130,7 @@ def test_tiles_cover_a_side_once_and_keep_from_their_edges():
 
 def test_a_large_scene_gets_the_mask_that_it_would_get_whole(run):
     trained, pixels = dl.load(run), scene(0, (301, 170))[0]
-    inputs = trained.task.preprocessing.normalize(torch.from_numpy(pixels).permute(2, 0, 1)[None])
+    inputs = trained.task.tiling.preprocessing.normalize(torch.from_numpy(pixels).permute(2, 0, 1)[None])
     assert np.array_equal(trained.predict(pixels)["mask"][0], trained.model(inputs)[0].argmax(0))
 
 
@@ -165,7 +166,7 @@ def test_overlays_reports_and_the_form_s_batch(run, data):
     assert cli("report", run.path, "--out", "report").returncode == 0 and Path("report/worst.png").exists()
     assert "'=box" in Path("report/report.csv").read_text()
     plan, batch = first_batch(tiny(data))
-    assert "A training batch" in batch_html(batch, plan.facts, plan.manifest)
+    assert "A training batch" in batch_html(batch, plan.facts, plan.manifest, dl.load(run).target)
 
 
 def test_an_albumentations_pipeline_moves_both(data):

@@ -13,8 +13,8 @@ from sklearn import metrics
 
 import dltoolkit as dl
 from benchmarks.significance import equal_models
+from dltoolkit.studies.held_out import pooling_warning
 from dltoolkit.studies.pairing import paired_table
-from dltoolkit.studies.weighted import pooling_warning
 
 
 @pytest.fixture(scope="module")
@@ -68,21 +68,19 @@ def test_pooled_and_per_fold_scores_are_scikit_learn_s_and_the_leaderboard_s(stu
 def test_seeds_are_never_ranked_together_and_folds_that_drift_apart_are_said_to():
     model, _ = equal_models(np.random.default_rng(0), "auroc", 1, None)
     twice = dataclasses.replace(model.rows([*range(200)] * 2), repeats=2)
-    twice.outputs[200:] += 5
+    twice.records["score"][200:] += 5
     tested = paired_table(twice, model, "auroc", 50, 0.95, 0)
-    assert tested["difference"].item() == 0 and twice.labelled().scores(None)["auroc"] == pytest.approx(
-        tested["b"].item()
-    )
-    model.fold[100:] = 1
+    assert tested["difference"].item() == 0 and twice.scores()["auroc"] == pytest.approx(tested["b"].item())
+    model = dataclasses.replace(model, fold=np.arange(200) // 100)
     assert pooling_warning(model) is None
-    model.outputs[100:] += 5
+    model.records["score"][100:] += 5
     assert "different scales" in pooling_warning(model)
 
 
 def test_a_label_that_one_fold_lacks_is_not_taken_for_drift():
     model, _ = equal_models(np.random.default_rng(0), "auroc", 2, None, positives=3)
-    model.fold[100:] = 1
-    model.outputs[:3, 0] = -9  # the worst AUROC, and the second fold's mean is spared it
+    model = dataclasses.replace(model, fold=np.arange(200) // 100)
+    model.records["score"][:3, 0] = -9  # the worst AUROC, and the second fold's mean is spared it
     assert pooling_warning(model) is None
 
 
@@ -173,7 +171,10 @@ def test_each_fold_is_judged_at_thresholds_from_the_other_folds(table, tmp_path)
     assert "other folds" in repr(report) and set(report.label_issues()["label"]) <= {"red", "green"}
     ensemble = dl.load(study)
     with pytest.raises(dl.InputError, match="different val samples"):
-        ensemble.report("test")
+        ensemble.report()
+    assert ensemble.report("test", thresholds="specificity=0.8").thresholds == pytest.approx(
+        report.thresholds, abs=1e-5
+    )
     assert ensemble.report("test", thresholds=report.thresholds).scores["members"] == 3
 
 

@@ -7,10 +7,10 @@ from scipy import stats
 from sklearn import metrics
 
 from benchmarks.significance import CASES, equal_models, false_alarms
-from dltoolkit.classification.outputs import Outputs
+from dltoolkit.metrics.regression import number_scores
 from dltoolkit.studies.pairing import paired_table
 from dltoolkit.studies.significance import delong, holm, mcnemar
-from dltoolkit.studies.weighted import label_scores, number_scores
+from dltoolkit.targets.classes import Labels
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -42,7 +42,8 @@ def test_weighted_scores_are_scikit_learn_s_with_sample_weights():
     generator = np.random.default_rng(0)
     logits, truths = generator.normal(size=(50, 2)).round(1), generator.integers(-1, 2, (50, 2))
     weights = generator.integers(0, 4, (3, 50)).astype(float)
-    outputs, known = Outputs(torch.tensor(logits), torch.tensor(truths), ["a", "b"]), truths[:, 1] >= 0
+    scores = Labels(["a", "b"]).weighted({"score": torch.tensor(logits), "target": torch.tensor(truths)}, weights)
+    known = truths[:, 1] >= 0
     said, chances = logits[known, 1] > 0, 1 / (1 + np.exp(-logits[known, 1]))
     for name, oracle, given in [
         ("auroc", metrics.roc_auc_score, chances),
@@ -55,11 +56,11 @@ def test_weighted_scores_are_scikit_learn_s_with_sample_weights():
         ("f1", metrics.f1_score, said),
     ]:
         expected = [oracle(truths[known, 1], given, sample_weight=each[known]) for each in weights]
-        assert label_scores(name, outputs, weights)[:, 1] == pytest.approx(expected), name
+        assert scores[name][:, 1] == pytest.approx(expected), name
     errors = {"mae": metrics.mean_absolute_error, "rmse": metrics.root_mean_squared_error, "r2": metrics.r2_score}
     for name, oracle in errors.items():
         expected = [oracle(truths, logits, sample_weight=each) for each in weights]
-        assert number_scores(name, logits, truths, weights)[:, -1] == pytest.approx(expected), name
+        assert number_scores(logits, truths, weights)[name][:, -1] == pytest.approx(expected), name
 
 
 @pytest.mark.parametrize(("metric", "labels", "groups"), CASES)
@@ -96,7 +97,7 @@ def test_two_classes_are_tested_as_the_same_scores_of_one_label_are(positives):
 
 def test_the_sensitivity_of_a_rare_label_gets_the_t_test_of_its_positives():
     models = equal_models(np.random.default_rng(3), "sensitivity", 1, None, positives=8)
-    found = [(each.outputs[:8, 0] > 0).double().numpy() for each in models]
+    found = [(each.records["score"][:8, 0] > 0).double().numpy() for each in models]
     assert (found[0] != found[1]).any()
     tested = paired_table(*models, "sensitivity", 20_000, 0.95, 0).loc["a"]
     low, high = stats.ttest_rel(*found).confidence_interval()

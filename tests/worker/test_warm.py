@@ -29,7 +29,7 @@ def circumstances():
     torch.distributed.all_gather_object(everyone, os.getpid())
     own = ("_ERROR_FILE", "MASTER_PORT", "_CACHE_DIR", "_LIB_OK")  # of each job, or set by an import
     return {
-        "is_warm": "dltoolkit.classification.builder" in sys.modules,
+        "is_warm": "dltoolkit.supervised.planning" in sys.modules,
         "environment": {name: value for name, value in os.environ.items() if not name.endswith(own)},
         "place": [str(Path.cwd()), sys.path, umask, torch.get_num_threads(), len(set(everyone))],
         "files": [Path(file.path).name for file in psutil.Process().open_files() if file.path.endswith("lock")],
@@ -37,7 +37,7 @@ def circumstances():
 
 
 def is_warm():
-    return dl.launch(lambda: "dltoolkit.classification.builder" in sys.modules, devices="cpu").wait().result
+    return dl.launch(lambda: "dltoolkit.supervised.planning" in sys.modules, devices="cpu").wait().result
 
 
 def standbys(**variables):

@@ -17,11 +17,9 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from dltoolkit.classification.batches import classifier_batches
-from dltoolkit.classification.builder import model_spec, plan_inputs, start_task
-from dltoolkit.classification.data import plan_other_data
+from dltoolkit.classification.builder import plan_classes
 from dltoolkit.classification.exit_heads.task import ExitHeadsTask
-from dltoolkit.classification.recipe import ClassifyFacts, ExitHeads, InputOptions
+from dltoolkit.classification.recipe import ExitHeads
 from dltoolkit.classification.task import Classification
 from dltoolkit.data.batches import Batches
 from dltoolkit.data.sources import locate
@@ -30,9 +28,12 @@ from dltoolkit.models.exits import ViTWithExits, check_backbone
 from dltoolkit.models.factory import classifier_parameters, instantiate, model_card
 from dltoolkit.options.data import DataOptions
 from dltoolkit.options.declarations import FRAME, HUB_DATASET
-from dltoolkit.recipes.recipe import Builder, Plan, with_defaults
+from dltoolkit.recipes.recipe import Plan, with_defaults
 from dltoolkit.recipes.resolver import Resolver, steps_per_epoch
 from dltoolkit.runs.folder import chosen_checkpoint, earlier_run, kept_copy
+from dltoolkit.supervised import models
+from dltoolkit.supervised.models import model_spec
+from dltoolkit.supervised.recipe import InputOptions, WholeImageFacts
 from dltoolkit.training.monitor import monitored
 from dltoolkit.training.optim import family
 from dltoolkit.training.task import Task
@@ -140,7 +141,7 @@ def _published_heads(place: str) -> dict[str, torch.Tensor]:
     return heads
 
 # %% ../../../nbs/api/classification/exit_heads/02_builder.ipynb #4736f142
-def build_backbone(recipe: ExitHeads, plan: Plan[ClassifyFacts], fresh: bool) -> nn.Module:
+def build_backbone(recipe: ExitHeads, plan: Plan[WholeImageFacts], fresh: bool) -> nn.Module:
     """The ViT, with its weights if it is `fresh`."""
     classes = plan.facts["classes"]
     if isinstance(recipe.model, str):
@@ -160,14 +161,14 @@ def build_backbone(recipe: ExitHeads, plan: Plan[ClassifyFacts], fresh: bool) ->
         with about_backbone():
             weights = starting_weights(str(start.init_from))
             own = {key: value for key, value in weights.model.items() if not _PUBLISHED_HEAD.search(key)}
-            start_task(start, Classification(backbone, classes), weights._replace(model=own))
+            models.load_start(start, Classification(backbone, classes), weights._replace(model=own))
     if recipe.new_classifier:
         for parameter in classifier_parameters(backbone):
             nn.init.zeros_(parameter)
     return backbone
 
 # %% ../../../nbs/api/classification/exit_heads/02_builder.ipynb #4a3213a7
-def build_task(recipe: ExitHeads, plan: Plan[ClassifyFacts], fresh: bool) -> ExitHeadsTask:
+def build_task(recipe: ExitHeads, plan: Plan[WholeImageFacts], fresh: bool) -> ExitHeadsTask:
     """The task around that backbone and new heads."""
     model = ViTWithExits(build_backbone(recipe, plan, fresh))
     if fresh and recipe.backbone and (heads := _published_heads(str(kept_copy(plan.inputs, "backbone")))):
@@ -178,11 +179,13 @@ def build_task(recipe: ExitHeads, plan: Plan[ClassifyFacts], fresh: bool) -> Exi
     )
 
 # %% ../../../nbs/api/classification/exit_heads/02_builder.ipynb #bd561418
-def _build_batches(recipe: ExitHeads, plan: Plan[ClassifyFacts], split: str, training: bool) -> Batches:
-    return classifier_batches(recipe._as_classify(), plan, split, training)
+def build_batches(recipe: ExitHeads, plan: Plan[WholeImageFacts], split: str, training: bool) -> Batches | None:
+    return recipe._as_classify().build_batches(plan, split, training)
 
 
-def _start(recipe: ExitHeads, task: Task) -> WarmStart:
+def load_start(recipe: ExitHeads, task: Task) -> WarmStart | None:
+    if not recipe.init_from:
+        return None
     heads = _published_heads(str(recipe.init_from))
     weights = Weights(heads, {}) if heads else starting_weights(str(recipe.init_from))
     return warm_start(task, weights, recipe.init_only or ["heads"])
@@ -231,7 +234,7 @@ def _pick_schedule(resolver: Resolver[ExitHeads], count: int, heads: int) -> Non
     resolver.pick("heads need no warm-up", warmup=0)
 
 
-def _warnings(recipe: ExitHeads, plan: Plan[ClassifyFacts], backbone: Backbone, heads: int) -> list[str]:
+def _warnings(recipe: ExitHeads, plan: Plan[WholeImageFacts], backbone: Backbone, heads: int) -> list[str]:
     found = []
     manifest = plan.manifest
     if isinstance(recipe.model, str) and not (recipe.pretrained or backbone.weights):
@@ -243,11 +246,11 @@ def _warnings(recipe: ExitHeads, plan: Plan[ClassifyFacts], backbone: Backbone, 
     return found
 
 # %% ../../../nbs/api/classification/exit_heads/02_builder.ipynb #c8434fab
-def _plan_inputs(resolver: Resolver[ExitHeads], backbone: Backbone) -> Plan[ClassifyFacts]:
+def _plan_inputs(resolver: Resolver[ExitHeads], backbone: Backbone) -> Plan[WholeImageFacts]:
     """Scan the data as a classifier would that starts from the backbone, and take over how it reads images."""
     inner = Resolver(resolver.recipe._as_classify(init_from=backbone.weights and str(backbone.weights)))
     with about_backbone():
-        plan = plan_inputs(inner)
+        plan = plan_classes(inner)
     if any(listing["source"].get("is_stream") for listing in plan.manifest.values()):
         raise InputError("Exit heads need data with an index, and this is a stream.")
     if inner.recipe.multi_label:
@@ -260,7 +263,7 @@ def _plan_inputs(resolver: Resolver[ExitHeads], backbone: Backbone) -> Plan[Clas
     return plan
 
 
-def make_plan(given: ExitHeads) -> Plan[ClassifyFacts]:
+def make_plan(given: ExitHeads) -> Plan[WholeImageFacts]:
     """Find the backbone, scan the data, and pick what was left out."""
     monitored(ExitHeadsTask, given)
     if given.minutes:
@@ -293,7 +296,7 @@ def make_plan(given: ExitHeads) -> Plan[ClassifyFacts]:
         plan.inputs["backbone"] = backbone.weights
         plan.facts["input_digests"]["backbone"] = weights_digest(starting_weights(str(backbone.weights))[0])
     with fork_rng(recipe.seed):
-        loaded = recipe._start(build_task(recipe, plan, fresh=bool(backbone.weights)))
+        loaded = recipe.load_start(build_task(recipe, plan, fresh=bool(backbone.weights)))
 
     note = f"The frozen backbone has {heads + 1} blocks, and gets a head after all but the last."
     if recipe.new_classifier:
@@ -305,6 +308,3 @@ def make_plan(given: ExitHeads) -> Plan[ClassifyFacts]:
         plan.notes.append(str(loaded))
     plan.facts["warnings"] += _warnings(recipe, plan, backbone, heads)
     return resolver.finish(plan)
-
-
-BUILDER = Builder(make_plan, build_task, _build_batches, plan_other_data, _start)

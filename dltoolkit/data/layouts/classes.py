@@ -51,7 +51,7 @@ def _stores(parts: _Parts) -> set[str]:
     return set() if is_one_of_many else stores
 
 
-def _strangers(parts: _Parts) -> set[str]:
+def _non_class_folders(parts: _Parts) -> set[str]:
     """Folders that have no labels, or hold all the others again."""
     inside = _inside(parts)
     unlabelled = {name for name in inside if name.casefold() in _UNLABELLED}
@@ -62,8 +62,8 @@ def _strangers(parts: _Parts) -> set[str]:
 
 def _by_level(parts: _Parts, sizes: Counter[str]) -> dict[str, str]:
     while parts := {folder: names for folder, names in parts.items() if names}:
-        strangers = _strangers(parts)
-        parts = {folder: names for folder, names in parts.items() if names[0] not in strangers}
+        left_out = _non_class_folders(parts)
+        parts = {folder: names for folder, names in parts.items() if names[0] not in left_out}
         counts = Counter[str]()
         for folder, names in parts.items():
             counts[names[0]] += sizes[folder]
@@ -123,7 +123,7 @@ def _only_count(stems: set[str]) -> bool:
     return len(set(numbers)) == len(stems) and max(numbers) < 2 * len(stems)
 
 
-def doubts(paths: Sequence[str], labels: Sequence[str]) -> list[str]:
+def label_warnings(paths: Sequence[str], labels: Sequence[str]) -> list[str]:
     """Warnings of class folders that may be something else."""
     stems, inner = defaultdict(set), defaultdict(set)
     for path, label in zip(paths, labels, strict=True):

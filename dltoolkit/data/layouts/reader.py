@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from dltoolkit.data.folders import is_image, is_label_file, leads_to_folder, visible_entries
 from dltoolkit.data.images import EXTENSIONS
-from dltoolkit.data.layouts.classes import class_folders, doubts, ways_to_label
+from dltoolkit.data.layouts.classes import class_folders, label_warnings, ways_to_label
 from dltoolkit.data.layouts.listing import list_folder
 from dltoolkit.data.names import (
     class_name,
@@ -233,7 +233,7 @@ class LabelledDownload(Download):
         ids, labels = [path for _, path in pairs], [label for label, _ in pairs]
         if not splits.classes:
             splits.classes = in_order(set(labels)) if pattern else sorted(set(labels))
-            splits.warnings += [] if pattern else doubts(ids, labels)
+            splits.warnings += [] if pattern else label_warnings(ids, labels)
             if pattern or class_name(ids[0].split("/")[bool(self.split_folders)]) != labels[0]:
                 splits.note(f"{ids[0]!r} is taken to be of the class {labels[0]!r}, and so on.")
         numbers = class_numbers(splits.classes)

@@ -15,7 +15,7 @@ from dltoolkit.data.folders import JSON, uncompressed
 from dltoolkit.data.layouts.listing import Listing
 from dltoolkit.data.names import OWN_FOLDER, SPLIT_NAMES, SPLITS, is_bare, split_in, words
 from dltoolkit.data.tables.columns import find_columns, is_label_name, other_columns, path_column
-from dltoolkit.data.tables.lists import NameIndex, joined, listed_splits
+from dltoolkit.data.tables.lists import NameIndex, joined_sheets, listed_splits
 from dltoolkit.data.tables.sheets import Sheet, predicted_columns, read_sheet
 from dltoolkit.errors import InputError, name_some
 from dltoolkit.options.data import DataOptions
@@ -58,7 +58,7 @@ class FolderTables:
             except InputError as error:
                 if uncompressed(file).suffix.lower() not in (".txt", ".json"):  # those may be anything
                     self.failure = self.failure or error
-        self.sheets = list(filter(None, map(self._naming_images, joined(sheets))))
+        self.sheets = list(filter(None, map(self._naming_images, joined_sheets(sheets))))
         self.files = {path for sheet in self.sheets for path in (sheet.path, *sheet.joined)}
         self.unrelated = [sheet for sheet in sheets if sheet.path not in self.files]
         self._labelled = [sheet for sheet in self.sheets if self._has_labels(sheet)]

@@ -60,7 +60,7 @@ def _key(first: pd.DataFrame, second: pd.DataFrame) -> str | None:
     return None
 
 
-def joined(sheets: list[Sheet]) -> list[Sheet]:
+def joined_sheets(sheets: list[Sheet]) -> list[Sheet]:
     """`sheets`, with those that have no file names joined to one that has, if they have the same ids."""
     with_files = [sheet for sheet in sheets if any(map(names_image, sheet.cells.iloc[0]))]
     rest = {sheet.path: sheet for sheet in sheets if not any(sheet is each for each in with_files)}

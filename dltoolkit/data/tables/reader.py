@@ -21,7 +21,7 @@ from dltoolkit.data.tables.columns import TableColumns, find_columns, read_split
 from dltoolkit.data.tables.formats import mapped
 from dltoolkit.data.tables.labels import read_labels
 from dltoolkit.data.tables.lists import listed_splits, lists_beside
-from dltoolkit.data.tables.numbers import column_numbers, read_numbers
+from dltoolkit.data.tables.numbers import column_numbers
 from dltoolkit.data.tables.paths import find_images
 from dltoolkit.data.tables.sheets import Sheet, predicted_columns, read_sheet
 from dltoolkit.errors import InputError, name_some
@@ -134,8 +134,8 @@ def _samples(sheet: Sheet, columns: TableColumns, split: str, options: DataOptio
     if (is_blank := sheet.cells[columns.path].to_numpy() == "").any():
         raise InputError(f"{sheet.place(is_blank)} has no image under {columns.path!r}. Fill it in, or remove the row.")
     labels: list[Any] = [0] * len(sheet.cells)
-    targets = read_numbers(sheet, columns.labels, options, splits) if options._has_numbers else None
-    if columns.labels and not options._has_numbers:
+    has_classes = bool(columns.labels) and splits.read_truths is None
+    if has_classes:
         labels = read_labels(sheet, columns.labels, options, splits)
     ids = _ids(sheet, columns)
     named_for = split_in(sheet.stem)
@@ -149,18 +149,18 @@ def _samples(sheet: Sheet, columns: TableColumns, split: str, options: DataOptio
         cure = f" To give an image several labels, join them with {options.label_separator!r} in one row."
         splits.warnings.append(
             f"{sheet.place(is_repeat)} repeats the image of an earlier row, so that image counts twice."
-            + (cure if columns.labels and not targets else "")
+            + (cure if has_classes else "")
         )
     splits.rows.append((sheet.name, files, sheet.cells.index.tolist()))
-    return Samples(
+    samples = Samples(
         {"folder": str(folder)},
         ids,
         labels,
         groups=_groups(sheet, columns.group, ids, splits) if columns.group else None,
         files=None if files == ids else files,
         weights=_weights(sheet, columns.weight) if columns.weight else None,
-        targets=targets,
     )
+    return splits.read_truths(sheet, columns.labels, samples) if splits.read_truths else samples
 
 # %% ../../../nbs/api/data/tables/04_reader.ipynb #9d0daeae
 _FROM_PATTERN = "label_pattern"  # the name of the column that it fills

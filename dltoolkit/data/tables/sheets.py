@@ -97,10 +97,12 @@ def read_sheet(table: str | pd.DataFrame, options: DataOptions) -> Sheet:
         sheet = dataclasses.replace(sheet, cells=sheet.cells.set_axis(sheet.cells.index + 1))
     else:
         sheet = _from_rows(grid.cells, path, options.path_column)
-    return dataclasses.replace(sheet, path=path, notes=notes, warnings=[_doubt(sheet)] if grid.is_legacy else [])
+    return dataclasses.replace(
+        sheet, path=path, notes=notes, warnings=[_encoding_warning(sheet)] if grid.is_legacy else []
+    )
 
 
-def _doubt(sheet: Sheet) -> str:
+def _encoding_warning(sheet: Sheet) -> str:
     columns = sorted((column.unique() for _, column in sheet.cells.items()), key=len)  # classes are the fewest
     odd = [text for column in (*columns, sheet.cells.columns) for text in column if not text.isascii()]
     shown = f", which gives {name_some(odd)}" if odd else ""

@@ -14,23 +14,24 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 
+from dltoolkit.diffusion.noising import schedule_of
 from dltoolkit.diffusion.schedules import WITHOUT_BETAS
 from dltoolkit.errors import InputError, suggestion
-from dltoolkit.generative.builder import ImageResolver, image_batches
-from dltoolkit.generative.data import training_images, with_other_data
+from dltoolkit.generative.builder import ImageResolver
+from dltoolkit.generative.data import training_images
 from dltoolkit.generative.diffusion.pipelines import DIFFUSERS, local_start, pipeline_network, starting_options
-from dltoolkit.generative.diffusion.task import DiffusionTask, check_sampling, schedule_of
+from dltoolkit.generative.diffusion.task import DiffusionTask, check_sampling
 from dltoolkit.generative.drawing import levels_for
 from dltoolkit.generative.extractors import Extractor, extractor_inputs, make_extractor
 from dltoolkit.generative.frechet import Scorer, check_same_extractor
 from dltoolkit.generative.latents import Latents, find_autoencoder, latents_of, open_latents
-from dltoolkit.generative.options import ExtractorOptions, UNetOptions
 from dltoolkit.generative.recipe import Diffusion, DrawingRecipe, ImageFacts
 from dltoolkit.models.factory import check_arguments, instantiate
-from dltoolkit.models.unet import UNet, level_sizes
-from dltoolkit.recipes.recipe import Builder, Plan
+from dltoolkit.models.unet import level_sizes, unet_of
+from dltoolkit.options.generative import NOISE_OPTIONS, ExtractorOptions, UNetOptions
+from dltoolkit.recipes.recipe import Plan, Recipe
 from dltoolkit.runs.folder import kept_copy, kept_inputs, read_config
-from dltoolkit.training.warm_start import WarmStart, starting_file, starting_weights, warm_start
+from dltoolkit.training.warm_start import WarmStart, starting_file
 from dltoolkit.utils.rng import CPU
 
 Drawing = TypeVar("Drawing", bound=DrawingRecipe)
@@ -51,10 +52,6 @@ def with_checked_scoring(recipe: Drawing) -> Drawing:
     return recipe
 
 # %% ../../../nbs/api/generative/diffusion/02_builder.ipynb #2621946e
-# What a trained network's output means. A warm start takes these over.
-NOISE_OPTIONS = ("schedule", "timesteps", "beta_start", "beta_end", "objective")
-
-
 def pick_drawing(resolver: ImageResolver[Any], size: int, states_are_pixels: bool) -> None:
     """Pick the noise and the previews of images of `size`, and check that they can be sampled."""
     most_rows = 10 if size <= 64 else 2
@@ -117,12 +114,6 @@ def drawing_arguments(recipe: DrawingRecipe, plan: Plan[ImageFacts]) -> dict[str
     }
 
 # %% ../../../nbs/api/generative/diffusion/02_builder.ipynb #cd76fd38
-def unet_of(options: dict[str, Any], offer: dict[str, int]) -> UNet:
-    """A new U-Net with the resolved `options` of a run, whose `model_offer` this is."""
-    shape = {name: options[name] for name in UNetOptions.model_fields if options.get(name) is not None}
-    return UNet(**offer, **shape, time_scale=1000 if options["conditioning"] == "level" else 1)
-
-
 def _network(recipe: Diffusion, plan: Plan[ImageFacts], fresh: bool) -> nn.Module:
     offer = plan.facts["model_offer"]
     if callable(recipe.model):
@@ -294,8 +285,9 @@ def make_plan(recipe: Diffusion) -> Plan[ImageFacts]:
     return with_extractor(resolver.finish(plan))
 
 
-def _start(recipe: Diffusion, task: DiffusionTask) -> WarmStart:
-    return warm_start(task, starting_weights(local_start(str(recipe.init_from))), recipe.init_only)
+def with_local_start(recipe: Diffusion) -> Diffusion:
+    return recipe.replace(init_from=local_start(recipe.init_from)) if recipe.init_from else recipe
 
 
-BUILDER = Builder(make_plan, build_task, image_batches, with_other_data, _start, local_start)
+def load_start(recipe: Diffusion, task: DiffusionTask) -> WarmStart | None:
+    return Recipe.load_start(with_local_start(recipe), task)

@@ -16,14 +16,13 @@ from torch import Tensor, nn
 from dltoolkit.data.batches import Batch
 from dltoolkit.data.preprocessing import as_pixels
 from dltoolkit.diffusion.denoisers import Denoiser, as_denoiser, classifier_free_guided, clipped, prediction
-from dltoolkit.diffusion.noising import Noiser, loss_weights
-from dltoolkit.diffusion.schedules import NoiseSchedule, noise_schedule
+from dltoolkit.diffusion.noising import Noiser, loss_weights, schedule_of
 from dltoolkit.errors import InputError, JobError
 from dltoolkit.generative.data import ImageSet
 from dltoolkit.generative.drawing import draw, image_seeds, levels_for, sampler_for, sampling_batch_size
 from dltoolkit.generative.frechet import Scorer
 from dltoolkit.generative.latents import Latents
-from dltoolkit.generative.options import DenoisingOptions, NoiseOptions, SamplingOptions
+from dltoolkit.options.generative import DenoisingOptions, NoiseOptions, SamplingOptions
 from dltoolkit.training.task import Conclusion, Result, Task, movable
 from dltoolkit.utils.allocator import keeping_memory
 from dltoolkit.utils.rng import uniform
@@ -31,10 +30,6 @@ from dltoolkit.utils.rng import uniform
 _MOST_PREVIEW_STEPS = 50  # one process draws the previews, and the others wait
 
 # %% ../../../nbs/api/generative/diffusion/01_task.ipynb #ab031fd8
-def schedule_of(options: NoiseOptions) -> NoiseSchedule:
-    return noise_schedule(str(options.schedule), int(options.timesteps or 0), options.beta_start, options.beta_end)
-
-
 def check_sampling(trained: NoiseOptions, sampling: SamplingOptions, is_conditional: bool, of_pixels: bool) -> None:
     if sampling.guidance != 1 and not (is_conditional and trained.label_dropout):
         raise InputError(

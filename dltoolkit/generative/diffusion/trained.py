@@ -31,10 +31,10 @@ from dltoolkit.generative.diffusion.task import DiffusionTask, check_sampling
 from dltoolkit.generative.drawing import image_seeds, levels_for
 from dltoolkit.generative.generated import Generated
 from dltoolkit.generative.guide import GuideModel
-from dltoolkit.generative.options import GuidingOptions, SamplingOptions
 from dltoolkit.generative.recipe import ImageFacts
 from dltoolkit.generative.trained import ImageModel
 from dltoolkit.options.declarations import Count, Options, Seed, imported
+from dltoolkit.options.generative import GuidingOptions, SamplingOptions
 from dltoolkit.recipes.recipe import Plan
 from dltoolkit.recipes.side_jobs import start_side_job
 from dltoolkit.runs.devices import Devices, placement
@@ -268,7 +268,7 @@ class Generator(ImageModel):
 
     @property
     def _denoising(self) -> DiffusionTask:
-        return cast(DiffusionTask, self._task)
+        return cast(DiffusionTask, self.task)
 
     def _sampling(self, changes: dict[str, Any]) -> SamplingOptions:
         options = self._denoising.sampling._sampling(**changes)
@@ -298,7 +298,7 @@ class Generator(ImageModel):
         scale = usual if asked.guide_scale is None else asked.guide_scale
         task.steer = guide._steering(self._facts, scale)
         task.label_counts = guide._facts["class_counts"]
-        guided._task = task
+        guided.task = task
         guided._facts = self._facts | {"classes": guide.classes}
         guided._guide = guide
         guided._guide_scale = scale
@@ -350,12 +350,12 @@ class Generator(ImageModel):
         devices: Devices,
     ) -> SamplingJob:
         where = placement(nproc, devices)
-        inputs = self._plan.inputs | ({"guide": self._guide.run.path} if self._guide else {})
-        plan = dataclasses.replace(self._plan, recipe=self._plan.recipe.replace(**dict(options)), inputs=inputs)
+        inputs = self.plan.inputs | ({"guide": self._guide.run.path} if self._guide else {})
+        plan = dataclasses.replace(self.plan, recipe=self.plan.recipe.replace(**dict(options)), inputs=inputs)
         request = {"kind": "sample", "files": vars(files), "numbers": missing, "batch_size": size}
         job = SamplingJob(files.folder)
         with job._starting(files.count):
-            start_side_job(job, self.run, self._plan, plan, self._task, request, where)
+            start_side_job(job, self.run, self.plan, plan, self.task, request, where)
         return job
 
     @classmethod
