@@ -54,6 +54,6 @@ def bootstrap_intervals(predictions: Predictions, draws: int, confidence_level: 
             warnings.filterwarnings("ignore", "All-NaN")
             pairs = np.nanquantile(np.concatenate([part[name] for part in parts]), [tail, 1 - tail], axis=0).T
         if not isinstance(predictions.target, Classes):  # theirs are widened to all that is possible
-            pairs[is_alone[-len(pairs) :]] = np.nan
+            pairs[is_alone[-len(pairs) :] | (pairs[:, 0] == pairs[:, 1])] = np.nan  # a point would claim certainty
         bounds[name] = pairs.tolist()
     return laid_out(bounds, predictions.target.names, predictions.target.overall_names)

@@ -93,6 +93,10 @@ class CalibrationMeter(WholeSetMeter):
         self._probabilities = probabilities
         super().__init__(calibration_error)
 
+    def update(self, logits: Tensor, targets: Tensor) -> None:  # type: ignore[override]
+        """Count one batch."""
+        super().update(logits, targets)
+
     def compute(self) -> dict[str, float]:
         """The scores, which are NaN if nothing was counted. So is the temperature if none is best."""
         scores = dict.fromkeys(["brier", "calibration_error", "temperature"], math.nan)

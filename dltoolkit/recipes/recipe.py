@@ -15,10 +15,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar, cast
 
-from pydantic import BeforeValidator, Field, create_model, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from dltoolkit.errors import InputError, suggestion
 from dltoolkit.migrations.configs import stored_options
+from dltoolkit.migrations.subclasses import brought_up_to_date
 from dltoolkit.models.registry import models_named_in, register
 from dltoolkit.options.data import SplitOptions
 from dltoolkit.options.declarations import Count, Location, Names, Options, document, listed, mark_for
@@ -257,15 +258,6 @@ def with_defaults(config: dict[str, Any]) -> dict[str, Any]:
     kind = recipe_named(config["recipe"]) if config["recipe"] in BUILT_IN else Recipe
     return config | {"options": default_options(kind) | stored_options(config)}
 
-
-def _with_new_options(kind: type[Recipe]) -> type[Recipe]:
-    added: dict[str, Any] = {}
-    for base in reversed(kind.__mro__):
-        for name, declared in getattr(base, "model_fields", {}).items():
-            if name not in kind.model_fields:
-                added[name] = declared.annotation, declared
-    return create_model(kind.__name__, __base__=kind, __module__=kind.__module__, **added) if added else kind
-
 # %% ../../nbs/api/recipes/01_recipe.ipynb #0430807e
 @dataclass(frozen=True)
 class Plan(Generic[Facts]):
@@ -298,7 +290,7 @@ class Plan(Generic[Facts]):
         objects = stored | known
         if TIMM_MODELS in objects:
             register(objects[TIMM_MODELS])
-        kind: Any = _with_new_options(objects[OWN_CLASS]) if OWN_CLASS in objects else recipe_named(config["recipe"])
+        kind: Any = brought_up_to_date(objects[OWN_CLASS]) if OWN_CLASS in objects else recipe_named(config["recipe"])
         options |= {name: objects[name] for name in missing}
         recipe = kind(**{name: value for name, value in options.items() if name in kind.model_fields})
         notes = config.pop("notes", [])

@@ -19,6 +19,7 @@ SMALLER = [
     (r"\bfolds=\d+", "folds=2"),
     (r"\[:750\]", "[:60]"),
     (r"\bscenes=\d+", "scenes=12"),
+    (r'(make_gauges\("[\w/]+", )\d+', r"\g<1>40"),
     (r"\(0, 1, 2\)", "(0,)"),
     (r"\(3, 10\)", "(3,)"),
 ]
@@ -39,7 +40,8 @@ def small_fashion_root(fashion_root, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "name", ["imbalance", "study", "transfer", "exit_heads", "diffusion", "synthetic", "spiking", "segmentation"]
+    "name",
+    ["imbalance", "study", "transfer", "exit_heads", "diffusion", "synthetic", "spiking", "segmentation", "own_target"],
 )
 def test_a_tutorial_runs_and_draws_its_pictures(name, small_fashion_root, tmp_path):
     try:
@@ -54,4 +56,4 @@ def test_a_tutorial_runs_and_draws_its_pictures(name, small_fashion_root, tmp_pa
     NotebookClient(notebook, timeout=500).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     pictures = sum("image/png" in output.get("data", {}) for output in outputs)
-    assert pictures >= (2 if name == "synthetic" else 3)  # that page has two grids of samples, and tables
+    assert pictures >= {"synthetic": 2, "own_target": 1}.get(name, 3)  # those pages have mostly tables

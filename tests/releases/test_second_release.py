@@ -80,3 +80,19 @@ def test_a_seed_gives_the_same_cut(cells, name):
         manifest = cells["cuts"][name].replace(split_seed=seed).plan().manifest
         val = {key: manifest["val"].get(key) for key in ("ids", "labels", "groups", "file_digests")}
         assert {"train": len(manifest["train"]["ids"])} | val == CUTS[f"{name}, {seed}"]
+
+
+@pytest.mark.parametrize("name", ["classify", "regress"])
+def test_a_subclass_of_a_built_in_recipe_opens(name):
+    stored = FIXTURES / "second-release-subclasses"
+    run = dl.Run(shutil.copytree(stored / "runs" / name, f"subclass-{name}"))
+    trained = dl.load(run, device="cpu", trust=True)
+    assert trained.evaluate()["loss"] == pytest.approx(json.loads((stored / "losses.json").read_text())[name], abs=1e-5)
+    assert len(trained.report().worst(2)) == 2 and type(trained.plan.recipe).__name__ == f"Own{name.title()}"
+
+
+def test_an_older_segmenter_gets_each_image_s_scores_by_being_evaluated_again():
+    assert "dl.load(run).report()" in dl.save_html("runs/segment", "before.html").read_text()
+    report = dl.load("runs/segment", device="cpu").report(bootstrap=20)
+    assert report.per_image["hd95"].notna().all() and "image_dice_low" in report.table
+    assert "hd95" in dl.save_html("runs/segment", "after.html").read_text()

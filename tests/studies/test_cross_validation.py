@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from clinic import CLASSES, clinic_recipe, fitted_folds, make_clinic
 from helpers import cli
-from scipy import stats
+from scipy import optimize, special, stats
 from sklearn import metrics
 
 import dltoolkit as dl
@@ -258,3 +258,27 @@ def test_cross_validate_launches_its_folds_and_a_second_call_only_adds_what_is_n
     assert len(again.predictions()) == 144 and first < {run.config["id"] for run in again.runs}
     assert again.leaderboard()["mean"].item() == pytest.approx(again.report().folds.loc["(mean)", "accuracy"])
     assert json.loads(cli("evaluate", "cv", "--split", "test", "--json").stdout)["members"] == 4
+
+
+@pytest.mark.slow
+def test_a_study_s_ensemble_is_calibrated_and_cut_on_out_of_fold_predictions_and_exports_both(table, tmp_path):
+    import onnxruntime
+
+    study = fitted_folds(clinic_recipe(table, "sick"), tmp_path / "study")
+    rows = study.predictions()
+    odds, is_sick = rows["score_yes"] - rows["score_no"], rows["target"] == "yes"
+    best = optimize.minimize_scalar(
+        lambda scale: metrics.log_loss(is_sick, special.expit(odds / scale)), bounds=(0.05, 20)
+    )
+    ensemble = dl.load(study).calibrate().choose_thresholds("sensitivity=0.9")
+    assert ensemble.temperature == pytest.approx(best.x, rel=0.01) and "out-of-fold" in ensemble.methods()
+
+    session = onnxruntime.InferenceSession(ensemble.export("model.onnx"))
+    cut = json.loads(session.get_modelmeta().custom_metadata_map["dltoolkit"])["thresholds"]["yes"]
+    assert (special.expit(odds / ensemble.temperature) > cut)[is_sick].mean() == pytest.approx(0.9, abs=0.04)
+    files = sorted(table.parent.glob("*.png"))
+    pixels = np.stack([ensemble.preprocess(file, normalize=False) for file in files])
+    (probabilities,) = session.run(None, {"images": pixels})
+    predicted = ensemble.predict(files)
+    assert probabilities[:, 1] == pytest.approx(predicted["prob_yes"], abs=1e-4)
+    assert ((probabilities[:, 1] > cut) == (predicted["label"] == "yes")).all()
