@@ -13,7 +13,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeFloat, WrapValidator, model_validator
 
 from dltoolkit.options.data import DataOptions
-from dltoolkit.options.declarations import Arguments, Code, Count, Data, Location, NameOrCode, listed
+from dltoolkit.options.declarations import Arguments, Code, Count, Data, Location, Metric, NameOrCode, listed
 from dltoolkit.options.text import pairs
 from dltoolkit.recipes.recipe import Recipe, deferred
 from dltoolkit.supervised.recipe import InputOptions, SupervisedRecipe, WholeImageRecipe
@@ -88,7 +88,7 @@ class Classify(DataOptions, WholeImageRecipe):
     loss: Code = Field(
         None, description="Your own loss of (scores, targets), best for each sample; by default cross-entropy."
     )
-    metrics: dict[str, Code] = Field(
+    metrics: dict[str, Metric] = Field(
         {}, description="More validation scores by name: meters, or functions of (scores, targets)."
     )
 

@@ -138,18 +138,17 @@ def _real(source: Any, options: FidOptions, framing: dict[str, Any]) -> ImageSet
 
 # %% ../../nbs/api/generative/15_fid.ipynb #df70088c
 def _drawn(trained: Generator, options: FidOptions, cleanup: ExitStack) -> Callable[[], ImageSet]:
-    trained, changes = trained._with_guide(options.sampling_changes())
-    task = trained._denoising
-    sampling = trained._sampling(changes)
-    images = task.image_set(options.n, options.seed, sampling)
-    images.about |= (_about(trained) or {}) | {"step": trained.step} | trained._guide_record()
+    sampling = trained._sampling(options.sampling_changes())
+    task = sampling.task
+    images = task.image_set(options.n, options.seed, sampling.options)
+    images.about |= (_about(trained) or {}) | {"step": trained.step} | sampling.guide_record()
 
     def written() -> ImageSet:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory())
         labels = task.typical_labels(torch.arange(options.n))
-        names = None if labels is None else [trained._facts["classes"][label] for label in labels.tolist()]
+        names = None if labels is None else [sampling.classes[label] for label in labels.tolist()]
         files = trained.save_samples(
-            options.n, folder, seed=options.seed, label=names, nproc=options.nproc, **dict(sampling)
+            options.n, folder, seed=options.seed, label=names, nproc=options.nproc, **options.sampling_changes()
         )
         images.read = lambda numbers: [read_image(files[number]) for number in numbers.tolist()]
         return images

@@ -8,7 +8,7 @@ __all__ = ['SpikingGenerator']
 # %% ../../nbs/api/generative/14_spiking.ipynb #a00698a9
 import collections
 from collections.abc import Callable, Sequence
-from typing import Any, Self, cast
+from typing import Any, cast
 
 import pandas as pd
 import torch
@@ -21,6 +21,7 @@ from dltoolkit.diffusion.schedules import NoiseSchedule
 from dltoolkit.errors import InputError
 from dltoolkit.generative.builder import ImageResolver
 from dltoolkit.generative.diffusion.builder import drawing_arguments, pick_drawing, with_checked_scoring, with_extractor
+from dltoolkit.generative.diffusion.requests import Sampling
 from dltoolkit.generative.diffusion.task import DiffusionTask
 from dltoolkit.generative.diffusion.trained import Generator
 from dltoolkit.generative.generated import Generated
@@ -282,7 +283,7 @@ class SpikingGenerator(Generator):
         with evaluating(self.model):
             return Generated._of(as_pixels(self._denoising.decode(states.float().to(self.device)))[:, None].cpu(), None)
 
-    def _with_guide(self, options: dict[str, Any]) -> tuple[Self, dict[str, Any]]:
-        if any(options.get(name) is not None for name in GuidingOptions.model_fields):
+    def _sampling(self, changes: dict[str, Any]) -> Sampling:
+        if any(changes.get(name) is not None for name in GuidingOptions.model_fields):
             raise InputError("A guide reads images, and cannot steer currents. For classes, train with conditional.")
-        return super()._with_guide(options)
+        return super()._sampling(changes)

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -161,13 +162,35 @@ class Stopped(BaseException):
     """Ends a loop that was asked to stop. `except Exception` does not catch it."""
 
 
+@dataclass
+class LoopProgress:
+    """How far a loop has come. Its job writes this, and the thread that watches over the loop reads it."""
+
+    objects: dict[str, Any] = field(default_factory=dict)  # what `restore` was given
+    is_restored: bool = False
+    is_resumed: bool = False
+    calls: int = 0  # of `checkpoint`
+    step: int = 0
+    waiting_in: tuple[str, float] | None = None  # the call in which it waits for the others, and since when
+    has_stopped: bool = False
+
+    @property
+    def has_checkpoints(self) -> bool:
+        """Whether the loop has reached `checkpoint`, in this attempt or an earlier one."""
+        return self.calls > 0 or self.is_resumed
+
+    def weights(self) -> dict[str, Any]:
+        return {name: plain_weights(each) for name, each in self.objects.items() if isinstance(each, nn.Module)}
+
+
 class LaunchedJob(CurrentJob):
-    """The job of the run that `lease` is for. `advanced` hears of its progress."""
+    """The job of a run. `advanced` hears of each sign of life."""
 
     def __init__(
         self,
         place: CurrentJob,
-        lease: Lease,
+        progress: LoopProgress,
+        checkpoints: LoopCheckpoints,
         options: dict[str, Any],
         log_buffer: LogBuffer,
         wants_stop: Callable[[], bool],
@@ -176,7 +199,8 @@ class LaunchedJob(CurrentJob):
         super().__init__(place.rank, place.world_size, place.device, place.folder)
         self._options = options
         self._log_buffer = log_buffer
-        self._checkpoints = LoopCheckpoints(lease, log_buffer)
+        self._progress = progress
+        self._checkpoints = checkpoints
         self._wants_stop = wants_stop
         self._advanced = advanced
         self._is_on_cpu = place.device.type == "cpu"
@@ -185,10 +209,9 @@ class LaunchedJob(CurrentJob):
         self._pacer: Pacer | None = None
         self._counts_from_0: bool | None = None
         self._counting = Counting()
-        self._waiting_in: tuple[str, float] | None = None  # the call in which it waits for the others, and since when
         self._last_validated: int | None = None
-        self._calls = self._step = self._done = self._saved_done = 0
-        self._is_due = self._is_stopping = self._has_stopped = False
+        self._done = self._saved_done = 0
+        self._is_due = self._is_stopping = False
 
     def log(self, step: int, split: str = "train", **values: Any) -> None:
         for entry in entries_of(step, split, values):
@@ -201,11 +224,6 @@ class LaunchedJob(CurrentJob):
         if time.monotonic() >= self._next_tick:
             self._tick()
 
-    @property
-    def has_checkpoints(self) -> bool:
-        """Whether the loop has reached `checkpoint`, in this attempt or an earlier one."""
-        return self._calls > 0 or self._counts_from_0 is not None
-
     def _tick(self) -> None:
         self._next_tick = time.monotonic() + _TICK_SECONDS
         self._advanced()
@@ -216,14 +234,10 @@ class LaunchedJob(CurrentJob):
             total = self.total_steps or (per_epoch and epochs and per_epoch * epochs)
             recorder.progress = {"total_steps": whole_step(total) if total else None, "steps_per_epoch": per_epoch}
 
-    def _modules(self) -> dict[str, Any]:
-        objects = self._objects or {}
-        return {name: plain_weights(each) for name, each in objects.items() if isinstance(each, nn.Module)}
-
     def _keep_weights(self, step: int) -> None:
         if (recorder := self._log_buffer.recorder) and self._objects and step != self._last_validated:
             self._last_validated = step
-            weights = self._modules()
+            weights = self._progress.weights()
             with self._log_buffer.lock:
                 recorder.best.keep(step, weights)
 
@@ -233,10 +247,11 @@ class LaunchedJob(CurrentJob):
         if self.world_size > 1 and not dist.is_initialized():
             raise InputError("job.restore needs the process group. Call init_process_group first.")
         super().restore(**objects)
+        self._progress.objects = self._objects or {}
         if self.world_size > 1:
-            self._waiting_in = "restore", time.monotonic()
+            self._progress.waiting_in = "restore", time.monotonic()
             self._group = dist.new_group(backend="gloo", timeout=datetime.timedelta(days=7))
-            self._waiting_in = None
+            self._progress.waiting_in = None
         saved = self._load() if self._checkpoints.last.exists() else {}
         if not saved:
             self._counting.watch((self._objects or {}).values())
@@ -248,6 +263,7 @@ class LaunchedJob(CurrentJob):
                 # A loop may save by the epoch and log by the batch.
                 recorder.start(saved.get("logged_step", 0), saved.get("seconds", 0.0))
         self._pacer = Pacer(self._wants_stop, 0 if not saved else _LEAST_SECONDS, step=1, group=self._group)
+        self._progress.is_restored = True
         return self._done
 
     def _load(self) -> dict[str, Any]:
@@ -258,8 +274,9 @@ class LaunchedJob(CurrentJob):
             )
         restore_state(self._objects or {}, saved["updaters"], self.device)
         self._counts_from_0 = saved["counts_from_0"]
-        self._step = saved["step"]
-        self._done = self._saved_done = self._step + saved["counts_from_0"]
+        self._progress.is_resumed = True
+        self._progress.step = saved["step"]
+        self._done = self._saved_done = self._progress.step + saved["counts_from_0"]
         for sampler in self._samplers:
             sampler._resume(self._done)
         if self.rank == 0:
@@ -271,39 +288,43 @@ class LaunchedJob(CurrentJob):
     def checkpoint(self, step: int) -> None:
         if self._pacer is None:
             raise InputError("job.checkpoint needs to know what to save. Call job.restore(model=model, ...) first.")
-        self._step = step if type(step) is int and step >= 0 else whole_step(step)
-        self._calls += 1
-        self._waiting_in = "checkpoint", time.monotonic()
+        self._progress.step = step if type(step) is int and step >= 0 else whole_step(step)
+        self._progress.calls += 1
+        self._progress.waiting_in = "checkpoint", time.monotonic()
         try:
             self._end_step(self._pacer)
         finally:
-            self._waiting_in = None
+            self._progress.waiting_in = None
 
     def _end_step(self, pacer: Pacer) -> None:
-        if self._calls == 1:
+        if self._progress.calls == 1:
             self._meet_first()
-        before, self._done = self._done, self._step + bool(self._counts_from_0)
+        before, self._done = self._done, self._progress.step + bool(self._counts_from_0)
         if time.monotonic() >= self._next_tick:
             self._tick()
-        stop, is_overdue = pacer.meet(self._calls)
+        stop, is_overdue = pacer.meet(self._progress.calls)
         every = self._options["checkpoint_every"]
         self._is_stopping |= stop
         self._is_due |= stop or is_overdue or bool(every and self._done // every > self._saved_done // every)
         if self._is_due and not (self._done - before <= 1 and self._ends_epoch()):
             self._save(pacer)
             if self._is_stopping:
-                self._has_stopped = True
+                self._progress.has_stopped = True
                 raise Stopped
 
     def _meet_first(self) -> None:
-        own = self._counting.is_from_0(self._step) if self._counts_from_0 is None else (self._counts_from_0, True)
+        own = (
+            self._counting.is_from_0(self._progress.step)
+            if self._counts_from_0 is None
+            else (self._counts_from_0, True)
+        )
         verdicts = gather(own, self._group)
-        self._waiting_in = "save", time.monotonic()
+        self._progress.waiting_in = "save", time.monotonic()
         self._counts_from_0 = any(is_from_0 for is_from_0, _ in verdicts)
         if self.rank == 0 and not any(is_sure for _, is_sure in verdicts):
             say(
-                f"It is assumed that after job.checkpoint({self._step}) the loop goes on from step "
-                f"{self._step + self._counts_from_0}. If not, give it the number of steps that are done."
+                f"It is assumed that after job.checkpoint({self._progress.step}) the loop goes on from step "
+                f"{self._progress.step + self._counts_from_0}. If not, give it the number of steps that are done."
             )
         self._tick()  # only now may the sampler know how many epochs there are
 
@@ -315,13 +336,13 @@ class LaunchedJob(CurrentJob):
         for sampler in self._samplers:
             if sampler._epoch != max(0, self._done - 1) // sampler.steps_per_epoch:
                 raise InputError(
-                    f"At step {self._step:,}, the sampler is in epoch {sampler._epoch}, and has "
+                    f"At step {self._progress.step:,}, the sampler is in epoch {sampler._epoch}, and has "
                     f"{sampler.steps_per_epoch:,} batches in each. To restore it, the job needs `step` to count its "
                     "batches, in a loop over sampler.epochs(count)."
                 )
         self._log_buffer.settle(self._group)
         state = collect_state(self._objects or {}, self.device, self._group)
-        self._checkpoints.save(self._step, state | {"counts_from_0": self._counts_from_0})
+        self._checkpoints.save(self._progress.step, state | {"counts_from_0": self._counts_from_0})
         gather(None, self._group)  # nobody stops until it is written
         self._is_due = False
         self._saved_done = self._done

@@ -8,13 +8,11 @@ __all__ = []
 # %% ../../nbs/api/loops/10_running.ipynb #b2e68046
 import faulthandler
 import os
-import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
@@ -22,13 +20,14 @@ from torch import Tensor, nn
 
 from dltoolkit.errors import InputError, JobError, headline
 from dltoolkit.loops.job import LAUNCHED, CurrentJob
-from dltoolkit.loops.launched import LaunchedJob, LogBuffer, Stopped
+from dltoolkit.loops.launched import LaunchedJob, LogBuffer, LoopCheckpoints, LoopProgress, Stopped
 from dltoolkit.loops.merging import LogExchange
 from dltoolkit.loops.outputs import OutputWatcher
 from dltoolkit.loops.recipe import RUN_FOLDER
 from dltoolkit.loops.recording import BestStep, LoopRecorder
 from dltoolkit.loops.scalars import ScalarReader
 from dltoolkit.loops.state import plain_weights
+from dltoolkit.loops.stopping import LoopStopper
 from dltoolkit.runs.attempt import Lease
 from dltoolkit.runs.contents import is_loop_checkpoint
 from dltoolkit.runs.events import append_event
@@ -37,7 +36,7 @@ from dltoolkit.runs.named_files import check_named_files
 from dltoolkit.runs.results import RESULT, storable, write_result
 from dltoolkit.runs.resuming import check_last_checkpoint
 from dltoolkit.runs.run import Job
-from dltoolkit.runs.status import Failure, first_failure, pause_file, stacks_file, stop_file
+from dltoolkit.runs.status import Failure, first_failure, stacks_file
 from dltoolkit.training.checkpoints import read_checkpoint
 from dltoolkit.training.observers import StallDetector
 from dltoolkit.utils.files import atomic_write
@@ -69,9 +68,7 @@ def _is_run(folder: Path) -> bool:
     return False
 
 # %% ../../nbs/api/loops/10_running.ipynb #7262615c
-_GRACE_SECONDS = {"ours": 2, "theirs": 10}  # for our handler of the signal, and for the loop's own way out
 _FIRST_BARRIER_SECONDS = 120
-_FIRST_CHECKPOINT_SECONDS = 30  # that a stop waits for a loop that has never called job.checkpoint
 # A JSON file may as well hold the results of all the runs of a sweep.
 _SETTINGS_FILES = r"(?i)\.(ya?ml|toml|ini|cfg)$|^(?!.*(result|metric|score|stat|hist|summary|log|out)).*\.json$"
 _STARTS_AGAIN = "It has no checkpoint from job.checkpoint, so a resume will start it again."
@@ -87,7 +84,6 @@ class LoopRun:
         folder = lease.folder
         self.options = options = read_config(folder)["options"]
         self._lease = lease
-        self._interrupted = interrupted
         self._is_detached = is_detached
         exchange = LogExchange(folder / "logs" / f"{lease.attempt}.{token}", place.world_size)
         recorder = None
@@ -101,38 +97,26 @@ class LoopRun:
             best = BestStep(options["monitor"], options["monitor_mode"])
             recorder = LoopRecorder(folder, place.world_size, exchange, scalars, best)
         self._log_buffer = LogBuffer(place.rank, exchange, recorder)
-        self.job = LaunchedJob(place, lease, options, self._log_buffer, self._wants_checkpoint, self._advanced)
+        self._progress = progress = LoopProgress()
+        self._checkpoints = LoopCheckpoints(lease, self._log_buffer)
+        self._stopper = stopper = LoopStopper(lease, progress, interrupted)
+        self.job = LaunchedJob(
+            place, progress, self._checkpoints, options, self._log_buffer, stopper.wants_checkpoint, self._advanced
+        )
         self._guard = ConfigGuard(folder)
         self._outputs = OutputWatcher(folder)
-        self._stop_asked_at: float | None = None
         self._stacks = stacks_file(folder, lease.attempt, place.rank)
         self._stall_detector: StallDetector | None = None
         self._error: Exception | None = None
         self._returned: Any = None
-        self._cut_at: float | None = None  # when a loop was cut short
-        self._is_signalled = self._was_finished = self._has_returned = self._is_closed = False
-        self._ending_since: float | None = None
-        self._handler: Any = None
+        self._was_finished = self._is_closed = False
         self._over = threading.Event()
         self._ending = threading.Lock()
 
     @property
     def was_cut_short(self) -> bool:
         """Whether the loop was ended in the middle of a step, when its peers may be stuck."""
-        return self._cut_at is not None
-
-    def _is_asked_to_stop(self) -> bool:
-        return self._interrupted.is_set() or stop_file(self._lease.folder, self._lease.attempt).exists()
-
-    def _must_be_cut_short(self) -> bool:
-        """Whether a stop was asked for, and no checkpoint can be expected to end the loop."""
-        if self.job.has_checkpoints or not self._is_asked_to_stop():
-            return False
-        self._stop_asked_at = self._stop_asked_at or time.monotonic()
-        return self.job._pacer is None or time.monotonic() - self._stop_asked_at > _FIRST_CHECKPOINT_SECONDS
-
-    def _wants_checkpoint(self) -> bool:
-        return self._is_asked_to_stop() or pause_file(self._lease.folder, self._lease.attempt).exists()
+        return self._stopper.was_cut_short
 
     def _advanced(self) -> None:
         if self._error:
@@ -150,7 +134,7 @@ class LoopRun:
         thread = threading.Thread(target=self._attend, name="dltoolkit-loop", daemon=True)
         LAUNCHED.append(self.job)
         try:
-            with self._stacks.open("ab") as self._log, self._handling_signals(), self._outputs.listening():
+            with self._stacks.open("ab") as self._log, self._stopper.handling_signals(), self._outputs.listening():
                 thread.start()
                 self._returned = loop()
         except Stopped:
@@ -158,7 +142,7 @@ class LoopRun:
         except BaseException as error:
             self._take(error)
         finally:
-            self._has_returned = True
+            self._stopper.has_returned = True
             faulthandler.cancel_dump_traceback_later()
             LAUNCHED.remove(self.job)
 
@@ -166,9 +150,9 @@ class LoopRun:
         """Raise what the loop ended with, unless that is a clean exit, or comes of a stop."""
         if isinstance(error, SystemExit) and error.code in (None, 0):
             return
-        if self._interrupted.is_set() or self._must_be_cut_short():
-            say(f"Stopped, with {headline(error)}.")  # the signal may have ended a loader's workers, or a peer
-            self._cut_at = time.monotonic()
+        if self._stopper.explains_error():
+            say(f"Stopped, with {headline(error)}.")
+            self._stopper.was_cut_short = True
             return
         self._over.set()
         with suppress(Exception), self._lease.guarding():  # the last curves often show what went wrong
@@ -183,39 +167,11 @@ class LoopRun:
 
     def _has_finished_before(self) -> bool:
         """Whether an earlier attempt was killed after saving its end, and before saying so."""
-        last = self.job._checkpoints.last
+        last = self._checkpoints.last
         if not ((self._lease.folder / RESULT).exists() and is_loop_checkpoint(last)):
             return False
         self._was_finished = bool(read_checkpoint(last).get("is_final"))
         return self._was_finished
-
-    @contextmanager
-    def _handling_signals(self) -> Iterator[None]:
-        is_main = threading.current_thread() is threading.main_thread()
-        before: dict[int, Any] = {each: signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM) if is_main}
-        owner = os.getpid()
-
-        def handle(number: int, frame: FrameType | None) -> None:
-            if os.getpid() != owner:  # a forked child, such as one of a Pool that is being ended
-                signal.signal(number, signal.SIG_DFL)
-                signal.raise_signal(number)
-            if self._cut_at is None:
-                before[number](number, frame)  # which sets `interrupted`
-            elif number == signal.SIGTERM and not self._is_signalled:
-                return  # it is being unwound already
-            if self.job._pacer is None or self._cut_at:
-                self._cut_at = self._cut_at or time.monotonic()
-                self._is_signalled = False
-                raise Stopped
-
-        self._handler = handle if is_main else None
-        for number in before:
-            signal.signal(number, handle)
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
 
     def _attend(self) -> None:
         """Pass on what is logged, and stop a loop that would not notice the request."""
@@ -229,40 +185,27 @@ class LoopRun:
                 except Exception as error:
                     self._error = self._error or error
                 self._check_barrier()
-                if self._cut_at or self.job._has_stopped or (self._has_returned and self._is_asked_to_stop()):
-                    self._end_after_grace()
-                elif self._handler and not self._has_returned and self._must_be_cut_short():
-                    self._cut_at = time.monotonic()
-                    self._is_signalled = True
-                    _signal_main_thread()
+                if self._stopper.look() and self._is_detached:
+                    try:
+                        self.close()
+                    finally:
+                        os._exit(0)
 
     def _check_barrier(self) -> None:
         """Fail if this process waits for one that will not come. Its own thread is stuck, and cannot raise."""
-        if self.job.world_size == 1 or (waiting := self.job._waiting_in) is None:
+        if self.job.world_size == 1 or (waiting := self._progress.waiting_in) is None:
             return
         call, since = waiting
-        is_first = self.job.rank == 0 and call != "save" and self.job._calls <= 1
+        is_first = self.job.rank == 0 and call != "save" and self._progress.calls <= 1
         if is_first and time.monotonic() - since > _FIRST_BARRIER_SECONDS:
             reason = f"Every process must call job.{call}, and after {_FIRST_BARRIER_SECONDS} s one has not."
-        elif call == "checkpoint" and self._log_buffer.exchange.has_ended_before(self.job._calls):
+        elif call == "checkpoint" and self._log_buffer.exchange.has_ended_before(self._progress.calls):
             reason = "Every process must call job.checkpoint equally often, and one has left its loop early."
         else:
             return
         Failure(reason).save(self._lease.folder, self._lease.attempt, self.job.rank)
         say(reason)
         os._exit(1)
-
-    def _end_after_grace(self) -> None:
-        self._ending_since = self._ending_since or time.monotonic()
-        is_stuck = self._cut_at and not self._has_returned and signal.getsignal(signal.SIGTERM) is self._handler
-        if (
-            self._is_detached
-            and time.monotonic() - self._ending_since > _GRACE_SECONDS["ours" if is_stuck else "theirs"]
-        ):
-            try:
-                self.close()
-            finally:
-                os._exit(0)
 
     def close(self) -> None:
         """Wait for the other processes. The first then writes the run's end."""
@@ -275,10 +218,10 @@ class LoopRun:
                 raise self._error
             if not self.was_cut_short:  # else the device may be stuck
                 self._log_buffer.fetch()
-            outcome = "stopped" if self._cut_at or self.job._has_stopped else "finished"
+            outcome = "stopped" if self.was_cut_short or self._progress.has_stopped else "finished"
             exchange = self._log_buffer.exchange
             if outcome == "finished":
-                exchange.announce_end(self.job._calls)
+                exchange.announce_end(self._progress.calls)
             self._log_buffer.pass_on(outcome=outcome)
             if (recorder := self._log_buffer.recorder) is None:
                 self._wait_until(lambda: exchange.is_dismissed(self.job.rank))
@@ -289,7 +232,7 @@ class LoopRun:
             if {outcome, *exchange.outcomes.values()} == {"finished"}:
                 self._finish(recorder)
             else:
-                reason = None if self.job._pacer and self.job._checkpoints.last.exists() else _STARTS_AGAIN
+                reason = None if self._progress.is_restored and self._checkpoints.last.exists() else _STARTS_AGAIN
                 append_event(self._lease.folder, "end", state="stopped", reason=reason)
             exchange.clear()
 
@@ -307,7 +250,7 @@ class LoopRun:
             return
         notes = [recorder.conclude()]
         returned = self._returned
-        modules = self.job._modules() or _weights_in(returned)
+        modules = self._progress.weights() or _weights_in(returned)
         if (self._lease.folder / RESULT).exists():
             move_aside(self._lease.folder / RESULT)
         try:
@@ -315,19 +258,14 @@ class LoopRun:
         except TypeError as error:
             write_result(self._lease.folder, None)
             notes.append(f"run.result is None, as what the function returned holds a {error}, which is no plain data.")
-        step = max(recorder.step, self.job._step)
-        if self.job._pacer or (modules and not self.job._checkpoints.last.exists()):  # else it is the loop's own file
-            self.job._checkpoints.save(step, {"modules": modules, "updaters": None, "is_final": True})
+        step = max(recorder.step, self._progress.step)
+        if self._progress.is_restored or (
+            modules and not self._checkpoints.last.exists()
+        ):  # else it is the loop's own file
+            self._checkpoints.save(step, {"modules": modules, "updaters": None, "is_final": True})
         append_event(
             self._lease.folder, "end", state="finished", step=step, reason=" ".join(filter(None, notes)) or None
         )
-
-
-def _signal_main_thread() -> None:
-    if hasattr(signal, "pthread_kill"):  # this also ends a sleep
-        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
-    else:
-        signal.raise_signal(signal.SIGTERM)
 
 
 def _weights_in(returned: Any) -> dict[str, Any]:

@@ -53,7 +53,9 @@ def _one_hot(targets: Any, count: int) -> Tensor:
 
 def _for_each_label(measure: Callable[[np.ndarray, np.ndarray], float], scores: Any, targets: Any) -> Tensor:
     if np.ndim(scores) == 2 and np.ndim(targets) == 1:
-        targets = _one_hot(targets, np.shape(scores)[1])
+        targets, scores = _one_hot(targets, np.shape(scores)[1]), torch.as_tensor(scores).detach()
+        if ((scores < 0) | (scores > 1)).any():  # a class's logit says nothing until it is set against the others
+            scores = scores.double().log_softmax(1)
     values = [measure(*sorted_sides(*label)) for label in zip(*label_rows(scores, targets), strict=True)]
     return torch.tensor(values, dtype=torch.float64, device="cpu").view(np.shape(scores)[1:])
 
@@ -79,8 +81,8 @@ def auroc(scores: Tensor, targets: Tensor) -> Tensor:
     """The area under the ROC curve of each label. It is NaN for one with no positives, or no negatives.
 
     `scores` are [N, L], or [N] for one label. `targets` are 1, 0, or -1 for an entry to leave out.
-    They may also be class numbers [N]. Each class is then ranked against the rest by its column, so give
-    probabilities or their logarithms: a softmax's raw logits do not rank alike.
+    They may also be class numbers [N]. Each class is then ranked against the rest by its probability, and
+    `scores` that do not all lie from 0 to 1 are taken for a softmax's logits.
     """
     return _for_each_label(area_under_roc, scores, targets)
 

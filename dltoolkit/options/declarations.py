@@ -208,6 +208,12 @@ def _code(value: Any) -> Any:
     return value
 
 
+def _metric(value: Any) -> Any:
+    if not (callable(value) or (hasattr(value, "update") and hasattr(value, "across_ranks"))):
+        raise ValueError("it should be a function, a meter, or the class of one")
+    return value
+
+
 def _name_or_code(value: Any) -> Any:
     if value is not None and not callable(value) and not (isinstance(value, str) and value):
         raise ValueError("it should be a name, a class or a function")
@@ -221,6 +227,7 @@ def _data(value: Any) -> Any:
 
 
 Code = Annotated[Any, BeforeValidator(_code)]
+Metric = Annotated[Any, BeforeValidator(_metric)]
 NameOrCode = Annotated[Any, BeforeValidator(_name_or_code)]
 Data = Annotated[Any, BeforeValidator(_data)]
 

@@ -189,6 +189,11 @@ class OptionField:
             text[1:].strip() if isinstance(text, str) and text[:1] == "@" and text[1:].strip().isidentifier() else None
         )
 
+    @property
+    def contents(self) -> Any:
+        """What is typed, or the object that its text stands for."""
+        return self._held.get(self.input.value, self.input.value)
+
     def get(self) -> Any:
         text = self.input.value
         if text == "None" and self._default is not None:

@@ -6,13 +6,11 @@
 __all__ = ['LaunchPanel']
 
 # %% ../../nbs/api/panels/19_form.ipynb #452cbc39
-import inspect
 import io
 import os
-import re
 import threading
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, cast, get_args
@@ -22,21 +20,23 @@ import ipywidgets as widgets
 from dltoolkit.api.claiming import IfExists
 from dltoolkit.api.launching import launch
 from dltoolkit.api.preparing import first_batch
+from dltoolkit.classification.recipe import Classify
 from dltoolkit.errors import InputError, suggestion
 from dltoolkit.loops.recipe import Function, Loop, as_recipe
 from dltoolkit.options.config_files import read_options
 from dltoolkit.options.data import DataOptions, SplitOptions
-from dltoolkit.options.declarations import declared, summary
-from dltoolkit.options.flags import command_line
+from dltoolkit.options.declarations import summary
 from dltoolkit.options.masks import MaskOptions
 from dltoolkit.panels.arguments import ArgumentFields
 from dltoolkit.panels.data_picker import DataPicker
-from dltoolkit.panels.fields import DevicePicker, OptionField
+from dltoolkit.panels.equivalents import equivalents
+from dltoolkit.panels.fields import DevicePicker
 from dltoolkit.panels.live import RunPanel
 from dltoolkit.panels.panel import Panel
 from dltoolkit.panels.presses import button
-from dltoolkit.panels.theme import close_all, error_html, row, set_shown, stack, text_box
-from dltoolkit.recipes.recipe import BaseRecipe, Recipe, is_built_in, recipe_named, recipe_names
+from dltoolkit.panels.recipe_fields import RecipeFields
+from dltoolkit.panels.theme import error_html, row, set_shown, text_box
+from dltoolkit.recipes.recipe import BaseRecipe, Recipe, recipe_named, recipe_names
 from dltoolkit.reports.text import as_html, as_text, pre_html
 from dltoolkit.runs.detaching import STANDBYS
 from dltoolkit.runs.folder import CONFIG
@@ -45,39 +45,8 @@ from dltoolkit.usercode.parts import is_plain
 from dltoolkit.utils.files import full_path
 
 _DATA_OPTIONS = {*DataOptions.model_fields, *MaskOptions.model_fields, "target"}
-_TITLES = {
-    **dict.fromkeys(["SplitOptions", "SampleOptions", "LabelOptions", "DataOptions", "LoaderOptions"], "Data"),
-    "MaskOptions": "Masks",
-    "TuningOptions": "Fine-tuning",
-    "TrainingOptions": "Training",
-    **dict.fromkeys(["Recipe", "Loop", "Function"], "Job"),
-    **dict.fromkeys(["Classify", "Regress", "Segment", "WholeImageRecipe", "SupervisedRecipe"], "Model and loss"),
-    **dict.fromkeys(["InputOptions", "ImageRecipe"], "Images"),
-    **dict.fromkeys(["ExitHeads", "Diffusion", "SpikingDiffusion", "Autoencoder", "Guide"], "Model"),
-    "AutoencodingOptions": "Loss",
-    **dict.fromkeys(["LevelOptions", "UNetOptions"], "U-Net"),
-    "NeuronOptions": "Neurons",
-    **dict.fromkeys(["NoiseOptions", "DenoisingOptions", "SpikingLossOptions"], "Noise and loss"),
-    **dict.fromkeys(["SamplingOptions", "DrawingRecipe"], "Sampling"),
-    **dict.fromkeys(["ScoringOptions", "ExtractorOptions"], "Fréchet score"),
-}
 
-# %% ../../nbs/api/panels/19_form.ipynb #c0ea2880
-def _sections(kind: type[BaseRecipe]) -> dict[str, list[str]]:
-    options = declared(kind)
-    if kind is Function:
-        del options["args"]  # each has a field of its own
-    owners = {name: base for base in kind.__mro__ for name in inspect.get_annotations(base)}
-    own = [name for name in options if owners[name] is kind]
-    first = [name for name in options if options[name].is_required()] + own * (
-        len(own) <= 8 and "_usual" not in vars(kind)
-    )
-    sections = {"": list(dict.fromkeys(first + [name for name in kind._usual if name in options]))}
-    for name in sorted((name for name in options if name not in sections[""]), key=lambda name: owners[name] is Recipe):
-        sections.setdefault(_TITLES.get(owners[name].__name__, owners[name].__name__), []).append(name)
-    return sections
-
-
+# %% ../../nbs/api/panels/19_form.ipynb #cc8a71ac
 def _labelled(label: str, widget: widgets.Widget) -> widgets.GridBox:
     name = text_box()
     name.value = f'<b style="line-height:28px">{label}</b>'
@@ -85,55 +54,6 @@ def _labelled(label: str, widget: widgets.Widget) -> widgets.GridBox:
         [name, widget],
         layout={"grid_template_columns": "170px minmax(0, 1fr)", "grid_gap": "0 8px"},
     )
-
-# %% ../../nbs/api/panels/19_form.ipynb #31f9fd24
-class _Fold:
-    def __init__(self, title: str, fields: list[OptionField]) -> None:
-        self._title = title
-        self._fields = fields
-        self._body = stack(*(field.widget for field in fields))
-        self.switch = widgets.ToggleButton().add_class("dlt-fold")
-        self.switch.observe(lambda _: self.show(), "value")
-        self.widget = stack(self.switch, self._body)
-
-    def show(self, problems: Collection[str] = ()) -> None:
-        """Count the fields that are set, and open if any is among the `problems`."""
-        if any(field.name in problems for field in self._fields):
-            self.switch.value = True
-        for field in self._fields:
-            set_shown(field.widget, field.is_given or not field.is_hidden)
-        count = sum(field.is_given for field in self._fields)
-        self.switch.description = f"{self._title} ({count} set)" if count else self._title
-        self.switch.icon = "caret-down" if self.switch.value else "caret-right"
-        set_shown(self._body, self.switch.value)
-
-# %% ../../nbs/api/panels/19_form.ipynb #27ef2203
-_ALWAYS_SHARED = {"epochs", "steps", "seed", "eval_every", "log_every", *inspect.get_annotations(Recipe)}
-_NEVER_SHARED = {"init_from", "init_only"}
-
-
-def _shared(kind: type[BaseRecipe]) -> set[str]:
-    names = _ALWAYS_SHARED - _NEVER_SHARED
-    if issubclass(kind, SplitOptions):  # the data of any other is no path
-        names |= set(DataOptions.model_fields)
-    return names & set(kind.model_fields)
-
-# %% ../../nbs/api/panels/19_form.ipynb #d2da32f8
-def _equivalents(
-    recipe: BaseRecipe, fields: list[OptionField], arguments: dict[str, Any], args: str
-) -> tuple[str, str | None]:
-    kind = type(recipe)
-    is_ours = is_built_in(type(recipe))
-    parts = [f"{field.name}={field.in_python(getattr(recipe, field.name))}" for field in fields]
-    if args != "{}":
-        parts.insert(1, f"args={args}")
-    inside = ", ".join(parts) if len(", ".join(parts)) < 70 else "".join(f"\n    {part}," for part in parts) + "\n"
-    launching = "".join(f", {name}={value!r}" for name, value in arguments.items())
-    python = f"recipe = {'dl.' if is_ours else ''}{kind.__name__}({inside})\nrun = dl.launch(recipe{launching})"
-    if not (is_ours and kind._on_command_line) or any(field.variable for field in fields):
-        return python, None
-    options = {field.name: getattr(recipe, field.name) for field in fields}
-    return python, command_line(kind, ["dltoolkit", "train", kind.name], options | arguments)
 
 
 def _starting_point(start: Any) -> tuple[type[BaseRecipe], dict[str, Any]]:
@@ -179,10 +99,7 @@ class LaunchPanel(Panel):
     def __init__(self, start: BaseRecipe | Callable[..., Any] | Run | str | os.PathLike[str] | None = None) -> None:
         kind, options = _starting_point(start)
         self.run: Run | None = None
-        self._kind = kind
-        self._fields: dict[str, OptionField] = {}
-        self._put_by: dict[str, dict[str, Any]] = {}
-        self._in_common: dict[str, Any] = {}
+        self._fields = RecipeFields(kind, self._check)
         self._is_filling = self._is_shown = False
         self._python = ""
         self._launched: object = None
@@ -190,8 +107,6 @@ class LaunchPanel(Panel):
         self._reported: object = None
         self._chooser = widgets.Dropdown(options=recipe_names(), value=kind.name, layout={"width": "170px"})
         self._about = text_box("dlt-hint", flex="1 1 260px")
-        self._first = stack()
-        self._rest = stack()
         self._args = ArgumentFields(self._check)
         self._picker = DataPicker(self._picked, self._pressed)
         self._data_report = text_box(flex="1 1 320px", max_height="440px", overflow="auto", padding="0 8px")
@@ -220,10 +135,10 @@ class LaunchPanel(Panel):
         self._chooser.observe(self._chosen, "value")
         controls = [
             _labelled("Recipe", row(self._chooser, self._about)),
-            self._first,
+            self._fields.up_to_data,
             self._picking,
             self._args.widget,
-            self._rest,
+            self._fields.rest,
             _labelled("Run on", self._devices.widget),
             _labelled("Folder", row(self._out.add_class("dlt-out"), self._if_exists)),
             self._code,
@@ -234,8 +149,12 @@ class LaunchPanel(Panel):
         self.set(**({"args": {}} if kind is Function else {}) | options)
 
     @property
+    def _kind(self) -> type[BaseRecipe]:
+        return self._fields.kind
+
+    @property
     def recipe(self) -> BaseRecipe:
-        return self._kind(**{field.name: field.get() for field in self._given()} | self._function_args())
+        return self._kind(**{field.name: field.get() for field in self._fields.given()} | self._function_args())
 
     def _function_args(self) -> dict[str, Any]:
         """The option `args`, if this is a function's form and any is given."""
@@ -276,7 +195,7 @@ class LaunchPanel(Panel):
             if self._kind is Function:
                 self._set_args(options)
             picks = {name for name in ("preset", "init_from") if options.get(name)} | {
-                each.name for each in self._given()
+                each.name for each in self._fields.given()
             }
             may_be_picked = not picks.isdisjoint(("preset", "init_from"))
             for name, value in options.items():
@@ -297,7 +216,7 @@ class LaunchPanel(Panel):
             plan, batch = first_batch(cast(Recipe, self.recipe))
             target = target_in(plan) if plan.facts.get("classes") else None
             self._batch.value = as_html(plan.notes) + batch_html(batch, plan.facts, plan.manifest, target)
-            self._previewed = self._typed()
+            self._previewed = self._fields.typed()
 
     def launch(self) -> Run:
         """Start the job, and show it below the form."""
@@ -324,7 +243,7 @@ class LaunchPanel(Panel):
 
     def _request(self) -> object:
         """What a launch would now be given. An object counts by its identity."""
-        values = {field.name: field.get() for field in self._given()}
+        values = {field.name: field.get() for field in self._fields.given()}
         values |= {f"args.{name}": value for name, value in self._function_args().get("args", {}).items()}
         plain = {name: value if is_plain(value) else id(value) for name, value in values.items()}
         return self._kind, plain, self._arguments()
@@ -347,46 +266,21 @@ class LaunchPanel(Panel):
         if not self._is_filling:
             self._build(recipe_named(change["new"]))
 
-    def _typed(self) -> dict[str, Any]:
-        return {field.name: field.input.value for field in self._given()}
-
     def _build(self, kind: type[BaseRecipe]) -> None:
         """Lay out the fields of `kind`, with what was typed for it before or means the same in it."""
-        old = [*self._first.children, *self._rest.children]
-        typed = {field.name: field._held.get(field.input.value, field.input.value) for field in self._given()}
-        shared_then = _shared(self._kind)
-        shared_now = _shared(kind)
-        left = [] if self._kind.name == kind.name else [name for name in typed if name not in shared_then & shared_now]
-        kept = f" Kept for {self._kind.name}: {', '.join(left)}." if left else ""
-        self._put_by[self._kind.name] = {name: value for name, value in typed.items() if name not in shared_then}
-        self._in_common = {name: value for name, value in self._in_common.items() if name not in shared_then}
-        self._in_common |= {name: value for name, value in typed.items() if name in shared_then}
-        common = {name: value for name, value in self._in_common.items() if name in shared_now}
-        values = self._put_by.get(kind.name, {}) | common
-        self._kind = kind
-        self._lay_out()
+        before = self._kind.name
+        values, left = self._fields.switch(kind)
+        self._add_helpers()
+        kept = f" Kept for {before}: {', '.join(left)}." if left else ""
         self._about.value = as_text(summary(kind).replace("`", "") + kept)
         self._said.value = self._batch.value = self._data_report.value = ""
-        for part in old:
-            close_all(part)
-        for name in sorted(values.keys() & self._fields.keys(), key=lambda name: name not in ("preset", "init_from")):
+        for name in sorted(values, key=lambda name: name not in ("preset", "init_from")):
             with suppress(InputError):
                 self.set(**{name: values[name]})
         self._check()
 
-    def _lay_out(self) -> None:
-        self._sections = _sections(self._kind)
-        self._fields = {
-            name: OptionField(self._kind, name, self._check) for names in self._sections.values() for name in names
-        }
-        self._folds = [
-            _Fold(title, [self._fields[name] for name in names]) for title, names in self._sections.items() if title
-        ]
-        first = [self._fields[name].widget for name in self._sections[""]]
-        # The picker opens just under its field.
-        cut = self._sections[""].index("data") + 1 if "data" in self._sections[""] else len(first)
-        self._first.children = first[:cut]
-        self._rest.children = [*first[cut:], *(fold.widget for fold in self._folds)]
+    def _add_helpers(self) -> None:
+        """Show what only some recipes have: arguments, a preview, a way to browse, and a list of models."""
         self._picker.hide()
         set_shown(self._args.widget, self._kind is Function)
         set_shown(self._buttons[1], not issubclass(self._kind, Loop))
@@ -413,24 +307,22 @@ class LaunchPanel(Panel):
 
         try:
             with _quietly():
-                given = {field.name: field.get() for field in self._given() if field.name in _DATA_OPTIONS}
-                report = inspect_data(self._kind(**given))._repr_html_()
+                given = {field.name: field.get() for field in self._fields.given() if field.name in _DATA_OPTIONS}
+                report = inspect_data(**given) if self._kind is Classify else inspect_data(self._kind(**given))
+            shown = report._repr_html_()
         except InputError as error:
-            report = error_html(str(error))
-        self._data_report.value = report
+            shown = error_html(str(error))
+        self._data_report.value = shown
         self._reported = self._data_options()
 
     def _data_options(self) -> dict[str, Any]:
-        return {name: value for name, value in self._typed().items() if name in _DATA_OPTIONS}
+        return {name: value for name, value in self._fields.typed().items() if name in _DATA_OPTIONS}
 
     def _offer_models(self, change: dict[str, Any]) -> None:
         if not self._is_filling and change["new"][:1] != "@":
             from dltoolkit.models.factory import model_names  # timm takes seconds, so only once someone types
 
             change["owner"].options = model_names()
-
-    def _given(self) -> list[OptionField]:
-        return [field for field in self._fields.values() if field.is_given]
 
     def _arguments(self) -> dict[str, Any]:
         arguments = self._devices.arguments()
@@ -445,15 +337,8 @@ class LaunchPanel(Panel):
             return
         self._drop_outdated()
         self._warm_up()
-        options = {}
-        problems = dict[str, str]()
-        recipe = None
-        for field in self._given():
-            try:
-                options[field.name] = field.get()
-            except InputError as error:
-                problems[field.name] = str(error)
-        args = "{}"
+        options, problems = self._fields.read()
+        recipe, args = None, "{}"
         try:
             if own := self._function_args():
                 options |= own
@@ -468,7 +353,9 @@ class LaunchPanel(Panel):
             } | problems
         self._complain(problems)
         self._python, command = (
-            _equivalents(recipe, self._given(), self._arguments(), args) if recipe and not problems else ("", None)
+            equivalents(recipe, self._fields.given(), self._arguments(), args)
+            if recipe and not problems
+            else ("", None)
         )
         self._code.value = "".join(pre_html(code, selects_all=True) for code in (self._python, command) if code)
 
@@ -476,7 +363,7 @@ class LaunchPanel(Panel):
         """Take away what was shown for other values."""
         self._question.withdraw()
         self._if_exists.disabled = not self._out.value.strip()
-        if self._previewed != self._typed():
+        if self._previewed != self._fields.typed():
             self._batch.value = ""
             if not self._inner:
                 self._said.value = ""
@@ -484,11 +371,8 @@ class LaunchPanel(Panel):
             self._data_report.value = ""
 
     def _complain(self, problems: dict[str, str]) -> None:
-        for name, field in self._fields.items():
-            field.complain(problems.get(name, ""))
+        self._fields.complain(problems)
         self._notice.value = error_html(problems.get("", ""))
-        for fold in self._folds:
-            fold.show(problems)
 
     @contextmanager
     def _working(self, doing: str) -> Iterator[None]:
@@ -502,18 +386,12 @@ class LaunchPanel(Panel):
                 yield
         except InputError as error:
             if not error._by_option:
-                self._complain(dict.fromkeys(self._blamed(str(error))[:1], str(error)))
+                self._complain(dict.fromkeys(self._fields.blamed(str(error))[:1], str(error)))
             raise
         finally:
             self._said.value = "".join(said)
             for each in self._buttons:
                 each.disabled = False
-
-    def _blamed(self, message: str) -> list[str]:
-        quoted = [
-            field.name for field in self._given() if len(text := str(field.input.value).strip()) > 2 and text in message
-        ]
-        return quoted + [field.name for field in self._given() if re.search(rf"\b{field.name}\b", message)]
 
     def _catch_up(self) -> None:
         self._is_filling = True

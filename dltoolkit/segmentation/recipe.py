@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal, NotRequired, Self, TypedDi
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from dltoolkit.options.declarations import Arguments, Code, ImageSize, Location, Seed, listed
+from dltoolkit.options.declarations import Arguments, Code, ImageSize, Location, Metric, Seed, listed
 from dltoolkit.options.masks import MaskOptions
 from dltoolkit.recipes.recipe import Recipe, deferred
 from dltoolkit.supervised.recipe import SupervisedRecipe
@@ -59,7 +59,7 @@ class Segment(MaskOptions, SupervisedRecipe):
         "ce+dice", description="ce+dice, ce, dice, or your own of (scores, masks), in which -100 is to be ignored."
     )
 
-    metrics: dict[str, Code] = Field(
+    metrics: dict[str, Metric] = Field(
         {}, description="More validation scores by name: meters, or functions of an image's (predicted, true) classes."
     )
 

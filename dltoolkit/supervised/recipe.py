@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NotRequired
 from pydantic import BeforeValidator, Field, model_validator
 
 from dltoolkit.options.data import SampleOptions, SplitOptions
-from dltoolkit.options.declarations import Arguments, Code, Count, Data, ImageSize, NameOrCode, Options, listed
+from dltoolkit.options.declarations import Arguments, Code, Count, Data, ImageSize, Metric, NameOrCode, Options, listed
 from dltoolkit.options.loaders import LoaderOptions
 from dltoolkit.options.text import Patterns, Rules
 from dltoolkit.recipes.recipe import Recipe, deferred
@@ -38,7 +38,7 @@ class SupervisedRecipe(TuningOptions, SplitOptions, Recipe):
     _half_precisions: ClassVar[tuple[str, ...]] = ("bf16", "fp16")
     with_other_data = deferred(Recipe.with_other_data, "dltoolkit.recipes.data:with_other_data")
 
-    metrics: dict[str, Code] = Field(
+    metrics: dict[str, Metric] = Field(
         {}, description="More validation scores by name: meters, or functions of (predictions, targets)."
     )
 

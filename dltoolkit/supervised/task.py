@@ -21,6 +21,7 @@ from dltoolkit.errors import InputError
 from dltoolkit.metrics.meters import Meter, WholeSetMeter
 from dltoolkit.recipes.recipe import Plan
 from dltoolkit.recipes.resolver import Resolver
+from dltoolkit.runs.directions import direction_by_name
 from dltoolkit.supervised.models import build_model
 from dltoolkit.supervised.planning import check_loading, finish_plan, plan_inputs, read_data
 from dltoolkit.supervised.recipe import Supervised, WholeImageFacts
@@ -58,7 +59,10 @@ class TargetTask(TunedTask):
         super().__init__(model, tuning or Tuning())
         self.target = target
         self.monitor = target.monitor
-        self.higher_is_better_for = target.higher_is_better
+        by_name = direction_by_name(target.monitor)
+        self.higher_is_better_for = ({} if by_name is None else {target.monitor: by_name}) | dict(
+            target.higher_is_better
+        )
         self._metrics = metrics or {}
         self._examples = examples and functools.cache(examples)
 
@@ -106,6 +110,8 @@ def make_target(recipe: Supervised) -> Target:
             raise InputError(f"{type(target).__name__}.{name} should be a list of different names, not {values!r:.60}.")
     if not target.names:
         raise InputError(f"{type(target).__name__} needs names: a list of what it predicts.")
+    if target.monitor not in target.higher_is_better and direction_by_name(target.monitor) is None:
+        raise InputError(f"Is a higher {target.monitor!r} better? Say so in {type(target).__name__}.higher_is_better.")
     return target
 
 

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dltoolkit.errors import InputError, headline, name_some, suggestion
 from dltoolkit.runs.folder import CONFIG, read_config
@@ -223,6 +223,9 @@ def _keys_of(part: str, own: dict[str, Any], prefix: str) -> list[str]:
     raise InputError(f"init_only names {part!r}, which the task does not have. {suggestion(part, parts)}")
 
 # %% ../../nbs/api/training/11_warm_start.ipynb #217794ee
+_COUNTER = "num_batches_tracked"  # older files lack it, and some norms do
+
+
 @dataclass(frozen=True)
 class WarmStart:
     """The keys of the model that were `taken`, of `total`, and the layers that are `new`."""
@@ -254,12 +257,37 @@ def _rebuilt_head(layer: str, prefix: str, own: dict[str, Any], given: dict[str,
     return part if part.startswith(prefix) and theirs and is_dense and differs else None
 
 
+def _head_of(
+    model: nn.Module, head: list[str] | None, prefix: str, own: dict[str, Any], given: dict[str, Any]
+) -> tuple[list[str], set[str]]:
+    """The head's layers, and their keys on either side. Unless it is named, the head is the last layer."""
+    last = [name for name, _ in model.named_parameters()][-1].rpartition(".")[0]
+    layers = [prefix + name for name in head or [last]]
+    keys = {key for key in (*own, *given) if key.rpartition(".")[0] in layers and (head or key in given)}
+    for at, layer in enumerate(layers):
+        if rebuilt := _rebuilt_head(layer, prefix, own, given):
+            layers[at] = rebuilt
+            keys |= {key for key in (*own, *given) if key.startswith(f"{rebuilt}.")}
+    return layers, keys
+
+
+def _wanted_keys(own: dict[str, Any], state: dict[str, Any], only: list[str], prefix: str) -> list[str]:
+    keys = [key for name in only for key in _keys_of(name, own, prefix)]
+    keys = keys or [key for key in own if key.startswith(prefix) or key in state]
+    return [key for key in keys if key in state or not key.endswith(_COUNTER)]
+
+
+def _check_fit(faults: dict[str, list[str]], left_out: set[str], prefix: str) -> None:
+    named = {fault: [key.removeprefix(prefix) for key in keys if key not in left_out] for fault, keys in faults.items()}
+    if told := [f"it {fault} {name_some(keys, 3)}" for fault, keys in named.items() if keys]:
+        raise InputError(
+            f"init_from does not fit this model: {'; '.join(told)}. "
+            "Give the model that it was saved from, or name the parts to take with init_only."
+        )
+
+# %% ../../nbs/api/training/11_warm_start.ipynb #260ffd9c
 def warm_start(
-    task: Task,
-    weights: Weights,
-    only: list[str],
-    head: list[str] | None = None,
-    replace_head: bool | None = None,
+    task: Task, weights: Weights, only: list[str], head: list[str] | None = None, replace_head: bool | None = None
 ) -> WarmStart:
     """Load `weights` into the task, or `only` into those parts.
 
@@ -271,43 +299,24 @@ def warm_start(
     own = {key: value for key, value in task.state_dict().items() if not prefix or key.partition(".")[0] in learning}
     given = {prefix + key: value for key, value in _unwrapped(weights.model, model.state_dict()).items()}
     state = given | weights.rest
-    wanted = [key for name in only for key in _keys_of(name, own, prefix)] or [
-        key for key in own if key.startswith(prefix) or key in state
-    ]
-    wanted = [key for key in wanted if key in state or not key.endswith("num_batches_tracked")]  # older files lack it
-    misfits = {
-        key
-        for key in wanted
-        if key not in state or getattr(state[key], "shape", None) != getattr(own[key], "shape", None)
-    }
 
-    layers = [prefix + name for name in head or [[name for name, _ in model.named_parameters()][-1].rpartition(".")[0]]]
-    in_head = {key for key in (*own, *given) if key.rpartition(".")[0] in layers and (head or key in state)}
-    for at, layer in enumerate(layers):
-        if rebuilt := _rebuilt_head(layer, prefix, own, given):
-            layers[at] = rebuilt
-            in_head |= {key for key in (*own, *given) if key.startswith(f"{rebuilt}.")}
-    is_new = bool(in_head & misfits) if replace_head is None else replace_head
+    wanted = _wanted_keys(own, state, only, prefix)
+    lacking = [key for key in wanted if key not in state]
+    misshapen = [
+        key for key in wanted if key in state and getattr(state[key], "shape", None) != getattr(own[key], "shape", None)
+    ]
+    surplus = [] if only else [key for key in given if key not in own and not key.endswith(_COUNTER)]
+
+    layers, in_head = _head_of(model, head, prefix, own, given)
+    is_new = not in_head.isdisjoint(lacking + misshapen) if replace_head is None else replace_head
     left_out = in_head if is_new and not in_head >= set(wanted) else set()
-    faults = {
-        "lacks": [key for key in wanted if key not in state],
-        "has another shape for": [key for key in wanted if key in misfits and key in state],
-        "also has": []
-        if only
-        else [key for key in given if key not in own and not key.endswith("num_batches_tracked")],
-    }
-    named = {fault: [key.removeprefix(prefix) for key in keys if key not in left_out] for fault, keys in faults.items()}
-    if told := [f"it {fault} {name_some(keys, 3)}" for fault, keys in named.items() if keys]:
-        raise InputError(
-            f"init_from does not fit this model: {'; '.join(told)}. "
-            "Give the model that it was saved from, or name the parts to take with init_only."
-        )
+    _check_fit({"lacks": lacking, "has another shape for": misshapen, "also has": surplus}, left_out, prefix)
+
     taken = {key: state[key] for key in wanted if key not in left_out}
     task.load_state_dict(taken, strict=False)
     of_model = [key.removeprefix(prefix) for key in taken if key.startswith(prefix)]
-    return WarmStart(
-        of_model, len(model.state_dict()), [layer.removeprefix(prefix) for layer in layers if left_out], weights.note
-    )
+    new = [layer.removeprefix(prefix) for layer in layers if left_out]
+    return WarmStart(of_model, len(model.state_dict()), new, weights.note)
 
 # %% ../../nbs/api/training/11_warm_start.ipynb #fd0e6144
 def weights_digest(state: Mapping[str, object]) -> str:

@@ -22,7 +22,7 @@ from torchvision.datasets import ImageFolder
 
 import dltoolkit as dl
 from dltoolkit.data import ShardedBatchSampler, read_image
-from dltoolkit.loops import running
+from dltoolkit.loops import stopping
 
 
 class Lit(Dataset):
@@ -208,7 +208,7 @@ def test_a_stop_ends_a_loop_that_never_reaches_a_checkpoint(monkeypatch):
         dl.Run(job.folder).stop(wait=False)
         wait_until(lambda: time.sleep(0.01), timeout=20)
 
-    monkeypatch.setattr(running, "_FIRST_CHECKPOINT_SECONDS", 0.3)
+    monkeypatch.setattr(stopping, "_FIRST_CHECKPOINT_SECONDS", 0.3)
     assert dl.fit(endless).status == "stopped"
 
 

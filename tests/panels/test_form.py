@@ -49,7 +49,7 @@ def test_the_form_puts_each_error_beside_its_field(tmp_path):
     form._buttons[0].click()
     assert list(complaints()) == ["data"]
     form.set(data="digits", lr="fast", mixup="-1", loss="@nothing")
-    assert sorted(complaints()) == ["loss", "lr", "mixup"] and any(fold.switch.value for fold in form._folds)
+    assert sorted(complaints()) == ["loss", "lr", "mixup"] and any(fold.switch.value for fold in form._fields.folds)
     form.set(lr="", mixup="", loss="", model="resnet81")
     form._buttons[0].click()
     assert "resnet18" in complaints()["model"] and form.run is None and not list(tmp_path.iterdir())
@@ -70,7 +70,7 @@ def test_a_form_starts_from_a_run_or_a_recipe_of_one_s_own(digits_run):
     form._chooser.value = "bumps"
     form.set(task=Plain, data=(data := points(9)), height=3)
     assert (
-        "height" in form._sections[""]
+        "height" in form._fields.sections[""]
         and (form.recipe.height, form.recipe.task) == (3, Plain)
         and form.recipe.data is data
     )
@@ -99,7 +99,7 @@ def test_each_recipe_keeps_its_own_options_and_shares_the_data():
     assert form.recipe.model_fields_set == {"data", "epochs"} and "model, lr, mixup" in form._about.value
     form.set(epochs=9, width=16)
     form._chooser.value = "custom"
-    assert form._typed() == {"epochs": "9"}
+    assert form._fields.typed() == {"epochs": "9"}
     form._chooser.value = "autoencoder"
     form._chooser.value = "classify"
     assert dict(form.recipe) == dict(dl.Classify(data="digits", epochs=9, model="resnet18", lr=0.5, mixup=0.2))

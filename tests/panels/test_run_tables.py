@@ -77,7 +77,7 @@ def test_a_leaderboard_s_row_leads_to_its_runs_and_a_run_to_a_form():
     browser = dl.RunBrowser("sweep")
     browser.select(shown[0])
     press(browser._inner._copy)
-    assert float(browser._inner._inner._typed()[option]) == board[option].iloc[-1]
+    assert float(browser._inner._inner._fields.typed()[option]) == board[option].iloc[-1]
     browser.close()
     shutil.rmtree("sweep")
     panel.refresh()

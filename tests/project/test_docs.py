@@ -3,10 +3,11 @@
 import pydoc
 import subprocess
 import sys
+from pathlib import Path
 
 import nbformat
 import pytest
-from helpers import code_on
+from helpers import code_on, make_images, run_cells
 from IPython.core.completer import IPCompleter, provisionalcompleter
 from IPython.core.interactiveshell import InteractiveShell
 from nbclient import NotebookClient
@@ -55,3 +56,10 @@ def test_slow_work_shows_its_bar_in_a_notebook_without_a_red_stripe_and_stays_ou
     outputs = notebook.cells[0].outputs
     assert {output.name for output in outputs} == {"stdout"} and "Waiting" in "".join(each.text for each in outputs)
     assert subprocess.check_output([sys.executable, "-c", code], stderr=subprocess.STDOUT) == b""
+
+
+def test_the_guide_s_own_target_trains():
+    make_images(Path("dials"), {"all": 20})
+    Path("dials.csv").write_text("path,degrees\n" + "".join(f"dials/all/{n}.png,{18 * n}\n" for n in range(20)))
+    cells = run_cells(code_on("targets")[0].replace("dl.launch", "dl.fit"))
+    assert dl.load(cells["run"]).predict("dials")["degrees"].between(0, 360).all()

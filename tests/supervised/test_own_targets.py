@@ -54,7 +54,7 @@ def recipe():
 
 def test_boxes_beside_their_images_are_learnt_drawn_and_scored(recipe):
     run = dl.launch(recipe, devices="cpu").wait()
-    (preview,) = run.path.glob("samples/predictions-*.png")
+    preview = max(run.path.glob("samples/predictions-*.png"))
     assert (np.asarray(Image.open(preview).convert("RGB")) == (0, 255, 0)).all(2).any()
     trained = dl.load(run)
     ids = json.loads((run.path / "manifest.json").read_text())["val"]["ids"]

@@ -154,6 +154,37 @@ def segment(on):
         assert len(trained.predict(PIXELS)) == 3 and trained.report().plot_worst()
 
 
+class Point(dl.Target):
+    names = ("point",)
+    num_outputs = 2
+    monitor = "distance"
+
+    def loss(self, raw, truth):
+        return (raw - truth).abs().sum(1)
+
+    def mirror(self, values):
+        return torch.stack([-values[:, 0], values[:, 1]], dim=1)
+
+    def records(self, output, truth):
+        return {"distance": (output - truth).norm(dim=1)}
+
+    def score(self, records, weights):
+        return {"distance": weights @ records["distance"] / weights.sum(1)}
+
+    def show(self, image, truth, output):
+        image.putpixel((0, 0), (255, 0, 0))
+
+
+def own_target(on):
+    generator = torch.Generator().manual_seed(0)
+    images, points = (
+        torch.randint(256, (40, 3, 8, 8), generator=generator).byte(),
+        torch.randn(40, 2, generator=generator),
+    )
+    trained = on.whole_life("own", dl.Supervised(data=(images, points), target=Point, flip=True, batch_size=4, **SHORT))
+    assert len(trained.predict(images, tta=True)) == 40 and trained.report().scores["distance"] > 0
+
+
 def custom(on):
     on.whole_life("custom", dl.Custom(task=Plain, data=points(40), val_data=points(8), batch_size=4, **SHORT))
 
@@ -189,6 +220,7 @@ LIVES = [
     spiking,
     regress,
     segment,
+    own_target,
     custom,
     own_loop,
 ]

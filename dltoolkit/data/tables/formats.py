@@ -73,28 +73,34 @@ def _holds_a_row(cell: str, delimiter: str, width: int) -> bool:
     )
 
 
-def _read_lines(lines: list[str]) -> pd.DataFrame:
-    lines = ["" if line.startswith("#") and not _LIST_LINE.match(line) else line for line in lines]
-    some = [line.split() for line in lines[:200] if line.strip()]
-    body = some[2:] or some[-1:]
-    is_even = len({len(row) for row in body}) == 1 and len({row[0] for row in body}) == len(body) > 1
-    has_numbers = is_even and all(re.fullmatch(r"[-\d.]+", cell) for row in body for cell in row[1:])
-    if all(map(names_image, filter(None, map(str.strip, lines[:200])))) and not (is_even and body[0][0].isdecimal()):
-        rows = [[line.strip()] for line in lines]
-    elif (
-        not has_numbers
-        and len({row[0] for row in some}) == len(some) > 3
-        and all(row[0].isdecimal() for row in some[1:])
-    ):
-        rows = [line.strip().split(None, 1) or [""] for line in lines]  # an id, and a label that may have spaces
-    else:
-        rows = [line.split() if has_numbers else _list_line(line) for line in lines]
+def _line_splitter(lines: list[str]) -> Callable[[str], list[str]]:
+    """What cuts a line into cells, going by these first `lines` of a file that has no delimiter."""
+    rows = [line.split() for line in lines]
+    body = rows[2:] or rows[-1:]  # without a header, and a count above that
+    is_grid = len({len(row) for row in body}) == 1 and len({row[0] for row in body}) == len(body) > 1
+    if all(map(names_image, lines)) and not (is_grid and body[0][0].isdecimal()):
+        return lambda line: [line.strip()]  # paths alone, which may have spaces
+    if is_grid and all(re.fullmatch(r"[-\d.]+", cell) for row in body for cell in row[1:]):
+        return str.split
+    if len({row[0] for row in rows}) == len(rows) > 3 and all(row[0].isdecimal() for row in rows[1:]):
+        return lambda line: line.strip().split(None, 1) or [""]  # an id, and a label that may have spaces
+    return _list_line
+
+
+def _mend_header(rows: list[list[str]], lines: list[str]) -> None:
+    """Cut the line above the first image at every space. CelebA's has no name for the column of files."""
     first = next((at for at, row in enumerate(rows[:40]) if row and names_image(row[0])), 0)
     header = lines[first - 1].split() if first else []
     if header and len(header) == len(rows[first]):
         rows[first - 1] = header
     elif header and len(header) == len(rows[first]) - 1 and not header[0].isdecimal():
         rows[first - 1] = ["file", *header]
+
+
+def _read_lines(lines: list[str]) -> pd.DataFrame:
+    lines = ["" if line.startswith("#") and not _LIST_LINE.match(line) else line for line in lines]
+    rows = list(map(_line_splitter([line.strip() for line in lines[:200] if line.strip()]), lines))
+    _mend_header(rows, lines)
     return pd.DataFrame(dict(enumerate(itertools.zip_longest(*rows, fillvalue=""))), dtype=object)
 
 

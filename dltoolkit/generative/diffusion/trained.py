@@ -6,113 +6,41 @@
 __all__ = ['Generator']
 
 # %% ../../../nbs/api/generative/diffusion/04_trained.ipynb #07e6a654
-import copy
-import dataclasses
 import math
 import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, cast
 
 import torch
-from pydantic import Field
 from torch import Tensor
-from tqdm import tqdm
 
-from dltoolkit.data.folders import folder_names
-from dltoolkit.data.provenance import save_keys
 from dltoolkit.diffusion.denoisers import Denoiser
 from dltoolkit.diffusion.schedules import NoiseSchedule
-from dltoolkit.errors import InputError, JobError, suggestion
+from dltoolkit.errors import InputError, JobError
 from dltoolkit.generative.diffusion.pipelines import DIFFUSERS, export_pipeline
+from dltoolkit.generative.diffusion.requests import FRAMES, SampleRequest, Sampling, label_numbers, sampling_of
 from dltoolkit.generative.diffusion.sample_files import SampleFiles
-from dltoolkit.generative.diffusion.task import DiffusionTask, check_sampling
-from dltoolkit.generative.drawing import image_seeds, levels_for
+from dltoolkit.generative.diffusion.saving import SampleWriter, sample_files, sampling_bar, write_samples
+from dltoolkit.generative.diffusion.task import DiffusionTask
+from dltoolkit.generative.drawing import image_seeds
 from dltoolkit.generative.generated import Generated
 from dltoolkit.generative.guide import GuideModel
 from dltoolkit.generative.recipe import ImageFacts
 from dltoolkit.generative.trained import ImageModel
-from dltoolkit.options.declarations import Count, Options, Seed, imported
-from dltoolkit.options.generative import GuidingOptions, SamplingOptions
 from dltoolkit.recipes.recipe import Plan
-from dltoolkit.recipes.side_jobs import start_side_job
-from dltoolkit.runs.devices import Devices, placement
-from dltoolkit.runs.folder import earlier_run
+from dltoolkit.runs.devices import Devices
 from dltoolkit.runs.sampling import SamplingJob, follow_sampling
 from dltoolkit.training.evaluation import evaluating
-from dltoolkit.training.lineage import all_trained_on
 from dltoolkit.training.task import Task
-from dltoolkit.training.warm_start import weights_digest
-from dltoolkit.usercode.fingerprint import first_fingerprint
 from dltoolkit.utils.distributed import rank, world_size
-from dltoolkit.utils.files import full_path, temporary_for
-from dltoolkit.utils.messages import say, transient_bar
 
-_FRAMES = 10
 _MOST_BYTES = 2 * 2**30
-
-# %% ../../../nbs/api/generative/diffusion/04_trained.ipynb #9d67ac24
-class _Request(Options):
-    n: Count = Field(le=10**7)
-    seed: Seed
-    batch_size: Count | None
-
-
-def _class_number(label: Any, classes: list[str]) -> int:
-    if (text := str(label)) in classes:
-        return classes.index(text)
-    if text.isdecimal() and int(text) < len(classes) and not any(name.isdecimal() for name in classes):
-        return int(text)
-    raise InputError(f"There is no class {text!r}. {suggestion(text, classes) or 'The run has a list of its classes.'}")
-
-
-def _labels(label: Any, count: int, classes: list[str]) -> Tensor | None:
-    if not classes and label is not None:
-        raise InputError("This model is unconditional, so it takes no label. Give a guide, or train it as conditional.")
-    if label is None:
-        return torch.arange(count) % len(classes) if classes else None
-    if hasattr(label, "tolist"):
-        label = label.tolist()
-    if isinstance(label, str) or not isinstance(label, Sequence):
-        return torch.full((count,), _class_number(label, classes))
-    if len(label) != count:
-        raise InputError(f"label has {len(label):,} classes, for {count:,} images. Give one, or one for each.")
-    return torch.tensor([_class_number(each, classes) for each in label])
-
-
-def _bar(total: int, done: int = 0) -> "tqdm[Any]":
-    return transient_bar("Sampling", total=total, initial=done, unit=" images")
-
-
-def _missing(files: SampleFiles) -> list[int]:
-    SamplingJob(files.folder)._check_idle()
-    missing = files.missing()
-    if done := files.count - len(missing):
-        say(f"{done:,} of the {files.count:,} images are there already.")
-    for leftover in Path(files.folder).rglob(".*.tmp"):  # from a write that was killed
-        meant = leftover.parent / (temporary_for(leftover.name) or "")
-        number = meant.stem.partition("-")[0]
-        if number.isdecimal() and int(number) < files.count and meant == files.path(int(number)):
-            leftover.unlink(missing_ok=True)
-    return missing
-
-
-def _write(
-    task: DiffusionTask, options: SamplingOptions, files: SampleFiles, numbers: list[int], batch_size: int
-) -> None:
-    def drawn(some: Tensor) -> Tensor:
-        labels = torch.tensor([files.labels[number] for number in some.tolist()]) if files.labels else None
-        return task.generate(files.made_by["seed"], some, labels, options, _FRAMES if files.trajectories else 0)
-
-    files.write(numbers, drawn, batch_size)
 
 # %% ../../../nbs/api/generative/diffusion/04_trained.ipynb #d688ea0e
 class Generator(ImageModel):
     """A loaded `Diffusion` run."""
-
-    _guide: GuideModel | None = None
-    _guide_scale: float | None = None
 
     @property
     def schedule(self) -> NoiseSchedule:
@@ -134,29 +62,28 @@ class Generator(ImageModel):
         `sampling` changes the run's sampling options, such as `sampler`, `sampling_steps` and `guidance`. It may also
         name the run of a `guide`, whose classes `label` then refers to, and its `guide_scale`.
         """
-        self, sampling = self._with_guide(sampling)
-        asked = _Request(n=n, seed=seed, batch_size=batch_size)
-        options = self._sampling(sampling)
-        task = self._denoising
-        frames = _FRAMES if trajectory else 0
+        ready = self._sampling(sampling)
+        asked = SampleRequest(n=n, seed=seed, batch_size=batch_size)
+        task, classes = ready.task, ready.classes
+        frames = FRAMES if trajectory else 0
         if asked.n * (frames + 1) * math.prod(self._facts["input_shape"]) > _MOST_BYTES:
             raise InputError(f"{asked.n:,} images would take over 2 GiB. Write them to a folder, with save_samples.")
-        labels = _labels(label, asked.n, self.classes)
+        labels = label_numbers(label, asked.n, classes)
         parts = []
-        with evaluating(task), _bar(asked.n) as bar:
+        with evaluating(task), sampling_bar(asked.n) as bar:
             for numbers in torch.arange(asked.n).split(asked.batch_size or task.batch_size):
                 wanted = None if labels is None else labels[numbers]
-                parts.append(task.generate(asked.seed, numbers, wanted, options, frames))
+                parts.append(task.generate(asked.seed, numbers, wanted, ready.options, frames))
                 bar.update(len(numbers))
-        names = None if labels is None else [self._facts["classes"][number] for number in labels.tolist()]
-        in_columns = label is None and 3 < len(self.classes) <= 16
+        names = None if labels is None else [classes[number] for number in labels.tolist()]
+        in_columns = label is None and 3 < len(classes) <= 16
         if asked.n > 64:
             columns = 16
         elif asked.n % 8 and not asked.n % 10:
             columns = 10
         else:
             columns = 8
-        return Generated._of(torch.cat(parts), names, len(self.classes) if in_columns else columns)
+        return Generated._of(torch.cat(parts), names, len(classes) if in_columns else columns)
 
     def save_samples(
         self,
@@ -177,15 +104,11 @@ class Generator(ImageModel):
         With `class_folders`, each goes into the folder of its class. The folder `trajectories` gets a strip for each
         image, from noise on; or with `frames`, a folder of files.
         """
-        self, sampling = self._with_guide(sampling)
-        asked = _Request(n=n, seed=seed, batch_size=batch_size)
-        options = self._sampling(sampling)
-        files = self._files(asked, options, out, label, class_folders, trajectories, frames)
-        missing = _missing(files)
-        self._record_training(files)
-        size = asked.batch_size or self._denoising.batch_size
-        if missing and nproc != 1:
-            job = self._launch(files, missing, options, size, nproc, self.device.type)
+        ready, asked = self._sampling(sampling), SampleRequest(n=n, seed=seed, batch_size=batch_size)
+        files = sample_files(ready, asked, out, label, class_folders, trajectories, frames)
+        writer = SampleWriter(self.run, ready, files, asked.batch_size)
+        if writer.missing and nproc != 1:
+            job = writer.launch(self.plan, nproc, self.device.type)
             try:
                 follow_sampling(job)
                 if job.wait().status != "finished":
@@ -193,11 +116,7 @@ class Generator(ImageModel):
             finally:
                 shutil.rmtree(job.stop().path, ignore_errors=True)
         else:
-            with evaluating(self._denoising), _bar(asked.n, asked.n - len(missing)) as bar:
-                for start in range(0, len(missing), size):
-                    some = missing[start : start + size]
-                    _write(self._denoising, options, files, some, size)
-                    bar.update(len(some))
+            writer.write()
         return [files.path(number) for number in range(asked.n)]
 
     def launch_sampling(
@@ -216,21 +135,16 @@ class Generator(ImageModel):
         **sampling: Any,
     ) -> SamplingJob:
         """Do what `save_samples` does in a detached job, and return at once. `devices` is as for `dl.launch`."""
-        self, sampling = self._with_guide(sampling)
-        asked = _Request(n=n, seed=seed, batch_size=batch_size)
-        options = self._sampling(sampling)
-        files = self._files(asked, options, out, label, class_folders, trajectories, frames)
-        size = asked.batch_size or self._denoising.batch_size
-        missing = _missing(files)
-        self._record_training(files)
-        return self._launch(files, missing, options, size, nproc, devices)
+        ready, asked = self._sampling(sampling), SampleRequest(n=n, seed=seed, batch_size=batch_size)
+        files = sample_files(ready, asked, out, label, class_folders, trajectories, frames)
+        return SampleWriter(self.run, ready, files, asked.batch_size).launch(self.plan, nproc, devices)
 
     def denoiser(self, label: Any = None, guidance: float = 1) -> Denoiser:
         """The model as a denoiser of images from -1 to 1, or of its latents, for a sampler that you call yourself."""
-        guidance = self._sampling({"guidance": guidance}).guidance
+        guidance = self._sampling({"guidance": guidance}).options.guidance
 
         def for_batch(x: Tensor, sigma: float) -> Tensor:
-            labels = None if label is None else _labels(label, len(x), self.classes)
+            labels = None if label is None else label_numbers(label, len(x), self.classes)
             return self._denoising.denoiser(None if labels is None else labels.to(x.device), guidance)(x, sigma)
 
         return for_batch
@@ -254,7 +168,9 @@ class Generator(ImageModel):
         for step in (step for step in steps if step not in range(len(task.schedule))):
             raise InputError(f"There is no step {step!r}: this model's go from 0 to {len(task.schedule) - 1}.")
         clean = self._states(images)
-        seeds = image_seeds(_Request(n=1, seed=seed, batch_size=None).seed, torch.arange(len(clean))).to(self.device)
+        seeds = image_seeds(SampleRequest(n=1, seed=seed, batch_size=None).seed, torch.arange(len(clean))).to(
+            self.device
+        )
         no_class = [task.no_class(len(clean))] if self.classes else []
         with evaluating(task):
             noised = {int(step): task.noiser(clean, seeds, int(step)) for step in steps}
@@ -270,93 +186,11 @@ class Generator(ImageModel):
     def _denoising(self) -> DiffusionTask:
         return cast(DiffusionTask, self.task)
 
-    def _sampling(self, changes: dict[str, Any]) -> SamplingOptions:
-        options = self._denoising.sampling._sampling(**changes)
-        if isinstance(options.sampler, str) and {".", ":"} & set(options.sampler):
-            options = options.replace(sampler=imported(options.sampler))  # so that its code goes to other processes
-        task = self._denoising
-        check_sampling(task.options, options, bool(task.class_counts), task.states_are_pixels)
-        levels_for(options, self.schedule)
-        return options
-
-    def _guide_record(self) -> dict[str, Any]:
-        return {
-            "guide": self._guide and weights_digest(self._guide.model.state_dict()),
-            "guide_scale": self._guide_scale,
-        }
-
-    def _with_guide(self, options: dict[str, Any]) -> tuple[Self, dict[str, Any]]:
-        """A copy that is steered by the guide that `options` name, if they do; and the rest of `options`."""
-        rest = dict(options)
-        asked = GuidingOptions(**{name: rest.pop(name) for name in GuidingOptions.model_fields if name in rest})
-        if asked.guide is None:
-            return self, rest
-        guide = GuideModel._of_input(earlier_run(asked.guide, "guide", "guide")[0], "guide", self.device)
-        guided = copy.copy(self)
-        task = copy.copy(self._denoising)
-        usual = 10.0 if guide._facts["options"]["preset"] else 3.0
-        scale = usual if asked.guide_scale is None else asked.guide_scale
-        task.steer = guide._steering(self._facts, scale)
-        task.label_counts = guide._facts["class_counts"]
-        guided.task = task
-        guided._facts = self._facts | {"classes": guide.classes}
-        guided._guide = guide
-        guided._guide_scale = scale
-        # Uniform steps of a cosine schedule begin with a tenfold fall in the level, which a guide's pull overshoots.
-        return guided, rest | {"spacing": rest.get("spacing") or task.sampling.spacing or "karras"}
-
-    def _record_training(self, files: SampleFiles) -> None:
-        """Let `files` say which labelled samples the guide, and a conditional denoiser, have learnt from."""
-        makers = [self.run] if self._denoising.class_counts else []
-        makers += [self._guide.run] if self._guide else []
-        if keys := set().union(*(all_trained_on(str(run.path)) for run in makers)):
-            files.trained_on = save_keys(keys)
+    def _sampling(self, changes: dict[str, Any]) -> Sampling:
+        return sampling_of(self._denoising, self._facts, changes, self.device)
 
     def _check_request(self, n: int, seed: int = 0, label: Any = None, **sampling: Any) -> None:
-        _labels(label, _Request(n=n, seed=seed, batch_size=None).n, self.classes)
-        self._sampling(sampling)
-
-    def _files(
-        self,
-        asked: _Request,
-        options: SamplingOptions,
-        out: str | os.PathLike[str],
-        label: Any,
-        class_folders: bool,
-        trajectories: str | os.PathLike[str] | None,
-        frames: bool,
-    ) -> SampleFiles:
-        if class_folders and not self.classes:
-            raise InputError("class_folders needs classes: those of a guide, or of a conditional model.")
-        folder, strips = (full_path(each) if each else None for each in (out, trajectories))
-        if not folder or (strips and strips.is_relative_to(folder)) or (frames and not strips):
-            raise InputError("out is for the images alone. For trajectories and frames, name a folder outside it.")
-        labels = _labels(label, asked.n, self.classes)
-        made_by = {"weights": weights_digest(self._denoising.state_dict()), "seed": asked.seed} | dict(options)
-        if callable(options.sampler):
-            made_by["sampler"] = first_fingerprint(options.sampler)
-        made_by = made_by | self._guide_record()
-        listed = None if labels is None else labels.tolist()
-        places = str(strips or "") or None, frames, folder_names(self.classes) if class_folders else None
-        return SampleFiles(str(folder), asked.n, listed, self.classes, made_by, *places)
-
-    def _launch(
-        self,
-        files: SampleFiles,
-        missing: list[int],
-        options: SamplingOptions,
-        size: int,
-        nproc: int | None,
-        devices: Devices,
-    ) -> SamplingJob:
-        where = placement(nproc, devices)
-        inputs = self.plan.inputs | ({"guide": self._guide.run.path} if self._guide else {})
-        plan = dataclasses.replace(self.plan, recipe=self.plan.recipe.replace(**dict(options)), inputs=inputs)
-        request = {"kind": "sample", "files": vars(files), "numbers": missing, "batch_size": size}
-        job = SamplingJob(files.folder)
-        with job._starting(files.count):
-            start_side_job(job, self.run, self.plan, plan, self.task, request, where)
-        return job
+        label_numbers(label, SampleRequest(n=n, seed=seed, batch_size=None).n, self._sampling(sampling).classes)
 
     @classmethod
     def _serve(
@@ -369,5 +203,5 @@ class Generator(ImageModel):
         if "guide" in plan.inputs:
             guide = GuideModel._of_input(plan.inputs["guide"], "guide", device)
             task.steer = guide._steering(plan._config(), request["files"]["made_by"]["guide_scale"])
-        _write(task, task.sampling, SampleFiles(**request["files"]), numbers, request["batch_size"])
+        write_samples(task, task.sampling, SampleFiles(**request["files"]), numbers, request["batch_size"])
         return {}
