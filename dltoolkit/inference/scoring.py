@@ -142,7 +142,7 @@ class Scorer:
     def _of_batch(self, framed: Tensor, scoring: Callable[[Tensor], Tensor], tta: bool) -> Tensor:
         flip = bool(self.facts["options"]["flip"])
         views = views_of(framed, flip) if tta else [framed]
-        outputs = [self.target.activate(logits_of(scoring(self.inputs(view)))).cpu() for view in views]
+        outputs = [self.target.activate(logits_of(scoring(self.inputs(view))).cpu()) for view in views]
         if tta and flip:
             outputs[1] = self.target.mirror(outputs[1])
         return self.target.average(torch.stack(outputs)) if tta else outputs[0]

@@ -111,11 +111,13 @@ class Segmentation(TunedTask):
         self.loss = movable(recipe.loss() if isinstance(recipe.loss, type) else copy.deepcopy(recipe.loss))
         self._metrics = recipe.metrics
         self._monitored = recipe.monitor and recipe.monitor.removeprefix("val/")
+        self._is_fold = bool(recipe.folds)
         self._examples = functools.cache(examples)
 
     @property
     def _measured(self) -> tuple[str, ...]:
-        return (*COUNTS, *DISTANCES) if self.is_loaded or self._monitored in DISTANCES else COUNTS
+        ends_fold = self._is_fold and hasattr(self, "progress") and self.progress.step >= self.progress.total_steps
+        return (*COUNTS, *DISTANCES) if self.is_loaded or ends_fold or self._monitored in DISTANCES else COUNTS
 
     @property
     def kept_outputs(self) -> tuple[str, ...]:  # type: ignore[override]

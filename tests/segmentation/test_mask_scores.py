@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from clinic import fitted_folds
 from PIL import Image
 from scenes import make_scenes, scene, tiny_segmenter
 from sklearn import metrics
@@ -74,3 +75,10 @@ def test_a_dataset_that_augments_is_read_again_in_every_epoch(recipe):
     batches = plan.recipe.build_batches(plan, "train", training=True)
     first, second = (next(batches.epoch(epoch)) for epoch in (0, 1))
     assert plan.facts["classes"] == ["0", "1"] and first[0].sum() != second[0].sum()
+
+
+def test_a_study_is_reported_without_loading_a_model(recipe, tmp_path):
+    study = fitted_folds(recipe.replace(steps=2), tmp_path / "study", folds=2)
+    for file in study.path.rglob("*.pt"):
+        file.unlink()
+    assert study.report(bootstrap=0).per_image["hd95"].notna().sum() == 16

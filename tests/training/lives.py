@@ -181,7 +181,9 @@ def own_target(on):
         torch.randint(256, (40, 3, 8, 8), generator=generator).byte(),
         torch.randn(40, 2, generator=generator),
     )
-    trained = on.whole_life("own", dl.Supervised(data=(images, points), target=Point, flip=True, batch_size=4, **SHORT))
+    trained = on.whole_life(
+        "point", dl.Supervised(data=(images, points), target=Point, flip=True, batch_size=4, **SHORT)
+    )
     assert len(trained.predict(images, tta=True)) == 40 and trained.report().scores["distance"] > 0
 
 
