@@ -44,7 +44,8 @@ def _ensemble_of(members: list[Any]) -> Trained:
     targets = [member.target for member in members if isinstance(member, Predictor)]
     kinds = {"Classes" if isinstance(target, Classes) else type(target).__name__ for target in targets}
     if len(targets) < len(members) or len(kinds) > 1:
-        recipes = " and ".join(dict.fromkeys(member.run.config["recipe"] for member in members))
+        configs = [member.run.config for member in members]
+        recipes = " and ".join(dict.fromkeys(each.get("own_target", each["recipe"]) for each in configs))
         raise InputError(f"An ensemble is of runs that predict one kind of target, and these are {recipes} runs.")
     kind = next(kind for single, kind in _ENSEMBLES.items() if isinstance(members[0], single))
     return kind(members)

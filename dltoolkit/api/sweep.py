@@ -81,7 +81,12 @@ class Sweep:
     @property
     def best(self) -> list[Run]:
         """The runs of the leaderboard's first row, such as the folds and seeds of one setting."""
-        rows = self._leaderboard().attrs["members"]
+        table = self._leaderboard()
+        rows = table.attrs["members"]
+        if len(rows) > 1 and not table["scored"].any() and self.status == "finished":
+            raise InputError(
+                f"No run of {short_path(self)} has a validation score, so none is best. Take one of .runs."
+            )
         if not rows:
             raise InputError(f"{short_path(self)} has no runs left.")
         if len(rows) > 1 and self.status in ("running", "queued"):

@@ -24,6 +24,7 @@ from dltoolkit.inference.predictor import WholeImagePredictor
 from dltoolkit.metrics.calibration import best_temperature, cross_entropy
 from dltoolkit.metrics.confusion import in_top_k
 from dltoolkit.metrics.ranking import is_rule
+from dltoolkit.runs.run import short_path
 from dltoolkit.targets.classes import Classes
 from dltoolkit.targets.decisions import (
     Outputs,
@@ -145,12 +146,7 @@ class Classifier(WholeImagePredictor):
         """
         thresholds = checked_thresholds(thresholds, self.classes, self.multi_label)
         settings = bootstrap_settings(bootstrap, confidence_level, seed)
-        if (
-            thresholds is None
-            and self._operating_point.rule is None
-            and self.multi_label
-            and "val" in self.plan.manifest
-        ):
+        if thresholds is None and self._operating_point.rule is None and self.multi_label and self._has_validation:
             thresholds = "youden"
         scores, predictions, lookups = self._report_parts(split, data, data_root, nproc)
         is_own_val = split == "val" and data is None
@@ -163,7 +159,7 @@ class Classifier(WholeImagePredictor):
         is_validation = is_own_val or (data is not None and self._is_validation(predictions.samples.manifest()))
         scores |= settings | self._threshold_facts(point) | {"chose_thresholds": is_rule(point.rule) and is_validation}
         if point.warnings:
-            scores["warnings"] = list(point.warnings)
+            scores["warnings"] = [*scores.get("warnings", []), *point.warnings]
         if "temperature" in self._facts:
             scores["temperature"] = self.temperature
         if self._is_calibrated:
@@ -177,6 +173,10 @@ class Classifier(WholeImagePredictor):
         return "temperature" in self._facts
 
     @property
+    def _has_validation(self) -> bool:
+        return "val" in self.plan.manifest
+
+    @property
     def _held_out_name(self) -> str:
         return "validation"
 
@@ -184,8 +184,8 @@ class Classifier(WholeImagePredictor):
         """The uncalibrated outputs to which a temperature and thresholds are fitted."""
         if "val" not in self.plan.manifest:
             raise InputError(
-                "This run has no validation split to fit a temperature or thresholds on. Give thresholds as numbers, "
-                "such as those of a cross-validation's report."
+                f"{short_path(self.run)} has no validation split to fit a temperature or thresholds on. "
+                "Give thresholds as numbers, such as those of a cross-validation's report."
             )
         return self.target.outputs(self.predictions(data_root=data_root, nproc=nproc).records)
 
@@ -237,8 +237,14 @@ class ClassifierEnsemble(WholeImageEnsemble, Classifier):
 
     @property
     def _held_out_name(self) -> str:
-        shares_one = self._have_same_samples("val", [member.plan for member in self.members])
-        return "validation" if shares_one else "out-of-fold predictions"
+        if self._have_same_samples("val", [member.plan for member in self.members]):
+            return "validation"
+        are_folds = all(member.run.config["options"].get("folds") for member in self.members)
+        return "out-of-fold predictions" if are_folds else "each member’s own validation split"
+
+    @property
+    def _has_validation(self) -> bool:
+        return all("val" in member.plan.manifest for member in self.members)
 
     def _held_out(self, data_root: Any, nproc: int) -> Outputs:
         if self._held_out_name == "validation":

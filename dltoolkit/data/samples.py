@@ -55,6 +55,7 @@ class Source(TypedDict, total=False):
     order: str  # for a Dataset that a function makes: a digest of the order of its samples
     is_stream: bool  # for a stream in an option: it lists no samples, and has that many `items`, if that is known
     items: int | None
+    leaks: list[str]  # for other data than a run's own: warnings of what it shares with training
     parts: tuple["Samples", "Samples"]  # for real and extra samples together; never stored
 
 

@@ -78,7 +78,8 @@ class MaskReport(Report):
     @functools.cached_property
     def _each_sample(self) -> pd.DataFrame:
         table = super()._each_sample
-        return table[[name for name in table if not str(name).startswith(("image_", "precision_", "sensitivity_"))]]
+        names = [name for name in table if not str(name).startswith(("image_", "precision_", "sensitivity_"))]
+        return table[list(dict.fromkeys(["id", "miou", "accuracy", *names]))]
 
     def _rows(self, scores: dict[str, Any]) -> dict[str, dict[str, Any]]:
         rows = super()._rows(scores)

@@ -134,7 +134,9 @@ class Report(ScoreTable):
     def _rows(self, scores: dict[str, Any]) -> dict[str, dict[str, Any]]:
         """The table's rows, of `scores` or of their intervals."""
         means = {name: scores.get(self._target.overall_names.get(name, name)) for name in self._columns or self._names}
-        return scores["per_class"] | {MEAN: {name: value for name, value in means.items() if value is not None}}
+        return {name: row for name, row in scores["per_class"].items() if row} | {
+            MEAN: {name: value for name, value in means.items() if value is not None}
+        }
 
     def _table(self) -> pd.DataFrame:
         rows = self._rows(self.scores)
@@ -206,12 +208,11 @@ class Report(ScoreTable):
     @functools.cached_property
     def _each_sample(self) -> pd.DataFrame:
         columns: dict[str, Any] = {"id": self._predictions.blocks[0].samples.ids}
-        for score, values in self._predictions.each_sample().items():
-            columns[self._target.overall_names.get(score, score)] = values[:, -1]
-            if len(self._target.names) > 1:
-                columns |= {
-                    f"{score}_{name}": each for name, each in zip(self._target.names, values.T[:-1], strict=False)
-                }
+        scores = self._predictions.each_sample()
+        columns |= {self._target.overall_names.get(score, score): values[:, -1] for score, values in scores.items()}
+        for score, values in scores.items() if len(self._target.names) > 1 else ():
+            for name, each in zip(self._target.names, values.T[:-1], strict=False):
+                columns[f"{score}_{name} (class)" if f"{score}_{name}" in columns else f"{score}_{name}"] = each
         return pd.DataFrame(columns)
 
     @property

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/evaluation/09_stored.ipynb #66d52833
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,11 @@ from dltoolkit.evaluation.exit_report import ExitReport
 from dltoolkit.evaluation.other_reports import MaskReport, NumberReport
 from dltoolkit.evaluation.predictions import Predictions
 from dltoolkit.evaluation.report import Lookups, Report
+from dltoolkit.evaluation.tables import MEAN
 from dltoolkit.metrics.segmentation import DISTANCES
 from dltoolkit.migrations.configs import stored_options
 from dltoolkit.recipes.data import run_target
+from dltoolkit.reports.plots import gallery_html
 from dltoolkit.reports.text import Markup, as_html, image_html
 from dltoolkit.runs.curves import to_png
 from dltoolkit.runs.folder import MANIFEST, scored_checkpoint, scored_step, whole_scores
@@ -70,17 +73,23 @@ def kept_predictions(run: Run, target: Target, split: str, kept: dict[str, Tenso
     return Predictions(target, samples.subset(kept["_rows"].tolist()), target.from_kept(kept))
 
 # %% ../../nbs/api/evaluation/09_stored.ipynb #c5e33c6b
+def _kept_validation(run: Run, step: int) -> dict[str, Tensor]:
+    """That at `step`, or else the latest."""
+    if kept := kept_arrays(run, "val", step):
+        return kept
+    if not (latest := run.path / "evaluations/val.npz").exists():
+        raise InputError("This run has not been evaluated yet.")
+    return {name: torch.from_numpy(values) for name, values in read_arrays(latest).items()}
+
+
 def stored_report(run: Run) -> Report:
     """The report of validation at the run's best step, or for a study's run at its last."""
     best = scored_step(run.path, read_status(run.path)) or 0
-    latest = run.path / "evaluations/val.npz"
-    if not (kept := kept_arrays(run, "val", best)):
-        if not latest.exists():
-            raise InputError("This run has not been evaluated yet.")
-        kept = {name: torch.from_numpy(values) for name, values in read_arrays(latest).items()}
+    kept = _kept_validation(run, best)
     target, step = run_target(run), int(kept["_step"])
     if not kept.keys() >= set(target.kept_names) - set(DISTANCES):
-        raise InputError("This run has too many scores to keep, or is older. dl.load(run).report() makes its report.")
+        why = "is of an earlier release" if isinstance(target, Masks) else "has too many scores to keep, or is older"
+        raise InputError(f"This run {why}. dl.load(run).report() makes its whole report.")
 
     predictions = kept_predictions(run, target, "val", kept)
     about = {"split": "val", "step": step, "chose_checkpoint": step == best and scored_checkpoint(run.path) == "best"}
@@ -95,13 +104,30 @@ def stored_report(run: Run) -> Report:
     return report_of(about, predictions, Lookups(stored_options(run.config)))
 
 # %% ../../nbs/api/evaluation/09_stored.ipynb #8889391d
+def _what_was_kept(run: Run) -> list[Any]:
+    """The scores by class of a run that has no report, and an earlier segmenter's worst images."""
+    step = scored_step(run.path, read_status(run.path)) or 0
+    if not (by_class := (whole := whole_scores(run.path, step)).get("per_class")):
+        return []
+    means = {"iou": whole["miou"], "dice": whole["dice_macro"]} if "miou" in whole else None
+    parts: list[Any] = [pd.DataFrame.from_dict(by_class | ({MEAN: means} if means else {}), orient="index")]
+    with suppress(InputError):
+        if "miou" in (kept := _kept_validation(run, step)):
+            target, rows = run_target(run), kept["miou"].argsort(stable=True)[:6]
+            samples = Samples.from_manifest(read_json(run.path / MANIFEST)["val"]).subset(kept["_rows"][rows].tolist())
+            pairs = map(target.pairs(stored_options(run.config), samples), range(len(rows)))
+            pictures = [target.pictures(image, truth, None)[-1][0] for image, truth in pairs]
+            captions = [[name, f"miou {miou:.3g}"] for name, miou in zip(samples.ids, kept["miou"][rows], strict=True)]
+            parts.append(Markup(f"<h4>Worst images</h4>{gallery_html(pictures, captions, 'The worst images')}"))
+    return parts
+
+
 def report_html(run: Run) -> Markup:
     """That report with its pictures, or why there is none."""
     try:
         report = stored_report(run)
     except InputError as error:
-        by_class = whole_scores(run.path, scored_step(run.path, read_status(run.path)) or 0).get("per_class")
-        return Markup(as_html([str(error), *([pd.DataFrame.from_dict(by_class, orient="index")] if by_class else [])]))
+        return Markup(as_html([str(error), *_what_was_kept(run)]))
     if not isinstance(report, ClassReport):
         return Markup(report._repr_html_())
     confusion = image_html(to_png(report.plot_confusion()), "The confusion matrix")

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from dltoolkit.data.folders import is_table
 from dltoolkit.data.samples import Samples, Splits
 from dltoolkit.data.sources import add_split, locate
 from dltoolkit.data.splits import SOURCES, find_splits
@@ -28,6 +29,8 @@ def _as_groups(options: Mapping[str, Any], samples: Samples, column: str, table:
     reading = {"encoding": options.get("encoding"), "group_column": column}
     if table is None:
         places = {name: options.get(name) for name in (*SOURCES, "data_root", "path_column", "split_column")}
+        if "mask_column" in options and not (FRAME in places.values() or any(map(is_table, places.values()))):
+            raise InputError(f"This run's data has no table. Give one of the images' paths and {column!r}, as table=.")
         if FRAME in places.values():
             raise InputError("This run's table was a DataFrame, which it does not keep. Give it again, as table=.")
         return find_splits(DataOptions(**places, **reading), ignores_labels=True)

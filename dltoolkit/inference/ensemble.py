@@ -8,6 +8,7 @@ __all__ = ['Ensemble', 'WholeImageEnsemble']
 # %% ../../nbs/api/inference/03_ensemble.ipynb #896f061b
 import functools
 import os
+import warnings
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -103,6 +104,10 @@ class Ensemble(Predictor):
             name: abouts[0][name] for name in ("split", "n", "step", "skipped") if name in abouts[0]
         }
         about |= {name: each[name] for each in abouts for name in ("data", "model_changed") if name in each}
+        if doubts := [
+            f"For member {at}: {each['warnings'][0]}" for at, each in enumerate(abouts, 1) if "warnings" in each
+        ]:
+            about["warnings"] = doubts[:3]
         about |= {"members": len(abouts), "chose_checkpoint": any(each["chose_checkpoint"] for each in abouts)}
         own = self._scores(self.target.from_kept(kept))
         return about | {"kept_as": None} | own, Evaluation(own, kept), plans[0]
@@ -113,7 +118,7 @@ class Ensemble(Predictor):
         """What each member says of the samples, each one's plan, and what is kept of their mean."""
         results = [member._evaluate(split, data, data_root, nproc, keeps_all=True) for member in self.members]
         scores, evaluations, plans = zip(*results, strict=True)
-        self._check_samples(split, plans)
+        self._check_samples(split, plans, data is not None)
         name = self.target.output_name
         mean = self._mean(*(each.outputs[name].double() for each in evaluations))
         return scores, plans, {name: mean, "target": evaluations[0].outputs["target"]}
@@ -125,11 +130,22 @@ class Ensemble(Predictor):
         listings = [[plan.manifest.get(split, {}).get(name) for name in ("ids", "labels", "targets")] for plan in plans]
         return all(listing == listings[0] for listing in listings)
 
-    def _check_samples(self, split: str, plans: Sequence[Plan]) -> None:
+    def _check_samples(self, split: str, plans: Sequence[Plan], data_is_given: bool = False) -> None:
+        if data_is_given and not self._have_same_samples(split, plans):
+            raise InputError(
+                "The members read different samples or truths from this data, so they cannot be scored as one."
+            )
         if not self._have_same_samples(split, plans):
             raise InputError(
                 f"The members have different {split} samples, as the folds of a cross-validation do. The study's own "
                 "report() scores those. The ensemble can be scored on a test split, or on other data."
+            )
+        digests = [each for plan in plans if (each := plan.manifest.get(split, {}).get("file_digests"))]
+        if any(each != digests[0] for each in digests):  # one may be a resized copy of another
+            warnings.warn(
+                f"The members' {split} files have the same names, and other contents. The scores are right only if "
+                "they show the same images.",
+                stacklevel=1,
             )
 
     def _is_validation(self, samples: dict[str, Any]) -> bool:

@@ -42,16 +42,22 @@ def overlap_scores(found: np.ndarray, true: np.ndarray, given: np.ndarray) -> di
 DISTANCES = ("hd95", "assd")
 
 
+def _outline(mask: np.ndarray) -> np.ndarray:
+    """The places [N, 2] of the pixels that have a side outside `mask`."""
+    edge = mask.copy()
+    edge[1:-1, 1:-1] &= ~(mask[:-2, 1:-1] & mask[2:, 1:-1] & mask[1:-1, :-2] & mask[1:-1, 2:])
+    return np.column_stack(np.divmod(np.flatnonzero(edge), mask.shape[1]))
+
+
 def surface_distances(predicted: np.ndarray, true: np.ndarray) -> tuple[float, float]:
     """The `DISTANCES` between two boolean masks. They are NaN if both are empty."""
-    from scipy import ndimage
+    from scipy.spatial import KDTree
 
     if not (predicted.any() and true.any()):
         distance = math.hypot(*true.shape) if predicted.any() or true.any() else math.nan
         return distance, distance
-    (box,) = ndimage.find_objects((predicted | true).view(np.uint8))
-    first, second = (mask[box] & ~ndimage.binary_erosion(mask[box]) for mask in (predicted, true))
-    there, back = ndimage.distance_transform_edt(~second)[first], ndimage.distance_transform_edt(~first)[second]
+    first, second = _outline(predicted), _outline(true)
+    there, back = (KDTree(to, balanced_tree=False).query(start)[0] for start, to in ((first, second), (second, first)))
     return max(np.percentile(there, 95), np.percentile(back, 95)), np.concatenate([there, back]).mean()
 
 # %% ../../nbs/api/metrics/09_segmentation.ipynb #1f76f658

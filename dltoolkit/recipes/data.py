@@ -12,6 +12,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
+
 from dltoolkit.data.checking import check_splits, settle_problems
 from dltoolkit.data.duplicates import keep_in_training, settle_copies
 from dltoolkit.data.folders import is_table
@@ -105,18 +107,19 @@ def same_files(first: Samples, second: Samples) -> int:
     return max(len(places(first) & places(second)), len(likenesses(first) & likenesses(second)))
 
 
-def _warn_of_leaks(splits: Splits, split: str, plan: Plan[Any]) -> None:
+def _leaks(splits: Splits, split: str, plan: Plan[Any]) -> list[str]:
+    found = []
     samples, train = splits.samples[split], Samples.from_manifest(plan.manifest["train"])
     learnt = {key for name in ("train", EXTRA) for key in sample_keys(plan.manifest.get(name), {})}
     copies = sum(key in learnt for key in sample_keys(samples.manifest(), {}))
     if seen := max(same_files(samples, train), copies):
-        splits.warnings.append(
+        found.append(
             f"{seen:,} of these images are training images, or have their name, class and size, "
             "which flatters the scores. If the run's data has only moved, give data_root instead."
         )
     both = dataclasses.replace(splits, samples={"train": train, "other": samples}, notes=[])
     with_groups(both, cast(Any, plan.recipe))  # a patient may have one image in each
-    splits.warnings += shared_groups(both.samples["other"], both.samples["train"], "This data and training")
+    return found + shared_groups(both.samples["other"], both.samples["train"], "This data and training")
 
 
 def check_collated(options: Any, splits: Splits) -> None:
@@ -127,7 +130,16 @@ def check_collated(options: Any, splits: Splits) -> None:
 
 def _read_other(options: Any, target: Target, split: str, data: Any) -> Splits:
     splits = Splits(list(target.names), isinstance(target, Labels))
-    target.find(splits, split, data, options, "test_data")
+    try:
+        target.find(splits, split, data, options, "test_data")
+    except InputError as error:
+        if not str(error).startswith("group_column names"):
+            raise
+        splits = _read_other(options.replace(group_column=None), target, split, data)
+        splits.warn(
+            f"This data has no column {options.group_column!r}, so intervals may take its images for independent."
+        )
+        return splits
     splits.samples = {split: splits.samples[split]}
     splits.problems = [problem for problem in splits.problems if problem.split in (split, None)]
     check_collated(options, splits)
@@ -161,12 +173,16 @@ def with_other_data(recipe: Any, plan: Plan[Any], split: str, data: Any, data_ro
         splits = _read_other(other.replace(data_root=root), target, split, data)
         splits.notes.append(f"Its images are not beside it, so they are read from the run's data_root, {root}.")
 
-    if split != "train":
-        _warn_of_leaks(splits, split, plan)
+    samples = splits.samples[split]
+    shapes = [list(np.shape(each[0])) for each in (samples.targets, plan.manifest["train"].get("targets")) if each]
+    if has_own_target(plan.facts) and shapes[0] != shapes[1]:
+        raise InputError(f"This data's truths have the shape {shapes[0]}, and training's have {shapes[1]}.")
+    if split != "train" and (leaks := _leaks(splits, split, plan)):
+        splits.warnings += leaks
+        samples = dataclasses.replace(samples, source=samples.source | {"leaks": leaks})
     for note in splits.notes:
         say(note)
     for warning in splits.warnings:
         warnings.warn(warning, stacklevel=6)
-    samples = splits.samples[split]
     recipe = other if "option" in samples.source else recipe
     return dataclasses.replace(plan, recipe=recipe, manifest=manifest | {split: samples.manifest()})

@@ -197,6 +197,8 @@ def _sentences(origin: Origin, shared: dict[str, Any]) -> list[str]:
     defaults = default_options(recipe_named(facts["recipe"]) if facts["recipe"] in BUILT_IN else Recipe)
     others = []
     for name, value in left.items():
+        if name not in run.config["options"]:  # it is newer than the run
+            continue
         is_off = value is False and defaults.get(name) is None
         is_idle = any(text.startswith(f"{name} has no effect") for text in facts.get("warnings", []))
         if not (name in _UNSAID or is_off or is_idle or value is None or value == defaults.get(name)):

@@ -220,6 +220,8 @@ class Trained:
         about = about_data(split, data) | {"n": count, "step": self.step}
         if is_changed:
             about["model_changed"] = True
+        if leaks := samples.get("source", {}).get("leaks"):
+            about["warnings"] = leaks
         if "skipped" in samples:
             about["skipped"] = len(samples["skipped"])
         is_validation = split == "val" if data is None else self._is_validation(samples)

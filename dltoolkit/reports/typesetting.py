@@ -11,7 +11,8 @@ import re
 import pandas as pd
 
 # %% ../../nbs/api/reports/06_typesetting.ipynb #1fe6b482
-_HEADINGS = {"n": "n", "p": "p", "r2": "R²", "iou": "IoU"} | {name: name.upper() for name in ("auroc", "mae", "rmse")}
+_HEADINGS = {"n": "n", "p": "p", "r2": "R²", "iou": "IoU"} | {"image_iou": "Image IoU", "image_dice": "Image Dice"}
+_HEADINGS |= {name: name.upper() for name in ("auroc", "mae", "rmse", "hd95", "assd")}
 
 
 def _rows(cells: pd.DataFrame) -> list[list[str]]:

@@ -9,6 +9,7 @@ __all__ = []
 import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -17,11 +18,13 @@ from torch.nn import functional
 
 from dltoolkit.data.batches import Batch
 from dltoolkit.data.masks.coding import IGNORED
+from dltoolkit.errors import InputError
 from dltoolkit.metrics.meters import AverageMeter, Meter, SumMeter
 from dltoolkit.metrics.segmentation import COUNTS, DISTANCES, distance_records
 from dltoolkit.segmentation.batches import Scene
 from dltoolkit.segmentation.recipe import Segment
 from dltoolkit.segmentation.tiles import Tiling
+from dltoolkit.supervised.recipe import TuningOptions
 from dltoolkit.supervised.task import TargetMeter
 from dltoolkit.targets.masks import Masks
 from dltoolkit.targets.overlays import class_colours, overlays
@@ -55,7 +58,7 @@ class _SceneMeter(TargetMeter):
     def compute(self) -> Any:
         scores = super().compute()
         for name, own in scores["per_class"].items():
-            scores |= {f"{score}_{name}": own[score] for score in own if f"{score}_{name}" == self._monitored}
+            scores = {f"{score}_{name}": own[score] for score in own if f"{score}_{name}" == self._monitored} | scores
         return scores
 
 
@@ -104,12 +107,13 @@ class Segmentation(TunedTask):
     def __init__(
         self, model: nn.Module, target: Masks, tiling: Tiling, recipe: Segment, examples: Callable[[], list[Scene]]
     ) -> None:
-        super().__init__(model, Tuning.of(recipe))
+        rules = _rules_of(recipe)
+        super().__init__(model, Tuning.of(rules))
         self.target = target
         self.tiling = tiling
         self.higher_is_better_for = target.higher_is_better
         self.loss = movable(recipe.loss() if isinstance(recipe.loss, type) else copy.deepcopy(recipe.loss))
-        self._metrics = recipe.metrics
+        self._metrics = rules.metrics
         self._monitored = recipe.monitor and recipe.monitor.removeprefix("val/")
         self._is_fold = bool(recipe.folds)
         self._examples = functools.cache(examples)
@@ -184,6 +188,15 @@ class Segmentation(TunedTask):
                 torch.stack(overlays(scene.image, [scene.mask, self.segment(scene.image)], colours, side=128))
             )
         return {"overlays": torch.stack(columns, dim=1).flatten(0, 1)}
+
+
+def _rules_of(recipe: Segment) -> Segment:
+    """Its `metrics` and tuning rules. A subclass may have an option of such a name that means something else."""
+    rules = Segment(data=recipe.data)
+    for name in (*TuningOptions.model_fields, "metrics"):
+        with suppress(InputError):
+            rules = rules.replace(**{name: getattr(recipe, name)})
+    return rules
 
 
 def _for_users(masks: Tensor) -> Tensor:

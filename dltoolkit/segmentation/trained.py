@@ -162,13 +162,18 @@ class SegmenterEnsemble(Ensemble, Segmenter):
             raise InputError(
                 f"These runs have no {split} split. Name another, or evaluate on other data, with data=..."
             )
-        self._check_samples(split, plans)
+        self._check_samples(split, plans, data is not None)
         samples = [Samples.from_manifest(plan.manifest[split]) for plan in plans]
         readers = list(map(pair_reader, [plan.recipe for plan in plans], plans, samples))  # each has its own bit_depth
         scorers = [member._scorer() for member in self.members]
         parts = []
         for index in transient_bar("Segmenting", range(len(samples[0]))):
             pairs = [read(index) for read in readers]
+            if not all(torch.equal(true, pairs[0][1]) for _, true in pairs):
+                raise InputError(
+                    f"The members read the mask of {samples[0].ids[index]} as different classes. Train them with the "
+                    "same classes and ignore_value."
+                )
             mask = mean_mask(scorer.probabilities(image) for scorer, (image, _) in zip(scorers, pairs, strict=True))
             parts.append(self.target.records(mask[None], pairs[0][1][None]))
         abouts = [

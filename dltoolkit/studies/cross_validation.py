@@ -126,7 +126,7 @@ def study_report(
     elif thresholds is not None or positive_class is not None:
         raise InputError(f"thresholds are for classifiers, and these are {config['recipe']} runs.")
     # The launch knows of leaks that the folds cannot show, such as starting weights that trained on this data.
-    about["warnings"] = list(
+    about["warnings"] = held.samples.source.get("leaks", []) + list(
         filter(None, [*config.get("warnings", []), pooling_warning(held), *about.get("warnings", [])])
     )
 

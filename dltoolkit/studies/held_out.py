@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/api/studies/01_held_out.ipynb #e1d95c41
 import dataclasses
 from collections import defaultdict
+from collections.abc import Collection
 from typing import Any, cast
 
 import numpy as np
@@ -36,26 +37,29 @@ def _check_supervised(run: Run) -> None:
         )
 
 
-def _kept(run: Run, split: str, at_last: bool) -> Predictions | None:
+def _kept(run: Run, split: str, at_last: bool, skipped: Collection[str]) -> Predictions | None:
     if not (listing := read_json(run.path / MANIFEST).get(split)):
         raise InputError(f"{short_path(run)} has no split {split!r}.")
     status, target = read_status(run.path), run_target(run)
     kept = kept_arrays(run, split, status.step if at_last or not status.best else status.best["step"])
-    is_whole = kept.keys() >= set(target.kept_names) and len(kept["_rows"]) == len(listing["ids"])
+    is_whole = kept.keys() >= set(target.kept_names) - set(skipped) and len(kept["_rows"]) == len(listing["ids"])
     return kept_predictions(run, target, split, kept) if is_whole else None
 
 
-def _of_run(run: Run, split: str, data: Any, at_last: bool) -> Predictions:
+def _of_run(run: Run, split: str, data: Any, at_last: bool, skipped: Collection[str]) -> Predictions:
     _check_supervised(run)
     at_last = at_last or scored_checkpoint(run.path) == "last"
-    found = _kept(run, split, at_last) if data is None else None
+    found = _kept(run, split, at_last, skipped) if data is None else None
     if found is None:
         found = load_run(run, "last" if at_last else "best").predictions(split, data=data)
     config, source = with_defaults(run.config), found.samples.source
     code = config.get("code", {}).get(source.get("option")) if data is None else None  # a Dataset's fingerprint
     samples = dataclasses.replace(found.samples, source=source | {"code": code})
     seed, fold = (np.full(len(found), config["options"][name]) for name in ("seed", "fold"))
-    return dataclasses.replace(found, samples=samples, seed=seed, fold=fold)
+    records = {
+        name: each for name, each in found.records.items() if name not in skipped or name not in found.target.kept_names
+    }
+    return dataclasses.replace(found, samples=samples, records=records, seed=seed, fold=fold)
 
 
 def _in_order(held: Predictions) -> Predictions:
@@ -118,22 +122,25 @@ def whole_repeats(runs: list[Run]) -> list[list[Run]]:
     return [repeats[key] for key in sorted(repeats)]
 
 
-def _out_of_fold(folds: list[Run]) -> Predictions:
-    parts = [_of_run(run, "val", None, at_last=True) for run in folds]
+def _out_of_fold(folds: list[Run], skipped: Collection[str]) -> Predictions:
+    parts = [_of_run(run, "val", None, True, skipped) for run in folds]
     units = [set(part.samples.groups or part.samples.ids) for part in parts]
     if len(set().union(*units)) < sum(map(len, units)):
         raise InputError("These folds share samples or groups, so they are not of one cut of the same data.")
     return concatenated(parts)
 
 
-def held_out(runs: list[Run], split: str = "val", data: Any = None) -> Predictions:
-    """What `runs` say of a `split` or of other `data`. Folds count at their last step, and others at their best."""
+def held_out(runs: list[Run], split: str = "val", data: Any = None, skipped: Collection[str] = ()) -> Predictions:
+    """What `runs` say of a `split` or of other `data`. Folds count at their last step, and others at their best.
+
+    `skipped` names records that are not needed, and so are not worth loading a model for.
+    """
     _check_one_setting(runs)
     are_folds = len({run.config["options"].get("fold") for run in runs}) > 1
     if are_folds and split == "val" and data is None:
-        repeats = list(map(_out_of_fold, whole_repeats(runs)))
+        repeats = [_out_of_fold(folds, skipped) for folds in whole_repeats(runs)]
     else:
-        repeats = [_of_run(run.wait(), split, data, at_last=are_folds) for run in runs]
+        repeats = [_of_run(run.wait(), split, data, are_folds, skipped) for run in runs]
     repeats = [_in_order(each) for each in repeats]
     for other in repeats[1:]:
         if reason := unlike(repeats[0], other):

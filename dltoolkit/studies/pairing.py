@@ -161,7 +161,7 @@ def compare_sides(
     """The same for two lists of runs."""
     if not bootstrap_settings(draws, level, seed):
         raise InputError("bootstrap is a number of draws from 20 to 100,000.")
-    first, second = (held_out(runs, split, data) for runs in sides)
+    first, second = (held_out(runs, split, data, skipped=() if metric in DISTANCES else DISTANCES) for runs in sides)
     if metric in ("auroc", "average_precision"):
         for side, held in [("a", first), ("b", second)]:
             if warning := pooling_warning(held):

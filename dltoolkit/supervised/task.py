@@ -25,11 +25,13 @@ from dltoolkit.runs.directions import direction_by_name
 from dltoolkit.supervised.models import build_model
 from dltoolkit.supervised.planning import check_loading, finish_plan, plan_inputs, read_data
 from dltoolkit.supervised.recipe import Supervised, WholeImageFacts
+from dltoolkit.supervised.trial import check_truths, try_target
 from dltoolkit.targets.target import Target
-from dltoolkit.training.evaluation import own_meters
+from dltoolkit.training.evaluation import evaluating, own_meters
 from dltoolkit.training.monitor import monitored
 from dltoolkit.training.task import Result, per_sample
 from dltoolkit.training.tuning import TunedTask, Tuning, model_scores
+from dltoolkit.utils.rng import fork_rng
 
 # %% ../../nbs/api/supervised/08_task.ipynb #c3fd1eec
 class TargetMeter(WholeSetMeter):
@@ -115,15 +117,19 @@ def make_target(recipe: Supervised) -> Target:
     return target
 
 
+def _some(recipe: Supervised, plan: Plan[WholeImageFacts], count: int) -> Batch:
+    some = Samples.from_manifest(plan.manifest.get("val", plan.manifest["train"])).spread(count)
+    small = dataclasses.replace(plan, manifest={"val": some.manifest()})
+    batches = recipe.replace(batch_size=count, workers=0).build_batches(small, "val", training=False)
+    return next(cast(Batches, batches).epoch())
+
+
 def build_task(recipe: Supervised, plan: Plan[WholeImageFacts], fresh: bool) -> TargetTask:
     """The task around a new model."""
     target, settings = make_target(recipe), plan.facts["preprocessing"]
 
     def examples() -> tuple[Tensor, Tensor, Tensor]:
-        some = Samples.from_manifest(plan.manifest.get("val", plan.manifest["train"])).spread(8)
-        small = dataclasses.replace(plan, manifest={"val": some.manifest()})
-        batches = cast(Batches, recipe.replace(batch_size=8, workers=0).build_batches(small, "val", training=False))
-        inputs, truths = next(batches.epoch())
+        inputs, truths = _some(recipe, plan, 8)
         return inputs, Preprocessing(**cast(Any, settings)).denormalize(inputs), truths
 
     can_draw = type(target).show is not Target.show and settings and "extra_inputs" not in plan.facts
@@ -146,10 +152,24 @@ def check_geometry(recipe: Supervised, target: Target) -> None:
         raise InputError(f"flip=True needs a method mirror(values) in {type(target).__name__}, to mirror the truths.")
 
 
+def _try(recipe: Supervised, plan: Plan[WholeImageFacts], target: Target) -> None:
+    check_truths(target, train := Samples.from_manifest(plan.manifest["train"]))
+    with fork_rng(recipe.seed):
+        inputs, truths = _some(recipe, plan, 3)
+        try:
+            with evaluating(model := build_model(recipe, plan, fresh=False)):
+                raw = model_scores(model, inputs)
+        except Exception:  # a model may need a GPU, and any other fault of it shows in the job
+            return
+        try_target(target, raw, truths, train)
+
+
 def make_plan(recipe: Supervised) -> Plan[WholeImageFacts]:
     """Check the target, read the data, and pick what was left out."""
     target = make_target(recipe)
     check_geometry(recipe, target)
     monitored(TargetTask(nn.Identity(), target), recipe)
     resolver = Resolver(recipe)
-    return finish_plan(resolver, plan_inputs(resolver, read_data(resolver, check_loading)))
+    plan = finish_plan(resolver, plan_inputs(resolver, read_data(resolver, check_loading)))
+    _try(cast(Supervised, plan.recipe), plan, target)
+    return plan

@@ -25,6 +25,7 @@ from dltoolkit.metrics.segmentation import (
     OVERALL_NAMES,
     distance_records,
     mask_scores,
+    overlap_scores,
     pixel_counts,
     segmentation_scores,
 )
@@ -35,13 +36,11 @@ from dltoolkit.targets.target import Captioned, Records, Target
 def _counted(counts: Tensor) -> dict[str, Tensor]:
     """The records of `COUNTS` [N, 3, classes], with each image's own scores."""
     found, true, given = counts.unbind(1)
-    iou = found / (true + given - found)
     own = {
-        "miou": iou.nanmean(1),
-        "accuracy": found.sum(1) / true.sum(1),
-        "dice": 2 * found / (true + given),
-        "iou": iou,
+        name: torch.from_numpy(each).float()
+        for name, each in overlap_scores(*counts.cpu().numpy().swapaxes(0, 1)).items()
     }
+    own = {"miou": own["iou"].nanmean(1), "accuracy": (found.sum(1) / true.sum(1)).cpu()} | own
     return own | dict(zip(COUNTS, (found, true, given), strict=True))
 
 

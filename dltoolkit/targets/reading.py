@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/api/targets/02_reading.ipynb #92b88bb8
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -100,10 +101,20 @@ class ImageFile(NamedTuple):
 
 def _cells(sheet: Sheet, column: str) -> list[Any]:
     texts, numbers = sheet.cells[column].tolist(), column_numbers(sheet, column).tolist()
-    return [
-        text if math.isnan(number) and mark(text) != BLANK else number
-        for text, number in zip(texts, numbers, strict=True)
-    ]
+    is_word = [math.isnan(number) and bool(text) for text, number in zip(texts, numbers, strict=True)]
+    if all(mark(text) == BLANK for text in itertools.compress(texts, is_word)):
+        return numbers
+    return [text if word else number for text, number, word in zip(texts, numbers, is_word, strict=True)]
+
+
+def _stratum_of(stratum: Callable[[Any], int], row: Mapping[str, Any]) -> int:
+    try:
+        number = int(stratum(row))
+    except (LookupError, TypeError, ValueError):
+        return 0  # `read` will name the row, if it is a bad one
+    if number < 0:
+        raise InputError(f"stratum gives {number} for {row}. It should be a number from 0.")
+    return number
 
 
 def find_rows(
@@ -124,7 +135,7 @@ def find_rows(
         splits.classes = splits.classes or found
         cells = {name: _cells(sheet, column) for name, column in zip(columns, found, strict=True)}
         rows = [{name: values[number] for name, values in cells.items()} for number in range(len(samples))]
-        return dataclasses.replace(samples, targets=rows, labels=[int(stratum(row)) for row in rows])
+        return dataclasses.replace(samples, targets=rows, labels=[_stratum_of(stratum, row) for row in rows])
 
     splits.read_truths = with_rows
     splits.ignores_labels = not columns
@@ -144,14 +155,16 @@ def read_rows(splits: Splits, read: Callable[[Any, ImageFile], Any]) -> None:
         truths, problems = [], {}
         for number, (row, path) in enumerate(zip(samples.targets or [], samples.whole_paths, strict=True)):
             try:
-                truth = np.atleast_1d(np.asarray(read(row, ImageFile(Path(path), *splits.seen[path].size)), float))
+                if (given := read(row, ImageFile(Path(path), *splits.seen[path].size))) is None:
+                    raise ValueError("read returned None")
+                truth = np.atleast_1d(np.asarray(given, float))
                 shape = shape or truth.shape
                 if truth.shape != shape or np.isinf(truth).any():
                     raise ValueError(f"it should be finite, and of the shape {list(shape)}, as the first is")
                 truths.append(_stored(truth))
             except InputError:
                 raise
-            except (OSError, TypeError, ValueError) as error:
+            except (LookupError, OSError, TypeError, ValueError) as error:
                 told = f" from {row}" if row else ""
                 reason = f"its truth cannot be read{told}: {str(error).rstrip('.')}"
                 problems[number] = Problem("unreadable", split, path, reason)

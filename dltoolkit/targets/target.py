@@ -156,9 +156,7 @@ class Target:
 
     def merged(self, records: Records) -> dict[str, Tensor] | None:
         """The records of one group's images as those of one sample; None if their truths do not allow it."""
-        return {
-            name: each[0] if name in self.kept_names else each.double().nanmean(0) for name, each in records.items()
-        }
+        return {name: each.double().nanmean(0) for name, each in records.items()}
 
     def support(self, records: Records) -> np.ndarray:
         """[samples, names]: whether each sample's truth bears on the scores of each name."""
@@ -171,8 +169,11 @@ class Target:
             given = self.score({name: each.numpy() for name, each in records.items()}, weights)
         for name, values in given.items():
             values = np.asarray(values, float)
-            if values.shape == (len(weights), len(self.names)):
-                scores[name] = with_mean(values)
+            if values.shape == (len(weights), len(self.names)) or (values.shape, len(self.names)) == (
+                (len(weights),),
+                1,
+            ):
+                scores[name] = with_mean(values.reshape(len(weights), -1))
             elif values.shape == (len(weights),):
                 scores[name] = values[:, None]
             else:

@@ -92,7 +92,8 @@ def test_a_subclass_of_a_built_in_recipe_opens(name):
 
 
 def test_an_older_segmenter_gets_each_image_s_scores_by_being_evaluated_again():
-    assert "dl.load(run).report()" in dl.save_html("runs/segment", "before.html").read_text()
+    before = dl.save_html("runs/segment", "before.html").read_text()
+    assert "dl.load(run).report()" in before and "The worst images" in before and "(mean)" in before
     report = dl.load("runs/segment", device="cpu").report(bootstrap=20)
     assert report.per_image["hd95"].notna().all() and "image_dice_low" in report.table
     assert "hd95" in dl.save_html("runs/segment", "after.html").read_text()

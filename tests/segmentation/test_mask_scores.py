@@ -82,3 +82,28 @@ def test_a_study_is_reported_without_loading_a_model(recipe, tmp_path):
     for file in study.path.rglob("*.pt"):
         file.unlink()
     assert study.report(bootstrap=0).per_image["hd95"].notna().sum() == 16
+
+
+def test_a_class_s_name_does_not_take_the_place_of_a_mean(recipe):
+    run = dl.fit(recipe.replace(classes="ground,macro,foreground", monitor="dice_macro"), devices="cpu")
+    report = dl.load(run).report()
+    assert run.history()["val/dice_macro"].max() == pytest.approx(report.table.loc["(mean)", "dice"])
+    assert {"dice_macro", "dice_macro (class)"} <= set(report.per_image)
+    with pytest.raises(dl.InputError, match="has no table"):
+        report.by("site")
+
+
+def test_members_that_read_a_mask_as_other_classes_are_not_scored_as_one(recipe):
+    namings = {0: "a", 1: "b", 2: "b"}, {0: "a", 1: "b", 2: "a"}
+    ensemble = dl.load([dl.fit(recipe.replace(classes=each, steps=1), devices="cpu") for each in namings])
+    with pytest.raises(dl.InputError, match="as different classes"):
+        ensemble.report()
+
+
+def test_a_subclass_keeps_an_option_of_its_own_that_has_one_of_our_names(recipe):
+    class Half(dl.Segment):
+        name = "half"
+        freeze: bool = False
+
+    run = dl.fit(Half(data="scenes", model=tiny_segmenter, freeze=True, steps=1), devices="cpu")
+    assert dl.load(run).evaluate()["n"] == 2

@@ -282,3 +282,15 @@ def test_a_study_s_ensemble_is_calibrated_and_cut_on_out_of_fold_predictions_and
     predicted = ensemble.predict(files)
     assert probabilities[:, 1] == pytest.approx(predicted["prob_yes"], abs=1e-4)
     assert ((probabilities[:, 1] > cut) == (predicted["label"] == "yes")).all()
+
+
+def test_models_with_no_validation_have_no_best_and_give_no_thresholds(table, tmp_path):
+    recipe = clinic_recipe(table, "red", "green", steps=1)
+    entries = [{"name": str(lr), "values": {"lr": lr}} for lr in (0.1, 0.01)]
+    whole, _ = (
+        dl.fit(recipe.replace(val_fraction=0, **each["values"]), out=f"sweep/{each['name']}") for each in entries
+    )
+    (tmp_path / "sweep/sweep.json").write_text(json.dumps({"format": 1, "runs": entries, "options": {}}))
+    with pytest.raises(dl.InputError, match="none is best"):
+        dl.load("sweep")
+    assert dl.load([dl.fit(recipe), whole]).report("test").thresholds is None

@@ -95,3 +95,75 @@ def test_a_missing_column_is_named(recipe):
     pd.DataFrame({"path": [f"{number}.png" for number in range(30)], "x": 1, "y": 2}).to_csv("boxes/t.csv", index=False)
     with pytest.raises(dl.InputError, match="why"):
         recipe.replace(data="boxes/t.csv", target=Point).plan()
+
+
+class Grade(dl.Target):
+    names = ("grade",)
+    columns = ("grade",)
+    monitor = "mae"
+
+    def read(self, row, image):
+        return ["none", "mild", "severe"].index(row["grade"])
+
+    def stratum(self, row):
+        return self.read(row, None)
+
+    def loss(self, raw, truth):
+        return (raw - truth).abs()[:, 0]
+
+    def records(self, output, truth):
+        return {}
+
+    def score(self, records, weights):
+        return {"mae": weights @ np.abs(records["prediction"] - records["target"])[:, 0] / weights.sum(1)}
+
+
+@pytest.fixture
+def graded(recipe):
+    rows = {
+        "path": [f"{n}.png" for n in range(30)],
+        "grade": ["none", "mild", "severe"] * 10,
+        "patient": [*range(15)] * 2,
+    }
+    pd.DataFrame(rows).to_csv("boxes/grades.csv", index=False)
+    return recipe.replace(data="boxes/grades.csv", target=Grade, group_column="patient")
+
+
+def test_none_among_words_is_a_word_and_a_group_is_the_mean_of_its_images(graded):
+    trained = dl.load(dl.fit(graded, devices="cpu"), checkpoint="last")
+    rows = trained.run.predictions().groupby("group")[["prediction_grade", "target_grade"]].mean()
+    assert sorted(rows["target_grade"]) == [0, 1, 2]
+    assert trained.report().per_group().table.loc["grade", "mae"] == pytest.approx(
+        rows.diff(axis=1).abs().mean().iloc[1]
+    )
+    with pytest.raises(dl.InputError, match=r"have the shape \[2\]"):
+        trained.report(data=[(Image.new("RGB", (16, 16)), [1, 2])] * 4)
+    pd.read_csv("boxes/grades.csv", keep_default_na=False).drop(columns="patient").to_csv(
+        "boxes/later.csv", index=False
+    )
+    with pytest.warns(UserWarning, match="no column 'patient'|are training images"):
+        assert "are training images" in repr(trained.report(data="boxes/later.csv"))
+
+
+def test_an_empty_cell_is_a_bad_row_even_if_stratum_reads_it(graded):
+    Path(graded.data).write_text(Path(graded.data).read_text().replace("4.png,mild", "4.png,", 1))
+    assert [Path(each).name for each in dl.inspect_data(graded).problems["path"]] == ["4.png"]
+
+
+@pytest.mark.parametrize(
+    ("method", "slip", "message"),
+    [
+        ("loss", lambda self, raw, truth: (raw[:, 0] - truth).abs(), r"not \[3, 3\]"),
+        ("records", lambda self, output, truth: {"gap": output[:, 0] - truth}, r"'gap' is \[3, 3\]"),
+        ("records", lambda self, output, truth: {"gap": output.numpy()}, "should give tensors"),
+        ("records", lambda self, output, truth: {"fold": output}, "'fold', a name that"),
+        ("decode", lambda self, output: {"grade": output}, r"'grade' is \[3, 1\]"),
+        ("read", lambda self, row, image: None, "read returned None"),
+        ("read", lambda self, row, image: 1.7e9 + image.width, "float32 would lose"),
+        ("read", lambda self, row, image: np.nan if image.width % 2 else 1, "have NaN"),
+    ],
+)
+def test_a_slip_in_a_target_is_named_before_the_launch(graded, method, slip, message):
+    target = type("Slipped", (Grade,), {method: slip, "stratum": dl.Target.stratum})
+    with pytest.raises(dl.InputError, match=message):
+        graded.replace(target=target).plan()
