@@ -9,7 +9,7 @@ settings = parser["DEFAULT"]
 extras = {name: [name] for name in settings["tracker_requirements"].split()}
 extras |= {
     name: settings[f"{name}_requirements"].split()
-    for name in ("dicom", "parquet", "heic", "lsun", "lpips", "fid", "onnx", "diffusers", "transformers")
+    for name in ("dicom", "parquet", "heic", "lsun", "nifti", "lpips", "fid", "onnx", "diffusers", "transformers")
 }
 extras["dev"] = settings["dev_requirements"].split() + [package for extra in extras.values() for package in extra]
 extras["bench"] = settings["bench_requirements"].split()

@@ -129,6 +129,7 @@ website:
         - auto: api/data/*.ipynb
         - { section: layouts, contents: api/data/layouts/*.ipynb }
         - { section: masks, contents: api/data/masks/*.ipynb }
+        - { section: readers, contents: api/data/readers/*.ipynb }
         - { section: tables, contents: api/data/tables/*.ipynb }
     - { title: models, contents: api/models/*.ipynb }
     - { title: diffusion, contents: api/diffusion/*.ipynb }

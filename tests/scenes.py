@@ -5,6 +5,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+import dltoolkit as dl
+
 COLOURS = np.array([[0, 0, 0], [0, 0, 255], [255, 0, 0]], np.uint8)
 
 
@@ -41,3 +43,26 @@ def tiny_segmenter(num_classes):
     from torch import nn
 
     return nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, num_classes, 1))
+
+
+def planned(data="d", **options):
+    return dl.Segment(data=data, model=tiny_segmenter, **options).plan()
+
+
+def masks_of(plan):
+    """Each split's masks, by the bytes of their images."""
+    return {
+        split: {
+            each.image.permute(1, 2, 0).numpy().tobytes(): each.mask.numpy()
+            for batch in plan.recipe.build_batches(plan, split, training=False).epoch()
+            for each in batch["scenes"]
+        }
+        for split in plan.manifest
+    }
+
+
+def assert_read(plan, numbers=range(12), expected=lambda mask: mask):
+    found = {key: mask for each in masks_of(plan).values() for key, mask in each.items()}
+    assert len(found) == len(numbers)
+    for pixels, mask in map(scene, numbers):
+        assert np.array_equal(found[pixels.tobytes()], expected(mask))

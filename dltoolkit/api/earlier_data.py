@@ -20,7 +20,7 @@ from dltoolkit.runs.data_files import check_files
 from dltoolkit.runs.folder import MANIFEST, read_config
 from dltoolkit.utils.files import full_path, read_json
 
-DATA_READER = 3  # raise this when the same folder or table would give other samples
+DATA_READER = 4  # raise this when the same folder or table would give other samples
 
 # %% ../../nbs/api/api/10_earlier_data.ipynb #a48c650f
 def is_of_earlier_reader(folder: Path) -> bool:

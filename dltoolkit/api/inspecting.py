@@ -33,7 +33,7 @@ from dltoolkit.models.factory import head_layers
 from dltoolkit.models.registry import keeping_registry
 from dltoolkit.options.data import SplitOptions
 from dltoolkit.options.masks import MaskOptions
-from dltoolkit.recipes.data import check_data
+from dltoolkit.recipes.data import check_data, with_depth
 from dltoolkit.recipes.recipe import Plan, Recipe, recipe_named
 from dltoolkit.reports.data_report import DataReport
 from dltoolkit.runs.run import Run
@@ -62,7 +62,7 @@ def _supervised_report(recipe: SupervisedRecipe) -> DataReport:
     splits = find_splits(recipe, target.find)
     if isinstance(recipe, Classify) and recipe.extra_data and not splits.samples["train"].is_stream:
         add_extra(recipe.replace(extra_data=locate(recipe.extra_data)), splits)
-    return _report(recipe, target, splits)
+    return _report(with_depth(recipe, splits), target, splits)
 
 
 def _report(recipe: SplitOptions, target: Target, splits: Splits, open_pairs: Any = None) -> DataReport:

@@ -150,4 +150,4 @@ class ExitHeads(InputOptions, DataOptions, Recipe):
 
     def _as_classify(self, **changes: Any) -> Classify:
         shared = Classify.model_fields.keys() - {"preset", "monitor", "init_from", "init_only"}
-        return Classify(**{name: value for name, value in self if name in shared} | changes)
+        return Classify(**{name: value for name, value in self if name in shared} | {"full_depth": False} | changes)

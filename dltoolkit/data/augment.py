@@ -120,9 +120,9 @@ def square_mask(images: Tensor, centres: Tensor, side: float) -> Tensor:
     return rows[:, None, :, None] & columns[:, None, None, :]
 
 
-def random_cutout(images: Tensor, seeds: Tensor, side: float = 0.25) -> Tensor:
+def random_cutout(images: Tensor, seeds: Tensor, side: float = 0.25, grey: int = 128) -> Tensor:
     """Each image with a grey square somewhere on it."""
-    return images.masked_fill(square_mask(images, uniform(seeds, 2, "cutout"), side), 128)
+    return images.masked_fill(square_mask(images, uniform(seeds, 2, "cutout"), side), grey)
 
 # %% ../../nbs/api/data/05_augment.ipynb #9271f05e
 def trivially_augmented(images: Tensor, seeds: Tensor) -> Tensor:
@@ -143,9 +143,9 @@ CROPPING = ("crop", "inception", "imagenet", "trivial")  # these start from a sq
 
 
 def augmented(
-    name: str | None, images: Tensor, seeds: Tensor, aspects: Tensor, size: Size, flip: bool = False
+    name: str | None, images: Tensor, seeds: Tensor, aspects: Tensor, size: Size, flip: bool = False, grey: int = 128
 ) -> Tensor:
-    """Pixels from 0 to 255, after the augmentation called `name` and perhaps a random `flip`."""
+    """Pixels after the augmentation called `name` and perhaps a random `flip`. Gaps are filled with `grey`."""
     if flip and name not in ("shift", "small", *CROPPING):  # those flip as they go
         images = random_flip(images, seeds)
     match name:
@@ -156,9 +156,11 @@ def augmented(
         case "inception":
             return random_crop(images, seeds, aspects, size, 0.08, flip)
         case "affine":
-            return random_turn(images.float() - 128, seeds, degrees=15, parts=20) + 128
+            return random_turn(images.float() - grey, seeds, degrees=15, parts=20) + grey
         case "small":
-            return random_cutout(random_shift(images, seeds, most=max(1, min(sides(size)) // 8), flip=flip), seeds)
+            return random_cutout(
+                random_shift(images, seeds, most=max(1, min(sides(size)) // 8), flip=flip), seeds, grey=grey
+            )
         case "imagenet":
             return random_lighting(random_crop(images, seeds, aspects, size, 0.08, flip), seeds, most=0.4)
         case "trivial":

@@ -13,9 +13,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 _TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_MOST_BYTES = 2**31
+_JPEG_2000_MARKS = (b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51")
+MOST_BYTES = 2**31
 
 # %% ../../nbs/api/data/17_bands.ipynb #78bc9679
 class Raster(NamedTuple):
@@ -24,6 +26,14 @@ class Raster(NamedTuple):
     values: np.ndarray
     has_alpha: bool = False
     orientation: int = 1  # as in EXIF
+    nodata: float | None = None  # a GeoTIFF's mark for a pixel that was not measured
+
+    def upright(self) -> np.ndarray:
+        """The `values`, turned as a viewer would."""
+        values = self.values.swapaxes(0, 1) if self.orientation in (5, 6, 7, 8) else self.values
+        return values[
+            :: -1 if self.orientation in (3, 4, 7, 8) else 1, :: -1 if self.orientation in (2, 3, 6, 7) else 1
+        ]
 
 # %% ../../nbs/api/data/17_bands.ipynb #d11619dc
 def _could_be_alpha(band: np.ndarray) -> bool:
@@ -33,7 +43,7 @@ def _could_be_alpha(band: np.ndarray) -> bool:
 
 def _from_pages(series: Any, wants_bands: bool) -> Raster | None:
     """A stack of grey pages is one image if bands are asked for, or if it is an array [H, W, bands] saved by rows."""
-    if len(series.shape) != 3 or series.nbytes > _MOST_BYTES:
+    if len(series.shape) != 3 or series.nbytes > MOST_BYTES:
         return None
     if series.axes[0] == "Q" and series.shape[2] < min(*series.shape[:2], 32):
         return Raster(series.asarray())
@@ -55,7 +65,7 @@ def check_one_frame(count: int) -> None:
     if count > 1:
         raise ValueError(
             f"it has {count:,} frames. To use the first alone, set frames='first'. If they are the grey bands of one "
-            "image, choose one or three, as in bands=[0]. Otherwise save each frame as a file"
+            "image, choose one or three, as in bands=[0]. If they are slices, Segment takes them with a mask of as many"
         )
 
 
@@ -68,7 +78,24 @@ def tiff_frames(file: Any) -> int:
     )
 
 
-def _read_tiff(path: Path, most_pixels: int, wants_bands: bool, takes_first: bool) -> Raster | None:
+def _pillow_reads(file: Any) -> bool:
+    from PIL.TiffImagePlugin import COMPRESSION_INFO
+
+    page = file.pages.first
+    has_usual_numbers = page.dtype is not None and page.dtype.name in (
+        "bool",
+        "uint8",
+        "uint16",
+        "int16",
+        "int32",
+        "float32",
+    )
+    return (
+        has_usual_numbers and page.compression in COMPRESSION_INFO and not (file.is_bigtiff and file.byteorder == ">")
+    )
+
+
+def _read_tiff(path: Path, most_pixels: int, wants_bands: bool, takes_first: bool, as_stored: bool) -> Raster | None:
     import tifffile
 
     with tifffile.TiffFile(path) as file:
@@ -78,28 +105,53 @@ def _read_tiff(path: Path, most_pixels: int, wants_bands: bool, takes_first: boo
             return stack
         if not takes_first:
             check_one_frame(tiff_frames(file))
-        if count == 1:
-            return None
         is_plain_colour = count == 3 and page.bitspersample == 8 and page.planarconfig == tifffile.PLANARCONFIG.CONTIG
         is_light = page.photometric in (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.MINISBLACK)
-        if not is_light or (is_plain_colour and page.photometric == tifffile.PHOTOMETRIC.RGB):
+        is_grey = count == 1 and (is_light or page.photometric == tifffile.PHOTOMETRIC.MINISWHITE)
+        is_usual = count == 1 or not is_light or (is_plain_colour and page.photometric == tifffile.PHOTOMETRIC.RGB)
+        if is_usual and _pillow_reads(file) and not (as_stored and is_grey):
             return None
-        if page.imagewidth * page.imagelength > most_pixels or page.nbytes > _MOST_BYTES:
-            raise ValueError(f"it is above the limit of {most_pixels:,} pixels or {_MOST_BYTES // 2**30} GiB")
-        values = np.moveaxis(page.asarray(), page.axes.index("S"), -1)
+        if page.imagewidth * page.imagelength > most_pixels or page.nbytes > MOST_BYTES:
+            raise ValueError(f"it is above the limit of {most_pixels:,} pixels or {MOST_BYTES // 2**30} GiB")
+        values = np.moveaxis(page.asarray(), page.axes.index("S"), -1) if count > 1 else page.asarray()[..., None]
+        values = values.astype(np.uint8) * 255 if values.dtype == bool else values
+        if page.photometric == tifffile.PHOTOMETRIC.MINISWHITE and not as_stored:
+            values = 1 - values if values.dtype.kind == "f" else ~values
         has_alpha = count in (2, 4) and len(page.extrasamples) > 0 and page.extrasamples[-1] != 0
         has_alpha = has_alpha and _could_be_alpha(values[..., -1])
-        if has_alpha and page.bitspersample == 8 and page.planarconfig == tifffile.PLANARCONFIG.CONTIG:
+        if (
+            has_alpha
+            and page.bitspersample == 8
+            and page.planarconfig == tifffile.PLANARCONFIG.CONTIG
+            and _pillow_reads(file)
+        ):
             return None
-        return Raster(values, has_alpha, int(page.tags.valueof("Orientation", 1)))
+        nodata = page.tags.valueof("GDAL_NODATA")
+        return Raster(values, has_alpha, int(page.tags.valueof("Orientation", 1)), float(nodata) if nodata else None)
 
 
-def read_raster(path: Path, most_pixels: int, wants_bands: bool = False, takes_first: bool = False) -> Raster | None:
-    """The bands of a TIFF, PNG or Netpbm file that needs this reader; None for any other file."""
+def _read_jpeg_2000(path: Path, most_pixels: int) -> Raster:
+    import imagecodecs
+
+    with Image.open(path, formats=["JPEG2000"]) as header:
+        if header.width * header.height > most_pixels:
+            raise ValueError(f"it is above the limit of {most_pixels:,} pixels")
+    return Raster(np.atleast_3d(imagecodecs.jpeg2k_decode(path.read_bytes(), planar=False)))
+
+
+def read_raster(
+    path: Path, most_pixels: int, wants_bands: bool = False, takes_first: bool = False, as_stored: bool = False
+) -> Raster | None:
+    """The bands of a TIFF, PNG, JPEG 2000 or Netpbm file that needs this reader; None for any other file.
+
+    `as_stored` asks for a grey TIFF's own numbers, even if it says that 0 is white.
+    """
     with path.open("rb") as file:
         head = file.read(26)
+    if head.startswith(_JPEG_2000_MARKS):
+        return _read_jpeg_2000(path, most_pixels)
     if head.startswith(_TIFF_MARKS):
-        return _read_tiff(path, most_pixels, wants_bands, takes_first)
+        return _read_tiff(path, most_pixels, wants_bands, takes_first, as_stored)
     if head.startswith((b"P5", b"P6")):
         return _read_netpbm(path.read_bytes(), most_pixels)
     is_deep_png = head.startswith(b"\x89PNG") and head[24:] in (b"\x10\2", b"\x10\4", b"\x10\6")  # bits, colour type
@@ -112,7 +164,7 @@ def read_raster(path: Path, most_pixels: int, wants_bands: bool = False, takes_f
 
 # %% ../../nbs/api/data/17_bands.ipynb #a64933da
 def shown_bands(raster: Raster, bands: Sequence[int]) -> np.ndarray:
-    """[H, W, 1 or 3]: the `bands` that were asked for, or else the colours."""
+    """[H, W, C]: the `bands` that were asked for, or else the colours."""
     count = raster.values.shape[2]
     if bands:
         if max(bands) >= count:
@@ -121,6 +173,6 @@ def shown_bands(raster: Raster, bands: Sequence[int]) -> np.ndarray:
     colours = count - raster.has_alpha
     if colours not in (1, 3, 4):
         raise ValueError(
-            f"it has {count} bands, so choose one or three of them, as in bands=[0, 1, {min(count - 1, 2)}]"
+            f"it has {count} bands, so set bands='all', or choose some, as in bands=[0, 1, {min(count - 1, 2)}]"
         )
     return raster.values[..., : min(colours, 3)]

@@ -30,7 +30,7 @@ from dltoolkit.data.named import load_part, read_lsun
 from dltoolkit.data.samples import Samples
 from dltoolkit.data.unpacking import restore
 from dltoolkit.errors import InputError
-from dltoolkit.runs.data_files import check_files
+from dltoolkit.runs.data_files import check_files, split_slice
 from dltoolkit.runs.devices import own_cores
 from dltoolkit.utils.files import cache_file
 from dltoolkit.utils.lock import LOCK, Lock
@@ -97,10 +97,13 @@ class Pixels:
 # %% ../../nbs/api/data/09_cache.ipynb #bb756cb9
 _SUFFIX = ".pixels"
 _GREY_SAMPLES = 32
+_READER = 3  # raise this when a file would be read as other pixels, so that no old cache is used
 
 
 def _row_type(shape: list[int]) -> np.dtype:
-    return np.dtype([("checksum", "<u4"), ("aspect", "<f4"), ("pixels", "u1", tuple(shape))])
+    """`shape` is [H, W, C] and the bytes of one value."""
+    *sides, size = shape
+    return np.dtype([("checksum", "<u4"), ("aspect", "<f4"), ("pixels", "u1" if size == 1 else "<f4", tuple(sides))])
 
 
 def _is_grey(images: Tensor) -> bool:
@@ -112,7 +115,7 @@ def _checksum(row: Any) -> bytes:
 
 
 class CachedPixels:
-    """`pixels`, which have `channels`, remembered in the `held` file as rows of `shape` [H, W, C]."""
+    """`pixels`, which have `channels`, remembered in the `held` file as rows of that `shape`."""
 
     def __init__(self, pixels: Pixels, held: Lock, shape: list[int], channels: int) -> None:
         self._pixels = pixels
@@ -192,56 +195,64 @@ def _make_room(folder: Path, size: int) -> bool:
 
 # %% ../../nbs/api/data/09_cache.ipynb #2c288cd1
 def _shapes(pixels: Pixels) -> list[int]:
-    """The channels that images have, and the height, width and channels that they are kept with."""
+    """The channels that images have, and the height, width, channels and bytes that they are kept with."""
     numbers = torch.arange(0, len(pixels), math.ceil(len(pixels) / _GREY_SAMPLES))
-    channels, height, width = pixels[numbers[:1]].shape[1:]
+    _, channels, height, width = (first := pixels[numbers[:1]]).shape
     is_grey = channels == 1 or all(_is_grey(pixels[number]) for number in numbers.split(1))
-    return [channels, height, width, 1 if is_grey else channels]
+    return [channels, height, width, 1 if is_grey else channels, first.element_size()]
 
 
-def _open(pixels: Pixels, stem: Path) -> CachedPixels | None:
+def _hold(
+    stem: Path, shapes_of: Callable[[], list[int]], size_of: Callable[[list[int]], int]
+) -> tuple[Lock, list[int]] | None:
     found = next(stem.parent.glob(f"{stem.name}-*{_SUFFIX}"), None)
-    channels, *shape = shapes = list(map(int, found.stem.split("-")[1:])) if found else _shapes(pixels)
+    shapes = list(map(int, found.stem.split("-")[1:])) if found else shapes_of()
     file = stem.with_name("-".join([stem.name, *map(str, shapes)]) + _SUFFIX)
-    size = len(pixels) * _row_type(shape).itemsize
-    if not (found or _make_room(stem.parent, size)) or not (held := Lock.take(file, shared=True)):
+    if not (found or _make_room(stem.parent, size_of(shapes))) or not (held := Lock.take(file, shared=True)):
         return None
     try:
-        os.ftruncate(held.descriptor, size)
+        os.ftruncate(held.descriptor, size_of(shapes))
         os.utime(file)
     except OSError:
         held.close()
         raise
-    return CachedPixels(pixels, held, shape, channels)
+    return held, shapes
 
 
-def cached(pixels: Pixels, key: Any) -> CachedPixels | None:
-    """`pixels` through the cache of the plain data `key`; None if there is no room, or the folder cannot be used."""
+def cache_entry(
+    key: Any, shapes_of: Callable[[], list[int]], size_of: Callable[[list[int]], int]
+) -> tuple[Lock, list[int]] | None:
+    """The file of the plain data `key`, held open, with the shapes in its name. None if there is no room for it."""
     if not (cache_cap() and hasattr(os, "pwrite")):
         return None
-    stem = cache_file("images", key, "")
+    stem = cache_file("images", [_READER, PIL.__version__, torch.__version__, key], "")
     with suppress(OSError):
         stem.parent.mkdir(0o700, parents=True, exist_ok=True)  # the images may be private
         if turn := Lock.take(stem.parent / LOCK, patience=60):
             with turn:
-                return _open(pixels, stem)
+                return _hold(stem, shapes_of, size_of)
     return None
+
+
+def cached(pixels: Pixels, key: Any) -> CachedPixels | None:
+    """`pixels` through the cache of the plain data `key`; None if there is no room, or the folder cannot be used."""
+    entry = cache_entry(key, lambda: _shapes(pixels), lambda shapes: len(pixels) * _row_type(shapes[1:]).itemsize)
+    return entry and CachedPixels(pixels, entry[0], entry[1][1:], channels=entry[1][0])
 
 # %% ../../nbs/api/data/09_cache.ipynb #fae3c297
 MEMORY_LIMIT = 2 * 2**30  # bytes of decoded images, for each split in each process
 _CHUNK = 256
-_READER = 2  # raise this when a file would be read as other pixels, so that no old cache is used
 
 
 def file_stamps(samples: Samples) -> list[tuple[int, int, int]]:
     """What changes when a file of `samples` does."""
-    files = map(os.stat, samples.whole_paths)
+    files = (Path(split_slice(path)[0]).stat() for path in samples.whole_paths)
     return [(file.st_size, file.st_mtime_ns, file.st_ctime_ns) for file in files]
 
 # %% ../../nbs/api/data/09_cache.ipynb #c1951b51
 def _in_memory(pixels: Pixels) -> Tensor | None:
     first = pixels[torch.tensor([0])]
-    if first.numel() * len(pixels) > MEMORY_LIMIT:
+    if first.nbytes * len(pixels) > MEMORY_LIMIT:
         return None
     images = first.new_empty(len(pixels), *first.shape[1:])
     for start in range(0, len(pixels), _CHUNK):
@@ -262,7 +273,7 @@ def kept_images(
     images: Tensor | CachedPixels | None = None
     if all("folder" in part.source for part in parts):
         files = [[part.source["folder"], part.paths, file_stamps(part)] for part in parts]
-        images = cached(pixels, [_READER, PIL.__version__, torch.__version__, settings, files])
+        images = cached(pixels, [settings, files])
     if images is None:
         images = _in_memory(pixels)
     return None if images is None else (images, pixels.aspects)

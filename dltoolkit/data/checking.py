@@ -8,8 +8,10 @@ __all__ = []
 # %% ../../nbs/api/data/13_checking.ipynb #7a84ed77
 import dataclasses
 import functools
+import itertools
 import os
 import stat
+import statistics
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -21,7 +23,7 @@ from PIL import ImageFile
 from dltoolkit.data.images import ImageError, ImageReader, Verified, likely_depth, verify_image
 from dltoolkit.data.samples import Problem, Samples, Splits
 from dltoolkit.errors import InputError, name_some
-from dltoolkit.runs.data_files import file_digest, remembered, stamp_of
+from dltoolkit.runs.data_files import file_digest, remembered, split_slice, stamp_of
 from dltoolkit.runs.devices import core_count
 from dltoolkit.utils.messages import transient_bar
 
@@ -46,12 +48,18 @@ class _Good(NamedTuple):
 
 
 def _check(
-    folder: str, passed: dict[str, Any], digests: dict[str, Any], must_decode: bool, reading: ImageReader, path: str
+    folder: str,
+    passed: dict[str, Any],
+    digests: dict[str, Any],
+    must_decode: bool,
+    reading: ImageReader,
+    way: str,
+    path: str,
 ) -> Any:
     """A `_Good`, or a bad file's kind of problem and its reason."""
     try:
         whole = os.path.join(folder, path)  # noqa: PTH118
-        info = os.stat(whole)  # noqa: PTH116
+        info = os.stat(split_slice(whole)[0])  # noqa: PTH116
         if not stat.S_ISREG(info.st_mode):
             return "unreadable", "it is not a file"
         digest = file_digest(folder, path, digests, info)
@@ -59,7 +67,7 @@ def _check(
         return "missing", "there is no such file"
     except OSError as error:
         return "unreadable", error.strerror
-    stamp = f"{stamp_of(info)} {reading.bands} {reading.bit_depth} {reading.legacy_pixels} {reading.frames}"
+    stamp = f"{stamp_of(info)} {way}"
     known, *seen = passed.get(path, [None])
     if known != stamp or len(seen) != len(Verified._fields):
         try:
@@ -73,10 +81,11 @@ def _check(
 def _verdicts(samples: Samples, split: str, must_decode: bool, reading: ImageReader) -> list[Any]:
     folder = samples.source["folder"]
     paths = samples.paths
+    way = " ".join(map(str, dataclasses.astuple(dataclasses.replace(reading, center_crop=None))))
     verdicts = list[Any]()
     bar = transient_bar(f"Checking {split}", total=len(paths), unit=" images")
     with remembered("checked", folder) as passed, remembered("digests", folder) as digests, _refusing_truncated(), bar:
-        check = functools.partial(_check, folder, passed, digests, must_decode, reading)
+        check = functools.partial(_check, folder, passed, digests, must_decode, reading, way)
         pool = ThreadPoolExecutor(core_count())
         try:
             for some in pool.map(lambda at: list(map(check, paths[at : at + _CHUNK])), range(0, len(paths), _CHUNK)):
@@ -87,6 +96,17 @@ def _verdicts(samples: Samples, split: str, must_decode: bool, reading: ImageRea
     return verdicts
 
 # %% ../../nbs/api/data/13_checking.ipynb #fda0be43
+def _with_one_band_count(verdicts: list[Any], splits: Splits) -> list[Any]:
+    """A file is bad if it has another number of bands than most, or than the splits that were checked before."""
+    counts = [len(each.seen.moments) if isinstance(each, _Good) and each.seen else None for each in verdicts]
+    earlier = [len(each.moments) for each in itertools.islice(splits.seen.values(), 1)]
+    usual = statistics.mode(earlier or list(filter(None, counts)) or [0])
+    return [
+        verdict if count in (None, usual) else ("unreadable", f"it has {count} bands, and the others have {usual}")
+        for verdict, count in zip(verdicts, counts, strict=True)
+    ]
+
+
 def check_splits(splits: Splits, needed: Collection[str], reading: ImageReader) -> None:
     """Move bad files from the samples to the problems. Files of splits that are not `needed` only have to exist."""
     peaks = list[int]()
@@ -95,6 +115,8 @@ def check_splits(splits: Splits, needed: Collection[str], reading: ImageReader) 
         if "folder" not in samples.source:
             continue
         verdicts = _verdicts(samples, split, split in needed, reading)
+        if reading.full_depth:
+            verdicts = _with_one_band_count(verdicts, splits)
         good = {index: verdict for index, verdict in enumerate(verdicts) if isinstance(verdict, _Good)}
         bad = {index: verdict for index, verdict in enumerate(verdicts) if index not in good}
         paths = samples.whole_paths

@@ -31,8 +31,51 @@ def is_dicom(path: Path) -> bool:
                 return file.read(132)[128:] == b"DICM"
     return False
 
+# %% ../../nbs/api/data/18_dicom.ipynb #27396103
+_GROUPS = ("PixelValueTransformationSequence", "FrameVOILUTSequence")
+_MAY_BE_EMPTY = ("RescaleSlope", "RescaleIntercept", "VOILUTFunction", "ModalityLUTSequence", "VOILUTSequence")
+
+
+def _opened(path: Path, most_pixels: int, takes_first: bool, reads_groups: bool) -> Any:
+    if not READS_DICOM:
+        raise ValueError(DICOM_CURE)
+    import pydicom
+    from pydicom import uid
+
+    dataset = pydicom.dcmread(path, force=True)
+    if "Rows" not in dataset:
+        raise ValueError("it is damaged, or a DICOM file with no image")
+    if dataset.Rows * dataset.Columns > most_pixels:
+        raise ValueError(f"it is {dataset.Columns}×{dataset.Rows}, above the limit of {most_pixels:,} pixels")
+    if not takes_first:
+        check_one_frame(int(dataset.get("NumberOfFrames") or 1))
+    if "TransferSyntaxUID" not in dataset.file_meta:
+        is_implicit, is_little = dataset.original_encoding
+        explicit = uid.ExplicitVRLittleEndian if is_little else uid.ExplicitVRBigEndian
+        dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if is_implicit else explicit
+    for name in ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence") if reads_groups else ():
+        for groups in list(dataset.get(name) or [])[:1]:
+            for item in (groups[group][0] for group in _GROUPS if groups.get(group)):
+                dataset.update(item)
+    for name in _MAY_BE_EMPTY:
+        if name in dataset and dataset[name].is_empty:
+            del dataset[name]
+    if "RescaleSlope" in dataset or "RescaleIntercept" in dataset:
+        dataset.RescaleSlope, dataset.RescaleIntercept = (
+            dataset.get("RescaleSlope", 1),
+            dataset.get("RescaleIntercept", 0),
+        )
+    return dataset
+
+
+def _is_padding(stored: np.ndarray, dataset: Any) -> np.ndarray:
+    """Which pixels only fill the square, as outside a scanner's circle."""
+    limits = [dataset.get(name) for name in ("PixelPaddingValue", "PixelPaddingRangeLimit")]
+    limits = [np.array(each).astype(stored.dtype) for each in limits if isinstance(each, int)]  # some sign it wrongly
+    return (stored >= min(limits)) & (stored <= max(limits)) if limits else np.zeros(stored.shape, bool)
+
 # %% ../../nbs/api/data/18_dicom.ipynb #82ed6d1c
-def _grey(values: np.ndarray, dataset: Any) -> np.ndarray:
+def _grey(values: np.ndarray, dataset: Any, is_padding: np.ndarray) -> np.ndarray:
     from pydicom.pixels import apply_modality_lut, apply_voi_lut
 
     black: float
@@ -48,25 +91,30 @@ def _grey(values: np.ndarray, dataset: Any) -> np.ndarray:
     elif values.dtype == np.uint8:
         black, white = 0, 2**dataset.BitsStored - 1
     else:
-        black, white = float(values.min()), float(values.max())
+        shown = values if is_padding.all() else values[~is_padding]
+        black, white = float(shown.min()), float(shown.max())
     shares = (values.astype(float) - black) / (white - black or 1)
-    return 1 - shares if dataset.PhotometricInterpretation == "MONOCHROME1" else shares
+    return np.where(is_padding, 0, 1 - shares if dataset.PhotometricInterpretation == "MONOCHROME1" else shares)
 
 
-def read_dicom(path: Path, most_pixels: int, takes_first: bool = False) -> np.ndarray:
+def dicom_values(path: Path, most_pixels: int, takes_first: bool = False) -> np.ndarray:
+    """The image in its own units, such as Hounsfield's, with no window, as [H, W, 1 or 3]. Padding is NaN."""
+    dataset = _opened(path, most_pixels, takes_first, reads_groups=True)
+    from pydicom.pixels import apply_modality_lut, pixel_array
+
+    stored = pixel_array(dataset, index=0)
+    if dataset.PhotometricInterpretation == "MONOCHROME1":  # turned over, to be like the other kind
+        values = apply_modality_lut(2**dataset.BitsStored * (1 - dataset.PixelRepresentation) - 1.0 - stored, dataset)
+    else:
+        values = apply_modality_lut(stored, dataset)
+    return np.atleast_3d(np.where(_is_padding(stored, dataset), np.nan, values))
+
+
+def read_dicom(path: Path, most_pixels: int, takes_first: bool = False, is_legacy: bool = False) -> np.ndarray:
     """The image, as uint8 [H, W] or [H, W, 3]. A file of several frames is refused, unless the reader `takes_first`."""
-    if not READS_DICOM:
-        raise ValueError(DICOM_CURE)
-    import pydicom
+    dataset = _opened(path, most_pixels, takes_first, reads_groups=not is_legacy)
     from pydicom.pixels import apply_color_lut, pixel_array
 
-    dataset = pydicom.dcmread(path, force=True)
-    if "Rows" not in dataset:
-        raise ValueError("it is damaged, or a DICOM file with no image")
-    if dataset.Rows * dataset.Columns > most_pixels:
-        raise ValueError(f"it is {dataset.Columns}×{dataset.Rows}, above the limit of {most_pixels:,} pixels")
-    if not takes_first:
-        check_one_frame(int(dataset.get("NumberOfFrames") or 1))
     values = pixel_array(dataset, index=0)
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
         colours = apply_color_lut(values, dataset)[..., :3]
@@ -74,7 +122,7 @@ def read_dicom(path: Path, most_pixels: int, takes_first: bool = False) -> np.nd
     elif values.ndim == 3:
         shares = values / (2**dataset.BitsStored - 1)
     else:
-        shares = _grey(values, dataset)
+        shares = _grey(values, dataset, _is_padding(values, dataset) & (not is_legacy))
     return (255 * shares).round().clip(0, 255).astype(np.uint8)
 
 # %% ../../nbs/api/data/18_dicom.ipynb #f5f92753

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dltoolkit.data.images import THUMBNAIL, ImageReader
+from dltoolkit.data.images import THUMBNAIL, ImageReader, viewable
 from dltoolkit.data.samples import Samples, Splits
 from dltoolkit.data.splits import cut_pool, note_absent_classes
 from dltoolkit.errors import name_some
@@ -198,7 +198,11 @@ def difference(first: Tensor, second: Tensor) -> float:
 def _compared(read: Callable[[str], Tensor], pictures: tuple[Picture, Picture]) -> Pair | None:
     first, second = (read(picture.path) for picture in pictures)
     is_exact = first.shape == second.shape and torch.equal(first, second)  # as a PNG that was made of a JPEG
-    return Pair(*pictures, is_exact) if is_exact or difference(first, second) < _MOST_DIFFERENCE else None
+    return (
+        Pair(*pictures, is_exact)
+        if is_exact or difference(viewable(first), viewable(second)) < _MOST_DIFFERENCE
+        else None
+    )
 
 
 def near_pairs(splits: Splits, reading: ImageReader) -> list[Pair]:

@@ -15,6 +15,7 @@ from typing import Any
 
 from dltoolkit.data.dicom import DICOM, READS_DICOM, is_dicom
 from dltoolkit.data.images import EXTENSIONS, HEIC
+from dltoolkit.data.slices import NIFTI
 from dltoolkit.errors import InputError
 from dltoolkit.options.declarations import is_frame
 from dltoolkit.runs.folder import CONFIG, MANIFEST
@@ -81,7 +82,7 @@ COMPRESSED = (".gz", ".bz2", ".xz", ".zip")
 TABLES = (".csv", ".tsv", ".txt", ".lst", *JSON, *WORKBOOKS, ".parquet")
 TABLE_FOLDERS = ("annotations", "labels", "meta", "metadata", "splits", "lists")
 _NO_LABELS = r"^(readme|licen|~\$)|submission|prediction"
-IMAGE_ENDINGS = (*EXTENSIONS, *HEIC, *DICOM)
+IMAGE_ENDINGS = (*EXTENSIONS, *HEIC, *DICOM, *NIFTI)
 
 
 def names_image(cell: str) -> bool:

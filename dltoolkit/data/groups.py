@@ -20,6 +20,7 @@ from dltoolkit.data.names import class_name, folder_of, words
 from dltoolkit.data.samples import Samples, Splits
 from dltoolkit.errors import InputError, name_some
 from dltoolkit.options.data import SplitOptions
+from dltoolkit.runs.data_files import split_slice
 
 _Found = list[str | None]  # each sample's group, if it has one
 
@@ -171,6 +172,17 @@ def _evident_groups(splits: Splits) -> dict[str, tuple[str, _Found]]:
     return {}
 
 
+def _join_slices(splits: Splits) -> None:
+    """The slices of a file are a group, unless they are part of a larger one."""
+    for split, samples in splits.samples.items():
+        files = [split_slice(name)[0] for name in samples.ids] if samples.targets else samples.ids
+        if files != samples.ids:
+            rows = zip(samples.groups or samples.ids, samples.ids, files, strict=True)
+            splits.samples[split] = dataclasses.replace(
+                samples, groups=[file if group == own else group for group, own, file in rows]
+            )
+
+
 def with_groups(splits: Splits, options: SplitOptions) -> None:
     """Give groups to the samples that have none yet, and spell each group in one way."""
     is_open = options.group_column != "none" and not options.group_pattern
@@ -196,4 +208,6 @@ def with_groups(splits: Splits, options: SplitOptions) -> None:
         if split == "train":
             cure = "" if options.group_pattern else " To use none, set group_column='none'."
             splits.note(f"Groups are taken from {origin}, such as {next(filter(None, found), groups[0])!r}.{cure}")
+    if options.group_column != "none":
+        _join_slices(splits)
     _join_spellings(splits)

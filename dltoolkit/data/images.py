@@ -6,6 +6,7 @@
 __all__ = ['read_image']
 
 # %% ../../nbs/api/data/01_images.ipynb #9c3cd73d
+import dataclasses
 import functools
 import hashlib
 import importlib.util
@@ -22,13 +23,15 @@ from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
 from dltoolkit.data.bands import Raster, read_raster, shown_bands
-from dltoolkit.data.dicom import DICOM, READS_DICOM, is_dicom, read_dicom
+from dltoolkit.data.dicom import DICOM, READS_DICOM, dicom_values, is_dicom, read_dicom
+from dltoolkit.data.slices import is_nifti, read_slice
 from dltoolkit.errors import InputError
+from dltoolkit.runs.data_files import split_slice
 
 HEIC = (".heic", ".heif")
 HEIC_CURE = 'HEIC needs an extra: pip install "dltoolkit[heic]"'
 EXTENSIONS: tuple[str, ...] = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif")
-EXTENSIONS += (".ppm", ".pgm", ".pbm", ".pnm")
+EXTENSIONS += (".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k")
 EXTENSIONS += DICOM if READS_DICOM else ()
 EXTENSIONS += HEIC if importlib.util.find_spec("pillow_heif") else ()
 MOST_PIXELS = 80_000_000
@@ -46,7 +49,7 @@ def _eight_bits(values: np.ndarray, bit_depth: int | None, is_negative: bool = F
     white = 1 if is_float else 2 ** (bit_depth or likely_depth(values.max())) - 1
     if not 0 <= values.min() <= values.max() <= white:
         is_deeper = not is_float and values.min() >= 0 and values.max() < 2**16
-        cure = f"bit_depth={bit_depth} is too few for it" if is_deeper else "convert it to 8 or 16 bits"
+        cure = f"bit_depth={bit_depth} is too few for it" if is_deeper else "it needs bands='all'"
         raise ValueError(f"its values lie outside 0 to {white}, so {cure}")
     return ((white - values if is_negative else values) * (255 / white)).round().astype(np.uint8)
 
@@ -67,7 +70,7 @@ def to_pixels(image: Image.Image, bit_depth: int | None = None) -> Tensor:
     """A PIL image as uint8 [3, H, W]."""
     return torch.from_numpy(np.array(_upright_rgb(image, bit_depth))).permute(2, 0, 1)
 
-# %% ../../nbs/api/data/01_images.ipynb #7cadf1b9
+# %% ../../nbs/api/data/01_images.ipynb #dec1df07
 def _from_raster(raster: Raster, bit_depth: int | None, bands: Sequence[int]) -> Image.Image:
     values = shown_bands(raster, bands)
     pixels = _eight_bits(values, bit_depth)
@@ -83,13 +86,9 @@ def _from_raster(raster: Raster, bit_depth: int | None, bands: Sequence[int]) ->
 
 
 def _with_bands(image: Image.Image, bit_depth: int | None, bands: Sequence[int]) -> Image.Image:
-    if not bands:
-        return image
-    upright = ImageOps.exif_transpose(image)
-    values = np.atleast_3d(np.asarray(upright.convert("RGB") if upright.mode in ("P", "1", "CMYK") else upright))
-    return _from_raster(Raster(values), bit_depth, bands)
+    return _from_raster(raster_of(image), bit_depth, bands) if bands else image
 
-# %% ../../nbs/api/data/01_images.ipynb #4ea4fe06
+# %% ../../nbs/api/data/01_images.ipynb #bab2b6b4
 class ImageError(InputError):
     """An image that cannot be read, and the `reason`."""
 
@@ -108,20 +107,14 @@ def _formats() -> list[str]:
 
 
 @contextmanager
-def _opened(path: str | os.PathLike[str], reading: "ImageReader") -> Iterator[Image.Image]:
-    bit_depth, bands = reading.bit_depth, reading.bands
-    takes_first = reading.frames == "first"
-    file = Path(path).expanduser()
+def _naming(path: str | os.PathLike[str]) -> Iterator[tuple[Path, int | None]]:
+    """The file that `path` is in, and any slice of it. An error in the block becomes an `ImageError`."""
+    name, number = split_slice(os.fspath(path))
+    file = Path(name).expanduser()
     try:
-        if is_dicom(file):
-            yield _with_bands(Image.fromarray(read_dicom(file, MOST_PIXELS, takes_first)), bit_depth, bands)
-        elif not reading.legacy_pixels and (raster := read_raster(file, MOST_PIXELS, bool(bands), takes_first)):
-            yield _from_raster(raster, bit_depth, bands)
-        else:
-            with Image.open(file, formats=_formats()) as image:
-                if image.width * image.height > MOST_PIXELS:
-                    raise ValueError(f"it is {image.width}×{image.height}, above the limit of {MOST_PIXELS:,} pixels")
-                yield _with_bands(image, bit_depth, bands)
+        if is_nifti(file) and number is None:
+            raise ValueError("it is a volume, which only Segment reads, with a mask of as many slices")
+        yield file, number
         return
     except Image.UnidentifiedImageError:
         lacks_extra = file.suffix.lower() in set(HEIC) - set(EXTENSIONS)
@@ -134,7 +127,50 @@ def _opened(path: str | os.PathLike[str], reading: "ImageReader") -> Iterator[Im
     failure.reason = reason
     raise failure
 
-# %% ../../nbs/api/data/01_images.ipynb #5a928503
+
+@contextmanager
+def _by_pillow(file: Path) -> Iterator[Image.Image]:
+    with Image.open(file, formats=_formats()) as image:
+        if image.width * image.height > MOST_PIXELS:
+            raise ValueError(f"it is {image.width}×{image.height}, above the limit of {MOST_PIXELS:,} pixels")
+        yield image
+
+
+@contextmanager
+def _opened(path: str | os.PathLike[str], reading: "ImageReader") -> Iterator[Image.Image]:
+    bit_depth, bands = reading.bit_depth, reading.bands
+    takes_first = reading.frames == "first"
+    with _naming(path) as (file, number):
+        if number is not None:
+            yield _from_raster(read_slice(file, number), bit_depth, bands)
+        elif is_dicom(file):
+            pixels = read_dicom(file, MOST_PIXELS, takes_first, reading.legacy_files)
+            yield _with_bands(Image.fromarray(pixels), bit_depth, bands)
+        elif not reading.legacy_pixels and (raster := read_raster(file, MOST_PIXELS, bool(bands), takes_first)):
+            yield _from_raster(raster, bit_depth, bands)
+        else:
+            with _by_pillow(file) as image:
+                yield _with_bands(image, bit_depth, bands)
+
+
+def raster_of(image: Image.Image) -> Raster:
+    upright = ImageOps.exif_transpose(image)
+    return Raster(np.atleast_3d(np.asarray(upright.convert("RGB") if upright.mode in ("P", "1", "CMYK") else upright)))
+
+
+def stored_raster(path: str | os.PathLike[str], wants_bands: bool = True, takes_first: bool = False) -> Raster:
+    """All the bands of any file, with the numbers that it holds."""
+    with _naming(path) as (file, number):
+        if number is not None:
+            return read_slice(file, number)
+        if is_dicom(file):
+            return Raster(dicom_values(file, MOST_PIXELS, takes_first))
+        if raster := read_raster(file, MOST_PIXELS, wants_bands, takes_first, as_stored=True):
+            return raster
+        with _by_pillow(file) as image:
+            return raster_of(image)
+
+# %% ../../nbs/api/data/01_images.ipynb #0a340f1e
 @dataclass(frozen=True)
 class ImageReader:
     """The options of those names. With `least_side`, a JPEG file may be read at a smaller size that has that."""
@@ -145,17 +181,37 @@ class ImageReader:
     legacy_pixels: bool = False
     least_side: int | None = None
     frames: str | None = None
+    legacy_files: bool = False
+    full_depth: bool = False
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Self:
         """The reader of a recipe's or a run's `options`."""
-        bands = tuple(options.get("bands") or ())
-        legacy_pixels = bool(options.get("legacy_pixels"))
+        given = options.get("bands") or ()
+        bands = () if given == "all" else tuple(given)
         return cls(
-            options.get("bit_depth"), options.get("center_crop"), bands, legacy_pixels, frames=options.get("frames")
+            options.get("bit_depth"),
+            options.get("center_crop"),
+            bands,
+            bool(options.get("legacy_pixels")),
+            frames=options.get("frames"),
+            legacy_files=bool(options.get("legacy_files")),
+            full_depth=bool(options.get("full_depth")) or given == "all" or len(bands) not in (0, 1, 3),
         )
 
+    def of_raster(self, raster: Raster, name: str | os.PathLike[str] = "an array") -> Tensor:
+        """Its `bands` at full depth, as float32 [C, H, W]."""
+        with _naming(name), np.errstate(over="ignore"):
+            raster = raster._replace(values=shown_bands(raster, self.bands)) if self.bands else raster
+            stored = raster.upright()
+            values = np.array(stored, np.float32, order="C")
+            if stored.dtype.kind == "f" or raster.nodata is not None:
+                values[np.isinf(values) | (values == np.float32(raster.nodata))] = np.nan
+        return self.crop(torch.from_numpy(values).permute(2, 0, 1))
+
     def read(self, path: str | os.PathLike[str]) -> Tensor:
+        if self.full_depth:
+            return self.of_raster(stored_raster(path, takes_first=self.frames == "first"), path)
         with _opened(path, self) as image:
             if self.least_side and not self.center_crop:
                 image.draft(None, (self.least_side, self.least_side))
@@ -163,6 +219,8 @@ class ImageReader:
 
     def convert(self, image: Image.Image) -> Tensor:
         """The same for an image that is open already. One that is grey stays so."""
+        if self.full_depth:
+            return self.of_raster(raster_of(image), "a PIL image")
         try:
             pixels = to_pixels(_with_bands(image, self.bit_depth, self.bands), self.bit_depth)
         except ValueError as error:
@@ -185,16 +243,21 @@ def centre(images: Tensor, height: int, width: int) -> Tensor:
 
 # %% ../../nbs/api/data/01_images.ipynb #89647403
 def read_image(
-    path: str | os.PathLike[str], *, bit_depth: int | None = None, bands: Sequence[int] = (), frames: str | None = None
+    path: str | os.PathLike[str],
+    *,
+    bit_depth: int | None = None,
+    bands: Sequence[int] | str = (),
+    frames: str | None = None,
 ) -> Tensor:
     """The image in a file, as uint8 [3, H, W]. A TIFF or DICOM stack is refused, unless `frames` is "first".
 
     `bit_depth` is how many bits of a 16-bit file are in use: by default 12 if its values allow that, else 16.
-    `bands` are the one or three bands to show, counted from 0.
+    `bands` are the one or three bands to show, counted from 0. With "all", or another number of them, the result is
+    float32 [C, H, W], with the file's own values.
     """
-    return ImageReader(bit_depth, bands=tuple(bands), frames=frames).read(path)
+    return ImageReader.of({"bit_depth": bit_depth, "bands": bands, "frames": frames}).read(path)
 
-# %% ../../nbs/api/data/01_images.ipynb #01a7b91e
+# %% ../../nbs/api/data/01_images.ipynb #ca2d81df
 THUMBNAIL = 8
 
 
@@ -221,10 +284,43 @@ class Verified(NamedTuple):
     is_animated: bool = False
     trained_on: str | None = None
     size: Sequence[int] = ()  # its width and height, as a viewer shows it
+    moments: Sequence[Sequence[float]] = ()  # at full depth: each band's count of values, their mean and their variance
+
+
+def viewable(value: Tensor) -> Tensor:
+    """Any input as uint8 [1 or 3, H, W]. Floats are stretched over their range. Of many bands, three show."""
+    planes = value.reshape(-1, *torch.atleast_2d(value).shape[-2:])
+    planes = planes[: 3 if len(planes) >= 3 else 1]
+    if planes.dtype == torch.uint8:
+        return planes
+    known = planes[planes.isfinite()].float()
+    low, high = (known.min(), known.max()) if len(known) else (0, 0)
+    return (255 * (planes - low) / (high - low + 1e-30)).nan_to_num().round().clamp(0, 255).byte()
+
+
+def _digest(content: bytes, is_blank: bool, path: str | os.PathLike[str]) -> str:
+    """Most volumes have blank slices, which are no copies of each other."""
+    own = os.fsencode(path) if is_blank and split_slice(os.fspath(path))[1] is not None else b""
+    return hashlib.sha256(content + own).hexdigest()[:16]
+
+
+def _verify_values(path: str | os.PathLike[str], reading: ImageReader) -> Verified:
+    values = dataclasses.replace(reading, center_crop=None).read(path)
+    moments = []
+    for band in values.numpy():
+        known = band[~np.isnan(band)].astype(float)
+        moments.append([len(known), float(known.mean()), float(known.var())] if len(known) else [0, 0, 0])
+    contents = str(values.shape).encode() + hashlib.sha256(values.permute(1, 2, 0).numpy().data).digest()
+    shown = Image.fromarray(in_channels(viewable(values), 1)[0].numpy())
+    thumbnail = shown.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BILINEAR).tobytes().hex()
+    digest = _digest(contents, not any(variance for _, _, variance in moments), path)
+    return Verified(None, digest, thumbnail, False, size=shown.size, moments=moments)
 
 
 def verify_image(path: str | os.PathLike[str], reading: ImageReader) -> Verified:
     """Raise `ImageError` if `reading` would."""
+    if reading.full_depth:
+        return _verify_values(path, reading)
     bit_depth = reading.bit_depth
     with _opened(path, reading) as image:
         size = image.size
@@ -235,7 +331,8 @@ def verify_image(path: str | os.PathLike[str], reading: ImageReader) -> Verified
         peak = int(np.asarray(image).max()) if image.mode.startswith("I") else image.info.get("peak")
         # A draft lacks the fine detail, which the file's last scan has, without any of its metadata.
         detail = Path(path).read_bytes().rpartition(b"\xff\xda")[2] if image.size != size else b""
-        digest = hashlib.sha256(str(shown.size).encode() + shown.tobytes() + detail).hexdigest()[:16]
+        is_blank = "#" in os.fspath(path) and shown.getcolors(1) is not None
+        digest = _digest(str(shown.size).encode() + shown.tobytes() + detail, is_blank, path)
         box = drafted[1] if drafted and shown.size == image.size else None  # a draft's last pixels hang over the edge
         thumbnail = shown.convert("L").resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BILINEAR, box)
         return Verified(

@@ -19,13 +19,14 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from dltoolkit.data.bands import Raster
 from dltoolkit.data.folders import files_under, is_image, is_table
-from dltoolkit.data.images import ImageReader, channels_first, in_channels
+from dltoolkit.data.images import ImageReader, channels_first, in_channels, raster_of, stored_raster
 from dltoolkit.data.unpacking import unpacked
 from dltoolkit.errors import InputError, name_some
 from dltoolkit.utils.messages import say
 
-# %% ../../nbs/api/data/15_inputs.ipynb #dd310ae2
+# %% ../../nbs/api/data/15_inputs.ipynb #2d6e00b5
 def as_input(value: Any, reading: ImageReader | None = None) -> Tensor:
     """Pixels as uint8 [C, H, W]; anything else as a tensor, in float32 if it was float64."""
     reading = reading or ImageReader()
@@ -37,12 +38,14 @@ def as_input(value: Any, reading: ImageReader | None = None) -> Tensor:
     return tensor.float() if tensor.dtype == torch.float64 else tensor
 
 
-def viewable(value: Tensor) -> Tensor:
-    """Any input as uint8 [1 or 3, H, W]. A prepared tensor is stretched from its least value to its greatest."""
-    planes = value.reshape(-1, *torch.atleast_2d(value).shape[-2:])
-    if planes.dtype != torch.uint8:
-        planes = (255 * (planes - planes.min()) / (planes.max() - planes.min() + 1e-9)).round().byte()
-    return planes if len(planes) == 3 else planes[:1]
+def as_raster(item: Any, reading: ImageReader) -> Raster:
+    """The bands of a file, a PIL image or an array. An array's are on its first or last axis, whichever is shorter."""
+    if isinstance(item, str):
+        return stored_raster(item, takes_first=reading.frames == "first")
+    if isinstance(item, Image.Image):
+        return raster_of(item)
+    values = np.atleast_3d(np.asarray(item))
+    return Raster(values.transpose(1, 2, 0) if values.shape[0] < values.shape[2] else values)
 
 
 def to_pil(pixels: Tensor) -> Image.Image:
@@ -59,6 +62,7 @@ class Items:
     transform: Callable[[Any], Any] | None = None
     view: Callable[[Tensor], Tensor] | None = None
     channels: int = 3
+    full_depth: bool = False  # whether floats are an image's own values, and not an input that has been prepared
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -71,7 +75,7 @@ class Items:
         value = as_input(given)
         if self.transform:
             value = transformed(self.transform, value)
-        if value.dtype != torch.uint8 or self.view is None:
+        if (value.dtype != torch.uint8 and not self.full_depth) or self.view is None:
             return value, torch.tensor(1.0), label
         aspect = torch.tensor(value.shape[2] / value.shape[1])
         return in_channels(self.view(value[None])[0], self.channels), aspect, label
@@ -126,40 +130,49 @@ def transformed(transform: Callable[..., Any], value: Tensor) -> Tensor:
     return as_input(image)
 
 # %% ../../nbs/api/data/15_inputs.ipynb #6ee7406c
-def each_image(given: Any, prepared_shape: tuple[int, ...] | None, takes_dicts: bool = False) -> Iterator[Any]:
+def each_image(
+    given: Any,
+    prepared_shape: tuple[int, ...] | None,
+    takes_dicts: bool = False,
+    full_depth: bool = False,
+    is_wanted: Callable[[Path], bool] = is_image,
+) -> Iterator[Any]:
+    """The images in what `predict` is `given`. Of a folder's files, it takes those that are wanted."""
     is_place = isinstance(given, str | os.PathLike)
     if folder := unpacked(str(Path(given).expanduser().absolute()) if is_place else given):
-        yield from map(str, filter(is_image, files_under(folder)))
+        yield from map(str, filter(is_wanted, files_under(folder)))
         return
     if isinstance(given, pd.DataFrame) or (isinstance(given, str | os.PathLike) and is_table(os.fspath(given))):
         raise InputError(
             "predict takes images, not a table. Give its column of paths, or score it with evaluate(data=...)."
         )
     if isinstance(given, str | os.PathLike):
-        yield from _image_files(Path(given).expanduser())
+        yield from _image_files(Path(given).expanduser(), is_wanted)
     elif isinstance(given, Image.Image) or (takes_dicts and isinstance(given, Mapping)):
         yield given
     elif isinstance(given, Tensor) or (isinstance(given, np.ndarray) and given.dtype.kind not in "OU"):
         array = given.cpu() if isinstance(given, Tensor) else torch.from_numpy(given.copy())
-        if prepared_shape and array.dtype != torch.uint8:
+        if full_depth:
+            yield from array if array.ndim == 4 else [array]
+        elif prepared_shape and array.dtype != torch.uint8:
             yield from array if array.ndim > len(prepared_shape) else [array]
         else:
             is_grey_batch = array.ndim == 3 and len(array) not in (1, 3) and array.shape[2] > 4  # 4 would be RGBA
             yield from map(channels_first, array if array.ndim == 4 or is_grey_batch else [array])
     elif isinstance(given, Iterable) and not isinstance(given, bytes):
         for item in given:
-            yield from each_image(item, prepared_shape, takes_dicts)
+            yield from each_image(item, prepared_shape, takes_dicts, full_depth, is_wanted)
     else:
         raise InputError(f"Cannot predict on a {type(given).__name__}. Give paths, PIL images or uint8 arrays.")
 
 
-def _image_files(path: Path) -> Iterator[str]:
+def _image_files(path: Path, is_wanted: Callable[[Path], bool]) -> Iterator[str]:
     if not path.is_dir():
         yield str(path)
         return
     found, ignored, named = 0, 0, list[str]()
     for file in files_under(path):
-        if is_image(file):
+        if is_wanted(file):
             found += 1
             yield str(file)
             continue

@@ -52,6 +52,8 @@ def is_bare(name: str) -> bool:
 
 def splits_in(name: str) -> list[str]:
     """Each split that `name` mentions, in its order."""
+    if short := re.fullmatch(r"(?i:images|labels|masks)_?(Tr|Ts)", name):  # alone, these could be classes
+        return ["train" if short[1] == "Tr" else "test"]
     known = _SPLIT_WORDS | _WEAK_WORDS if is_bare(name) else _SPLIT_WORDS
     return list(dict.fromkeys(known[word] for word in words(name) if word in known))
 

@@ -9,18 +9,19 @@ __all__ = []
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dltoolkit.data.images import centre, in_channels
+from dltoolkit.data.images import centre, in_channels, viewable
 from dltoolkit.options.declarations import Size, sides
 from dltoolkit.utils.rng import split_mix
 
 _BINOMIAL_SIGMA = 0.8493  # gives the weights 1, 2, 1
 
-# %% ../../nbs/api/data/04_preprocessing.ipynb #94f3b688
+# %% ../../nbs/api/data/04_preprocessing.ipynb #da354bc2
 @dataclass(frozen=True)
 class Preprocessing:
     """An image is resized until it just covers `size / crop_fraction`, and its middle is kept.
@@ -40,6 +41,21 @@ class Preprocessing:
     equalize: bool = False
     blur: bool = False
     shuffle_blocks: int | None = None
+    full_depth: bool = False  # images are then float32, and `mean` and `std` are in the files' own units
+    file_type: str = ""  # at full depth: the kind of number in training's files, such as uint16
+
+    def stored(self) -> dict[str, Any]:
+        """As a run keeps it."""
+        return {name: value for name, value in vars(self).items() if value or name not in ("full_depth", "file_type")}
+
+    @property
+    def white(self) -> int:
+        """What pixels are divided by, before `mean` and `std` are applied."""
+        return 1 if self.full_depth else 255
+
+    def blank(self, *shape: int) -> Tensor:
+        """An image of `shape`, of the type that it takes."""
+        return torch.zeros(shape, dtype=torch.float32 if self.full_depth else torch.uint8)
 
     @property
     def channels(self) -> int:
@@ -89,13 +105,16 @@ class Preprocessing:
         """Pixels from 0 to 255 as float32 model input, channels last. Grey is repeated for a colour model."""
         if self.shuffle_blocks:
             images = shuffled_blocks(images, self.shuffle_blocks)
-        scale, shift = _scale_and_shift(tuple(self.mean), tuple(self.std), images.shape[3], images.device)
+        scale, shift = _scale_and_shift(tuple(self.mean), tuple(self.std), self.white, images.shape[3], images.device)
         shape = len(images), max(self.channels, images.shape[1]), *images.shape[2:]
         inputs = torch.empty(shape, dtype=torch.float32, device=images.device, memory_format=torch.channels_last)
-        return inputs.copy_(images).mul_(scale).add_(shift)
+        inputs.copy_(images).mul_(scale).add_(shift)
+        return inputs.nan_to_num_() if self.full_depth else inputs  # what was not measured takes its band's mean
 
     def denormalize(self, inputs: Tensor) -> Tensor:
         """A model's inputs as uint8 pixels again, to be looked at."""
+        if self.full_depth:
+            return torch.stack([viewable(each) for each in inputs])
         mean, std = (inputs.new_tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
         return (255 * (inputs * std + mean)).round().clamp(0, 255).byte()
 
@@ -103,7 +122,7 @@ class Preprocessing:
         rows, columns = sides(self.size)
         height, width = min(images.shape[2], rows), min(images.shape[3], columns)
         top, left = (rows - height) // 2, (columns - width) // 2
-        colour = images.new_tensor([round(255 * value) for value in self.mean])
+        colour = images.new_tensor([value if self.full_depth else round(255 * value) for value in self.mean])
         canvas = colour.view(1, -1, 1, 1).repeat(len(images), 1, rows, columns)
         canvas[:, :, top : top + height, left : left + width] = centre(images, height, width)
         return canvas
@@ -118,14 +137,14 @@ class Preprocessing:
 
 @functools.lru_cache(maxsize=16)  # a fresh copy to a GPU would make the host wait at every step
 def _scale_and_shift(
-    mean: tuple[float, ...], std: tuple[float, ...], width: int, device: torch.device
+    mean: tuple[float, ...], std: tuple[float, ...], white: int, width: int, device: torch.device
 ) -> tuple[Tensor, Tensor]:
     # Written out for a whole row, so that a CPU's inner loop is long and not three channels.
     means, stds = (
         torch.tensor(values, dtype=torch.float32, device=device).repeat(1, 1, width, 1).permute(0, 3, 1, 2)
         for values in (mean, std)
     )
-    return 1 / (255 * stds), -means / stds
+    return 1 / (white * stds), -means / stds
 
 # %% ../../nbs/api/data/04_preprocessing.ipynb #196754b0
 def as_pixels(images: Tensor) -> Tensor:

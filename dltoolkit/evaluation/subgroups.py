@@ -20,6 +20,7 @@ from dltoolkit.data.splits import SOURCES, find_splits
 from dltoolkit.errors import InputError, name_some
 from dltoolkit.options.data import DataOptions
 from dltoolkit.options.declarations import FRAME
+from dltoolkit.runs.data_files import split_slice
 
 # %% ../../nbs/api/evaluation/05_subgroups.ipynb #773ff747
 BLANK = "(blank)"
@@ -58,11 +59,12 @@ def column_values(options: Mapping[str, Any], samples: Samples, column: str, tab
             cell = BLANK if value == name else value  # the reader makes a blank a group of its own
             if values.setdefault(path, cell) != cell:
                 raise InputError(f"The table has {name!r} twice, with different values of {column!r}.")
-    if missing := [name for name, path in zip(samples.ids, samples.whole_paths, strict=True) if path not in values]:
+    files = [split_slice(path)[0] for path in samples.whole_paths]
+    if missing := [name for name, path in zip(samples.ids, files, strict=True) if path not in values]:
         raise InputError(f"No table gives a {column!r} for {name_some(missing)}. Give one that does, as table=.")
     if set(values.values()) == {BLANK}:
         raise InputError(f"{column!r} is empty, or holds the images’ own paths, so it divides nothing.")
-    return [values[path] for path in samples.whole_paths]
+    return [values[path] for path in files]
 
 # %% ../../nbs/api/evaluation/05_subgroups.ipynb #9331a7e7
 _MOST_VALUES = 200

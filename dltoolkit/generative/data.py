@@ -56,6 +56,8 @@ def with_places(recipe: AnyImageRecipe) -> AnyImageRecipe:
 
 def splits_of(recipe: ImageRecipe) -> Splits:
     """The splits of a recipe whose places are found."""
+    if ImageReader.of(dict(recipe)).full_depth:
+        raise InputError(f"bands should be one band or three for {type(recipe).__name__}, which draws 8-bit images.")
     if not recipe._needs_classes():
         return unlabelled_splits(recipe)
     if any(is_folders(getattr(recipe, name)) for name in SOURCES):

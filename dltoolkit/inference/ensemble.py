@@ -48,6 +48,8 @@ def _check_members(members: list[Predictor]) -> None:
             raise InputError(f"{pair} have different outputs: {name_some(names[0])}, and {name_some(names[1])}.")
         if isinstance(first.target, Labels) != isinstance(member.target, Labels):
             raise InputError(f"Of {pair}, one gives several labels and the other one class.")
+        if bool(first._facts["options"].get("full_depth")) != bool(member._facts["options"].get("full_depth")):
+            raise InputError(f"Of {pair}, one reads its files at full depth and the other in 8 bits.")
         if bool(first._facts["preprocessing"]) != bool(member._facts["preprocessing"]):
             raise InputError(f"Of {pair}, one takes images and the other prepared tensors.")
 
@@ -174,6 +176,9 @@ class WholeImageEnsemble(Ensemble, WholeImagePredictor):
         """The members' features, side by side."""
         items = self._items(images)
         return torch.cat([member.features(items) for member in self.members], dim=1)
+
+    def _example_output(self) -> Tensor:
+        return self.members[0]._example_output()
 
     def _outputs(self, items: list[Any], tta: bool = False) -> Tensor:
         return self._mean(*(member._outputs(items, tta).double() for member in self.members))

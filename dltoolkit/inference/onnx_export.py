@@ -52,6 +52,8 @@ class FromPixels(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         if self.preprocessing:
             images = (images - self.mean) / self.std
+            if self.preprocessing.full_depth:
+                images = images.masked_fill(images.isnan(), 0)
             if self.preprocessing.shuffle_blocks:
                 images = images.flatten(2)[:, :, self.order]
         return self.call(self.model, images)

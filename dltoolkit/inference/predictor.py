@@ -17,7 +17,8 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from dltoolkit.data.inputs import each_image, viewable
+from dltoolkit.data.images import viewable
+from dltoolkit.data.inputs import each_image
 from dltoolkit.data.preprocessing import shuffled_blocks
 from dltoolkit.data.samples import Samples
 from dltoolkit.errors import InputError, name_some, suggestion
@@ -102,7 +103,7 @@ class Predictor(Trained):
     def preprocess(self, image: Any, *, normalize: bool = True) -> Tensor:
         """One image exactly as `model` gets it, as [C, H, W] on the CPU.
 
-        Without `normalize`, its pixels run from 0 to 1, which is what an ONNX export takes.
+        Without `normalize`, it is what an ONNX export takes: pixels from 0 to 1, or at full depth the file's values.
         """
         items = self._items(image)
         if len(items) > 1:
@@ -112,7 +113,7 @@ class Predictor(Trained):
             framed = scorer.framed(items[0])
         if normalize or scorer.preprocessing is None:
             return scorer.inputs(framed[None])[0].contiguous()
-        return (framed / 255).contiguous()
+        return (framed / scorer.preprocessing.white).contiguous()
 
     def export(self, out: str | os.PathLike[str]) -> Path:
         """Save the weights as a `.safetensors` file, or all the steps from pixels to answers as an `.onnx` file.
@@ -145,7 +146,7 @@ class Predictor(Trained):
 
     def _each(self, images: Any) -> Iterator[Any]:
         shape = None if self._facts["preprocessing"] else tuple(self._facts["input_shape"])
-        return each_image(images, shape, takes_dicts=True)
+        return each_image(images, shape, takes_dicts=True, full_depth=bool(self._facts["options"].get("full_depth")))
 
     def _items(self, images: Any) -> list[Any]:
         if not (items := list(self._each(images))):
@@ -244,7 +245,7 @@ class WholeImagePredictor(Predictor):
             for item, label in zip(transient_bar("Explaining", items), labels, strict=True):
                 framed = scorer.framed(item)
                 heat, used = grad_cam(self.model, scorer.inputs(framed[None].to(self.device)), label, layer)
-                pictures.append(shuffled_blocks(framed[None], side)[0] if side else viewable(framed))
+                pictures.append(viewable(shuffled_blocks(framed[None], side)[0] if side else framed))
                 maps.append(heat)
         return pictures, maps, used
 
@@ -286,8 +287,7 @@ class WholeImagePredictor(Predictor):
         """One output, which shows the columns that predictions have before any file is read."""
         if not has_own_target(self._facts):
             return torch.zeros(1, self.target.num_outputs, dtype=torch.float64)
-        dtype = torch.uint8 if self._facts["preprocessing"] else torch.float32
-        return self._outputs([torch.zeros(self._facts["input_shape"], dtype=dtype)]).double()
+        return self._scorer().blank_output().double()
 
 
 def _without_gaps(outputs: Tensor, errors: Collection[int], example: Tensor) -> Tensor:

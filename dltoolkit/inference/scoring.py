@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/inference/02_scoring.ipynb #f2d031fa
+# %% ../../nbs/api/inference/02_scoring.ipynb #fc4e3855
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from dltoolkit.data.batches import to_device
 from dltoolkit.data.datasets import HeldGenerators
 from dltoolkit.data.images import ImageError, ImageReader, in_channels
-from dltoolkit.data.inputs import as_input, extra_inputs, input_of, transformed
+from dltoolkit.data.inputs import as_input, as_raster, extra_inputs, input_of, transformed
 from dltoolkit.data.items import collate_extras
 from dltoolkit.data.preprocessing import Preprocessing
 from dltoolkit.errors import InputError, headline
@@ -49,7 +49,7 @@ def views_of(images: Tensor, flip: bool) -> list[Tensor]:
         )
     return views
 
-# %% ../../nbs/api/inference/02_scoring.ipynb #f2003d18
+# %% ../../nbs/api/inference/02_scoring.ipynb #6cb07f3c
 class Scorer:
     """Runs `model` on new images, as the run with these `facts` and this `transform` did on its own."""
 
@@ -75,15 +75,23 @@ class Scorer:
     def read(self, item: Any) -> Tensor:
         """One image as it is."""
         item = input_of(item) if isinstance(item, Mapping) else item
-        return self._reading.read(item) if isinstance(item, str) else as_input(item, self._reading)
+        if not self._reading.full_depth:
+            return self._reading.read(item) if isinstance(item, str) else as_input(item, self._reading)
+        raster, name = as_raster(item, self._reading), item if isinstance(item, str) else "an array"
+        if raster.values.dtype.name == "uint8" != (kind := self.facts["preprocessing"]["file_type"]):
+            raise ImageError(f"Cannot use {name}: it has 8-bit pixels, and the run takes the values of {kind} files.")
+        values = self._reading.of_raster(raster, name)
+        if len(values) != (count := self.facts.get("source_channels", self.facts["input_shape"][0])):
+            raise ImageError(f"Cannot use {name}: it has {len(values)} bands, and the run was trained on {count}.")
+        return values
 
     def framed(self, item: Any) -> Tensor:
         """One image at the model's size, as uint8; or a prepared tensor, for a run that takes those."""
         value = self.read(item)
         if value.dtype == torch.uint8:
             value = in_channels(value, self.facts["source_channels"])
-            if self._transform:
-                value = transformed(self._transform, value)
+        if self._transform and (value.dtype == torch.uint8 or self._reading.full_depth):
+            value = transformed(self._transform, value)
         if self.preprocessing:
             return self.preprocessing.frame(in_channels(value, self.preprocessing.channels)[None])[0]
         if value.dtype == torch.uint8:
@@ -138,6 +146,13 @@ class Scorer:
         padded = found.new_full((len(items), *found.shape[1:]), math.nan)
         padded[[place for place in range(len(items)) if place not in errors]] = found
         return padded
+
+    def blank_output(self) -> Tensor:
+        """The output for one empty image."""
+        shape = 1, *self.facts["input_shape"]
+        blank = self.preprocessing.blank(*shape) if self.preprocessing else torch.zeros(shape)
+        with evaluating(self.model):
+            return self._of_batch(blank.to(self.device), self.model, tta=False)
 
     def _of_batch(self, framed: Tensor, scoring: Callable[[Tensor], Tensor], tta: bool) -> Tensor:
         flip = bool(self.facts["options"]["flip"])

@@ -15,6 +15,8 @@ def stored_options(config: dict[str, Any]) -> dict[str, Any]:
     options = dict(config["options"])
     if "bit_depth" in options:
         options.setdefault("frames", "first")
+        if config.get("data_reader", 1) < 4:
+            options["legacy_files"] = True
         if "data_reader" not in config:
             options["legacy_pixels"] = True
     return options

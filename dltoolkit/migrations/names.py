@@ -195,6 +195,7 @@ _AFTER_FIRST = {
     "worker.reaper": "worker.agent",
 }
 _AFTER_SECOND = {
+    "options.data:_one_or_three": "options.data:_all_or_some",
     "classification.batches": "data.items",
     "classification.bulk": "inference.bulk",
     "classification.bulk:FileList": "inference.bulk:FileList",

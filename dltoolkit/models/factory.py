@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/api/models/02_factory.ipynb #aa5d0a03
 import copy
 import inspect
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -186,6 +187,17 @@ def _argument_names(name: str) -> list[str]:
     return list(inspect.signature(kind).parameters)
 
 # %% ../../nbs/api/models/02_factory.ipynb #9fca3f04
+def model_offer(num_classes: int, bands: int | None) -> dict[str, int]:
+    """What a model of the user's is told, if it takes such arguments. It has `bands` only at full depth."""
+    return {"num_classes": num_classes} | ({"in_channels": bands, "in_chans": bands} if bands else {})
+
+
+def offer_of(facts: Mapping[str, Any]) -> dict[str, int]:
+    """That of the run with these `facts`."""
+    is_deep = (facts.get("preprocessing") or {}).get("full_depth")
+    return model_offer(facts.get("num_outputs", len(facts["classes"])), facts["input_shape"][0] if is_deep else None)
+
+
 def instantiate(given: Any, arguments: dict[str, Any], offer: dict[str, Any] | None = None) -> Any:
     """The module that `given` stands for."""
     if isinstance(given, nn.Module):

@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/api/options/05_data.ipynb #7ec946f6
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, model_validator
 
 from dltoolkit.options.declarations import Count, Data, Location, Options, Seed
 from dltoolkit.options.loaders import without_loaders
@@ -41,13 +41,17 @@ def _name_or_numbers(value: Any) -> Any:
 
 
 def _bands(value: Any) -> Any:
+    if isinstance(value, str) and value.strip().casefold() == "all":
+        return "all"
     return [value] if isinstance(value, int) else items(value)
 
 
-def _one_or_three(bands: list[int]) -> list[int]:
-    if len(bands) not in (0, 1, 3):
-        raise ValueError("it should be one band, or three")
-    return bands
+def _all_or_some(bands: Any) -> Any:
+    if bands == "all":
+        return bands
+    if not (isinstance(bands, list | tuple | range) and all(str(band).isdecimal() for band in bands)):
+        raise ValueError("it should be all, or the numbers of some bands, from 0")
+    return [int(band) for band in bands]
 
 
 ColumnNames = Annotated[list[str], BeforeValidator(_column_names)]
@@ -103,13 +107,18 @@ class SplitOptions(Options):
         0, description="Seeds the cut, apart from seed, so that seeds compare on one validation set."
     )
     bit_depth: int | None = Field(None, ge=8, le=16, description="How many bits of a 16-bit file are in use.")
-    bands: Annotated[list[NonNegativeInt], BeforeValidator(_bands), AfterValidator(_one_or_three)] = Field(
-        [], description="The bands of a multi-band file to show as red, green and blue, or one as grey; from 0."
+    bands: Annotated[Any, BeforeValidator(_bands), AfterValidator(_all_or_some)] = Field(
+        [], description="The bands of a multi-band file that the model gets: all, or some such as 3,2,1, from 0."
     )
     frames: Literal["first"] | None = Field(
         None, description="first, to read only the first frame of a TIFF or DICOM file that has several."
     )
     skip_bad_files: bool = Field(False, description="Leave out missing and unreadable images, and count them.")
+    legacy_files: bool = Field(
+        False,
+        description="Read DICOM windows and white-is-zero masks as the first two releases did. Their runs have this.",
+        json_schema_extra={"is_hidden": True},
+    )
 
     @model_validator(mode="before")
     @classmethod

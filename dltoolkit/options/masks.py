@@ -16,7 +16,7 @@ from dltoolkit.options.data import SplitOptions
 from dltoolkit.options.declarations import Data
 from dltoolkit.options.text import Regex, items, pairs
 
-# %% ../../nbs/api/options/08_masks.ipynb #945c0fcb
+# %% ../../nbs/api/options/08_masks.ipynb #2dc22a8b
 def mask_value(given: Any) -> str:
     """A number, "#rrggbb" or (red, green, blue), as the text that stands for it."""
     text = str(given).strip().lower()
@@ -30,7 +30,14 @@ def mask_value(given: Any) -> str:
 
 
 def _ignore_value(given: Any) -> Any:
-    return given if given is None or given == "none" else mask_value(given)
+    if given is None or (isinstance(given, str) and given == "none"):
+        return given
+    is_three = isinstance(given, list | tuple) and len(given) == 3 and all(type(part) is int for part in given)
+    if is_three and (isinstance(given, tuple) or len(set(given)) < 3):  # a list of values would not repeat one
+        return mask_value(given)
+    several = items(given) if isinstance(given, str) or hasattr(given, "tolist") else given
+    values = list(map(mask_value, several)) if isinstance(several, list | tuple | set | range) else [mask_value(given)]
+    return values[0] if len(values) == 1 else values
 
 
 def _classes(given: Any) -> Any:
@@ -46,15 +53,15 @@ class MaskOptions(SplitOptions):
     data: Data = Field(
         description="A folder or an archive of images and their masks, a table of such pairs, or a Dataset of them."
     )
-    mask_column: str | None = Field(None, description="The table's column of masks.")
+    mask_column: str | list[str] | None = Field(None, description="The table's column of masks, or one for each class.")
     mask_pattern: Regex | None = Field(
         None, description="A regular expression that is in the path of every mask, if their names do not tell."
     )
     classes: Annotated[list[str] | dict[str, str], BeforeValidator(_classes)] = Field(
         [], description="Names for the masks' values: in their order, or as in 0=soil,1=crop or #0000ff=water."
     )
-    ignore_value: Annotated[str | None, BeforeValidator(_ignore_value)] = Field(
-        None, description="The value or colour of pixels that have no class, or none. By default 255 among indices."
+    ignore_value: Annotated[str | list[str] | None, BeforeValidator(_ignore_value)] = Field(
+        None, description="The values or colours of pixels that have no class, or none. By default 255 among indices."
     )
     mask_threshold: int | None = Field(
         None, ge=1, le=255, description="For two classes in noisy masks: the grey level at which the second begins."

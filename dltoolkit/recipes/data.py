@@ -15,6 +15,7 @@ from typing import Any, cast
 import numpy as np
 
 from dltoolkit.data.checking import check_splits, settle_problems
+from dltoolkit.data.depth import depth_wanted
 from dltoolkit.data.duplicates import keep_in_training, settle_copies
 from dltoolkit.data.folders import is_table
 from dltoolkit.data.groups import shared_groups, with_groups
@@ -24,7 +25,7 @@ from dltoolkit.data.provenance import sample_keys
 from dltoolkit.data.samples import Samples, Splits
 from dltoolkit.data.sources import locate
 from dltoolkit.data.splits import SOURCES, check_has_validation
-from dltoolkit.errors import InputError
+from dltoolkit.errors import InputError, joined
 from dltoolkit.options.data import SplitOptions
 from dltoolkit.options.declarations import mark_for
 from dltoolkit.options.loaders import dataset_of, is_loader
@@ -42,6 +43,32 @@ from dltoolkit.utils.messages import say
 EXTRA = "extra"  # the split of images that are only trained on
 
 # %% ../../nbs/api/recipes/08_data.ipynb #d7811eb6
+def _needs_eight_bits(options: dict[str, Any]) -> list[str]:
+    names = [name for name in ("bit_depth", "mean", "std", "equalize", "blur", "extra_data") if options.get(name)]
+    names += ["augment"] * (options.get("augment") in ("imagenet", "xray", "trivial"))
+    names += ["model"] * str(options.get("model")).startswith("hf:")
+    return [f"{name}={options[name]!r}" for name in names]
+
+
+def with_depth(recipe: AnyRecipe, splits: Splits) -> AnyRecipe:
+    """`recipe` with `full_depth` set, if its options or its files call for that."""
+    options, train = dict(recipe), splits.samples["train"]
+    reading, obstacles = ImageReader.of(options), _needs_eight_bits(options)
+    if options["full_depth"] is False and reading.full_depth:
+        raise InputError(f"bands={options['bands']!r} cannot be shown in 8 bits. Choose one or three bands.")
+    if not reading.full_depth:
+        wanted = depth_wanted(train, reading) if options["full_depth"] is None else None
+        has_code = any(options.get(name) for name in ("transform", "val_transform")) or callable(options["model"])
+        if not wanted or obstacles or (wanted == "better" and has_code):
+            return recipe
+    if not all("folder" in samples.source for samples in splits.samples.values()):
+        raise InputError("Full depth, as with bands='all', is for image files. A Dataset can give any tensors itself.")
+    if obstacles:
+        raise InputError(f"{joined(obstacles)} works on 8-bit pixels, and these files are read at full depth.")
+    splits.note("The files' own values are used, less each band's mean and over its deviation in training.")
+    return recipe.replace(full_depth=True)
+
+
 def check_data(splits: Splits, target: Target, options: SplitOptions, is_thorough: bool = True) -> None:
     """Move the samples that cannot be used to the problems. Unless it `is_thorough`, test images need only exist."""
     check_splits(splits, splits.samples if is_thorough else ("train", "val", EXTRA), ImageReader.of(dict(options)))
@@ -148,7 +175,7 @@ def _read_other(options: Any, target: Target, split: str, data: Any) -> Splits:
     settle_problems(splits, options.skip_bad_files)
     return splits
 
-# %% ../../nbs/api/recipes/08_data.ipynb #ba8fca80
+# %% ../../nbs/api/recipes/08_data.ipynb #4272ed42
 def with_other_data(recipe: Any, plan: Plan[Any], split: str, data: Any, data_root: str | None) -> Plan[Any]:
     """`plan` with `split` taken from `data`, or with its own samples looked for in `data_root`."""
     root = str(full_path(data_root or recipe.data_root or DEFAULT_DATA_ROOT))
@@ -174,9 +201,13 @@ def with_other_data(recipe: Any, plan: Plan[Any], split: str, data: Any, data_ro
         splits.notes.append(f"Its images are not beside it, so they are read from the run's data_root, {root}.")
 
     samples = splits.samples[split]
-    shapes = [list(np.shape(each[0])) for each in (samples.targets, plan.manifest["train"].get("targets")) if each]
-    if has_own_target(plan.facts) and shapes[0] != shapes[1]:
-        raise InputError(f"This data's truths have the shape {shapes[0]}, and training's have {shapes[1]}.")
+    counts = {len(each.moments) for each in splits.seen.values()}
+    if getattr(recipe, "full_depth", None) and counts != {channels := plan.facts["input_shape"][0]}:
+        raise InputError(f"This run takes files of {channels} bands at full depth, and this data is not such.")
+    if has_own_target(plan.facts):
+        theirs, ours = (list(np.shape(each[0])) for each in (samples.targets or [], plan.manifest["train"]["targets"]))
+        if theirs != ours:
+            raise InputError(f"This data's truths have the shape {theirs}, and training's have {ours}.")
     if split != "train" and (leaks := _leaks(splits, split, plan)):
         splits.warnings += leaks
         samples = dataclasses.replace(samples, source=samples.source | {"leaks": leaks})

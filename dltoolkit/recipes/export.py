@@ -36,6 +36,7 @@ _OPTIONS = [
         "bands",
         "frames",
         "legacy_pixels",
+        "full_depth",
         "resize",
         "channels",
     ),

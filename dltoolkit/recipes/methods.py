@@ -113,7 +113,9 @@ def _target_in_words(left: dict[str, Any], facts: dict[str, Any]) -> tuple[str, 
 def _images(left: dict[str, Any], facts: dict[str, Any]) -> list[str]:
     if not (framing := facts["preprocessing"]):
         return []
-    _, height, width = facts["input_shape"]
+    bands, height, width = facts["input_shape"]
+    scaled = f"The model got {_counted(bands, 'band')} at full depth, standardised on the training images."
+    depth = [scaled] if left.pop("full_depth", None) else []
     augment = left.pop("augment")
     changes = [] if augment in (None, "none") else [f"dltoolkit’s {augment!r} augmentation"]
     if left.pop("flip"):
@@ -122,11 +124,12 @@ def _images(left: dict[str, Any], facts: dict[str, Any]) -> list[str]:
     del left["image_size"]
     if left["resize"] == "patch":
         return [
-            f"The model saw random patches of {height} × {width} pixels, and was evaluated in overlapping tiles{used}."
+            f"The model saw random patches of {height} × {width} pixels, and was evaluated in overlapping tiles{used}.",
+            *depth,
         ]
     is_cropped = not framing.get("is_whole") and framing.get("crop_mode", "center").startswith("center")
     cropped = ", with any excess cropped around the centre" if is_cropped else ""
-    return [f"Images were brought to {height} × {width} pixels{cropped}{used}."]
+    return [f"Images were brought to {height} × {width} pixels{cropped}{used}.", *depth]
 
 
 def _training(left: dict[str, Any], status: Status, launched: dict[str, Any]) -> list[str]:

@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from dltoolkit.errors import InputError, JobError, suggestion
-from dltoolkit.models.factory import instantiate
+from dltoolkit.models.factory import instantiate, offer_of
 from dltoolkit.models.registry import keeping_registry
 from dltoolkit.options.declarations import imported, path_as_text
 from dltoolkit.recipes.export import description_of, export_model
@@ -74,9 +74,7 @@ def _given_model(model: Any, config: dict[str, Any], checkpoint: dict[str, Any],
         is_task = isinstance(model, type) and issubclass(model, Task)
         arguments = options.get("task_args" if is_task else "model_args", {})
         with fork_rng(0):
-            model = instantiate(
-                model, arguments, config.get("model_offer", {"num_classes": len(classes)} if classes else {})
-            )
+            model = instantiate(model, arguments, config.get("model_offer", offer_of(config) if classes else {}))
     try:
         if isinstance(model, Task):
             load_task_weights(model, checkpoint, ema)

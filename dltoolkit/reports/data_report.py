@@ -178,7 +178,8 @@ class DataReport:
 def _images_html(batch: Batch, facts: Mapping[str, Any], target: Target | None, count: int) -> Markup | str:
     parts = batch.data.values() if isinstance(batch.data, Mapping) else batch.data
     tensors = [each for each in parts if isinstance(each, Tensor)]
-    images = next((each[:count] for each in tensors if each.ndim == 4 and each.shape[1] in (1, 3)), None)
+    channels = (1, 3, *(facts.get("input_shape", [])[:1] if facts.get("preprocessing") else ()))
+    images = next((each[:count] for each in tensors if each.ndim == 4 and each.shape[1] in channels), None)
     if images is None:
         return f"A batch holds tensors of shape {', '.join(str(list(each.shape)) for each in tensors)}."
     if (settings := facts.get("preprocessing")) and images.is_floating_point():

@@ -18,7 +18,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from dltoolkit.data.inputs import viewable
+from dltoolkit.data.images import viewable
 from dltoolkit.reports.text import Markup, as_text, for_plot, image_html
 from dltoolkit.runs.curves import NotebookFigure
 

@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/api/runs/14_data_files.ipynb #0790fc87
 import hashlib
 import os
+import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -21,6 +22,12 @@ from dltoolkit.utils.files import cache_file, read_json, write_json
 _CHUNK = 64
 
 # %% ../../nbs/api/runs/14_data_files.ipynb #f6b695a6
+def split_slice(path: str) -> tuple[str, int | None]:
+    """The file of a sample's `path`, and its slice if it names one, as `scan.tif#12` does."""
+    found = "#" in path and re.fullmatch(r"(?i)(.*\.(?:tiff?|nii|nii\.gz))#(\d+)", path)
+    return (found[1], int(found[2])) if found else (path, None)
+
+
 def stamp_of(info: os.stat_result) -> str:
     """A file's size and times."""
     return f"{info.st_size} {info.st_mtime_ns} {info.st_ctime_ns}"
@@ -45,6 +52,7 @@ def remembered(kind: str, folder: str) -> Iterator[dict[str, Any]]:
 
 def file_digest(folder: str, path: str, known: dict[str, Any], info: os.stat_result) -> str:
     """A digest of the file's contents, from `known` if it is there. `info` is the file's `stat`."""
+    path = split_slice(path)[0]
     stamp, digest = known.get(path, (None, ""))
     if stamp != stamp_of(info):
         with Path(folder, path).open("rb", buffering=0) as file:
@@ -52,15 +60,16 @@ def file_digest(folder: str, path: str, known: dict[str, Any], info: os.stat_res
         known[path] = [stamp_of(info), digest]
     return digest
 
-# %% ../../nbs/api/runs/14_data_files.ipynb #4a67fa17
+# %% ../../nbs/api/runs/14_data_files.ipynb #fddc49f2
 def can_be_unpacked(split: dict[str, Any]) -> bool:
     """Whether some of a split's files have gone from the cache, but what they were unpacked from is still there."""
     source = split.get("source", {})
     if "packed" not in source or not Path(source["packed"]).exists():
         return False
-    masks = [target[0] for target in split.get("targets") or [] if isinstance(target[0], str)]
+    records = [target for target in split.get("targets") or [] if isinstance(target[0], str)]
+    masks = [record[0] for record in records] + [layer[1] for each in records if each[5:] for layer in each[5]]
     paths = [*(split.get("files") or split["ids"]), *masks]
-    return not all(os.path.exists(f"{source['folder']}/{path}") for path in paths)  # noqa: PTH110
+    return not all(os.path.exists(f"{source['folder']}/{split_slice(path)[0]}") for path in paths)  # noqa: PTH110
 
 
 def check_files(split: dict[str, Any]) -> None:
@@ -93,7 +102,7 @@ def check_files(split: dict[str, Any]) -> None:
 def _check_some(folder: str, files: Sequence[tuple[str, int, str | None]], known: dict[str, Any]) -> None:
     for path, size, digest in files:
         with suppress(OSError):
-            info = os.stat(os.path.join(folder, path))  # noqa: PTH116, PTH118
+            info = os.stat(os.path.join(folder, split_slice(path)[0]))  # noqa: PTH116, PTH118
             if info.st_size == size and (digest is None or digest == file_digest(folder, path, known, info)):
                 continue
         raise InputError(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/segmentation/05_batches.ipynb #990915a2
+# %% ../../nbs/api/segmentation/05_batches.ipynb #aa427d1a
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -19,26 +19,29 @@ from torch import Tensor
 
 from dltoolkit.data.augment import random_lighting
 from dltoolkit.data.batches import Batch, Batches
-from dltoolkit.data.cache import MEMORY_LIMIT
+from dltoolkit.data.cache import MEMORY_LIMIT, cache_cap, file_stamps
 from dltoolkit.data.datasets import DatasetBatches, is_fixed
-from dltoolkit.data.images import in_channels
+from dltoolkit.data.images import ImageReader, in_channels
 from dltoolkit.data.masks.checking import mask_records, open_pairs
 from dltoolkit.data.masks.coding import IGNORED, MaskCoding
 from dltoolkit.data.preprocessing import Preprocessing
 from dltoolkit.data.samples import Samples
+from dltoolkit.data.scenes import CachedScenes, TiledArray
 from dltoolkit.errors import InputError
 from dltoolkit.options.declarations import sides
 from dltoolkit.recipes.recipe import Plan
 from dltoolkit.runs.devices import own_cores
 from dltoolkit.segmentation.recipe import Segment, SegmentFacts
 from dltoolkit.targets.overlays import padded, resized
-from dltoolkit.utils.distributed import world_size
+from dltoolkit.utils.distributed import rank, world_size
+from dltoolkit.utils.messages import say
 
 _Pair = tuple[Tensor, Tensor]
+_Array = Tensor | TiledArray
 _MOST_ZOOM = 1.25
 
-# %% ../../nbs/api/segmentation/05_batches.ipynb #bc1adcb7
-def random_patch(image: Tensor, mask: Tensor, size: Sequence[int], augment: str | None, flip: bool | None) -> _Pair:
+# %% ../../nbs/api/segmentation/05_batches.ipynb #a7a4c379
+def random_patch(image: _Array, mask: _Array, size: Sequence[int], augment: str | None, flip: bool | None) -> _Pair:
     """A part of both, at `size`. It draws from torch's global generator."""
     zoom, down, across, turn, mirror = torch.rand(5).tolist()
     scale = 1 if augment == "none" else _MOST_ZOOM ** (2 * zoom - 1)
@@ -48,11 +51,11 @@ def random_patch(image: Tensor, mask: Tensor, size: Sequence[int], augment: str 
     top = int(down * max(1, mask.shape[0] - height + 1))
     left = int(across * max(1, mask.shape[1] - width + 1))
     window = ..., slice(top, top + height), slice(left, left + width)
-    pair = resized(padded(image[window], (height, width), 0), padded(mask[window], (height, width), IGNORED), size)
-    image, mask = (each.rot90(turns, (-2, -1)) for each in pair)
-    return (image.flip(2), mask.flip(1)) if flip and mirror < 0.5 else (image, mask)
+    pair = resized(padded(image[window], (height, width)), padded(mask[window], (height, width), IGNORED), size)
+    pixels, classes = (each.rot90(turns, (-2, -1)) for each in pair)
+    return (pixels.flip(2), classes.flip(1)) if flip and mirror < 0.5 else (pixels, classes)
 
-# %% ../../nbs/api/segmentation/05_batches.ipynb #d684d3e0
+# %% ../../nbs/api/segmentation/05_batches.ipynb #9dc4f6d7
 def patches_of(recipe: Segment, samples: Samples) -> list[int]:
     """The sample that each patch of an epoch is cut from."""
     area = math.prod(sides(recipe.image_size or 1))
@@ -66,7 +69,7 @@ def patches_of(recipe: Segment, samples: Samples) -> list[int]:
 @dataclass
 class _Patches:
     recipe: Segment
-    read: Callable[[int], _Pair]
+    read: Callable[[int], tuple[_Array, _Array]]
     rows: list[int]
 
     def __len__(self) -> int:
@@ -76,16 +79,16 @@ class _Patches:
         recipe = self.recipe
         image, mask = self.read(self.rows[index])
         if recipe.transform:
-            image, mask = _transformed(recipe.transform, image, mask)
+            image, mask = _transformed(recipe.transform, image[..., :, :], mask[..., :, :])
         return random_patch(image, mask, sides(recipe.image_size or 1), recipe.augment, recipe.flip)
 
 
 def _transformed(transform: Callable[..., Any], image: Tensor, mask: Tensor) -> _Pair:
     made = transform(image=image.permute(1, 2, 0).numpy().copy(), mask=mask.numpy().copy())
     pixels, classes = (np.array(made[name]) for name in ("image", "mask"))
-    if pixels.dtype != np.uint8 or pixels.shape[:2] != classes.shape:
+    if pixels.dtype != (kind := image.numpy().dtype) or pixels.shape[:2] != classes.shape:
         raise InputError(
-            "transform should give a uint8 image [H, W, C] and its mask. Leave Normalize and ToTensor out."
+            f"transform should give a {kind} image [H, W, C] and its mask. Leave Normalize and ToTensor out."
         )
     return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1), torch.from_numpy(classes).byte()
 
@@ -113,7 +116,7 @@ class _Scenes:
 def _as_scenes(scenes: list[Scene]) -> dict[str, list[Scene]]:
     return {"scenes": scenes}
 
-# %% ../../nbs/api/segmentation/05_batches.ipynb #f6ff8041
+# %% ../../nbs/api/segmentation/05_batches.ipynb #bd0a406f
 def pair_reader(recipe: Segment, plan: Plan[SegmentFacts], samples: Samples) -> Callable[[int], _Pair]:
     """A function from a sample's number to its image, with the model's channels, and its classes."""
     read = open_pairs(dict(recipe), samples, MaskCoding(**plan.facts["mask_coding"]))
@@ -129,19 +132,35 @@ def _squeezed(read: Callable[[int], _Pair], size: Sequence[int], index: int) -> 
     return resized(*read(index), size)
 
 
+def _from_disk(
+    recipe: Segment, plan: Plan[SegmentFacts], samples: Samples, read: Callable[[int], _Pair], sizes: Sequence[Any]
+) -> CachedScenes:
+    blank = Preprocessing(**plan.facts["preprocessing"]).blank(plan.facts["input_shape"][0], 0, 0)
+    settings = [vars(ImageReader.of(dict(recipe))), plan.facts["mask_coding"], len(blank), sizes]
+    files = [samples.source["folder"], samples.paths, file_stamps(samples), samples.targets]
+    scenes = CachedScenes(read, sizes, blank, [settings, files])
+    if cache_cap() and not scenes.has_room and rank() == 0:
+        say("The image cache has no room for the scenes, so each patch decodes its own. Raise DLTOOLKIT_CACHE_GB.")
+    return scenes
+
+
 def segment_batches(recipe: Segment, plan: Plan[SegmentFacts], split: str, training: bool) -> Batches | None:
     """Batches of (images, masks) for `training`. Otherwise each process gets {"scenes": [one]}."""
     if split not in plan.manifest:
         return None
     samples = Samples.from_manifest(plan.manifest[split])
     preprocessing = Preprocessing(**plan.facts["preprocessing"])
-    read = pair_reader(recipe, plan, samples)
-    pixels = sum(record.height * record.width for record in mask_records(samples))
+    read: Callable[[int], Any] = pair_reader(recipe, plan, samples)
+    sizes = [(record.height, record.width) for record in mask_records(samples)]
     if training and recipe.resize == "squeeze":
         read = functools.partial(_squeezed, read, sides(preprocessing.size))
-        pixels = len(samples) * math.prod(sides(preprocessing.size))
+        sizes = [sides(preprocessing.size)] * len(samples)
     workers = recipe.workers
-    if 4 * pixels <= MEMORY_LIMIT and is_fixed(recipe, samples.source):
+    bytes_per_pixel = preprocessing.blank(preprocessing.channels).nbytes + 1
+    if bytes_per_pixel * sum(map(math.prod, sizes)) > MEMORY_LIMIT:
+        if training and "folder" in samples.source:
+            read = _from_disk(recipe, plan, samples, read, sizes)
+    elif is_fixed(recipe, samples.source):
         with ThreadPoolExecutor(own_cores() if "folder" in samples.source else 1) as pool:
             read = list(pool.map(read, range(len(samples)))).__getitem__
         if workers is None and not (training and recipe.transform):
@@ -156,7 +175,7 @@ def segment_batches(recipe: Segment, plan: Plan[SegmentFacts], split: str, train
 
     def prepare(batch: Batch) -> _Pair:
         images, masks = batch
-        if recipe.augment != "none":
+        if recipe.augment != "none" and not preprocessing.full_depth:  # a band's values are measurements
             images = random_lighting(images, batch._host_seeds, most=0.15)
         images = preprocessing.normalize(images)
         return images if recipe.model is None else images.contiguous(), masks

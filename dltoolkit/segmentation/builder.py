@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/api/segmentation/09_builder.ipynb #ad136864
 import math
 import statistics
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,23 +18,32 @@ from torch import nn
 from dltoolkit.data.images import centre
 from dltoolkit.data.masks.checking import mask_records
 from dltoolkit.data.preprocessing import Preprocessing
-from dltoolkit.data.samples import Samples
+from dltoolkit.data.samples import Samples, Splits
 from dltoolkit.diffusion.noising import Noiser, schedule_of
 from dltoolkit.errors import InputError, headline, name_some
-from dltoolkit.models.factory import check_arguments, instantiate, model_card, own_normalisation, trial_model
+from dltoolkit.models.factory import (
+    check_arguments,
+    instantiate,
+    model_card,
+    model_offer,
+    offer_of,
+    own_normalisation,
+    trial_model,
+)
 from dltoolkit.models.unet import unet_of
 from dltoolkit.options.declarations import sides
 from dltoolkit.options.generative import NOISE_OPTIONS, NoiseOptions, UNetOptions
 from dltoolkit.recipes.data import target_in
 from dltoolkit.recipes.recipe import Plan, with_defaults
 from dltoolkit.recipes.resolver import Resolver, steps_per_epoch
+from dltoolkit.runs.data_files import split_slice
 from dltoolkit.runs.folder import chosen_checkpoint, earlier_run, kept_copy
 from dltoolkit.segmentation.batches import Scene, pair_reader, patches_of
 from dltoolkit.segmentation.networks import DiffusionFeatures, timm_unet
 from dltoolkit.segmentation.recipe import Segment, SegmentFacts
 from dltoolkit.segmentation.task import Segmentation
 from dltoolkit.segmentation.tiles import Tiling
-from dltoolkit.supervised.planning import read_data
+from dltoolkit.supervised.planning import band_scaling, read_data
 from dltoolkit.targets.masks import Masks
 from dltoolkit.training.evaluation import evaluating
 from dltoolkit.training.monitor import monitored
@@ -43,7 +53,7 @@ from dltoolkit.training.tuning import Tuning
 from dltoolkit.training.warm_start import WarmStart, starting_weights, weights_digest
 from dltoolkit.utils.rng import fork_rng
 
-# %% ../../nbs/api/segmentation/09_builder.ipynb #dfe03b1a
+# %% ../../nbs/api/segmentation/09_builder.ipynb #4bda3b0a
 def _on_denoiser(recipe: Segment, plan: Plan[SegmentFacts], fresh: bool) -> DiffusionFeatures:
     options = plan.facts["denoiser"]
     denoiser = unet_of(options, options["model_offer"])
@@ -64,13 +74,14 @@ def _on_denoiser(recipe: Segment, plan: Plan[SegmentFacts], fresh: bool) -> Diff
 def _network(recipe: Segment, plan: Plan[SegmentFacts], fresh: bool) -> nn.Module:
     count = len(plan.facts["classes"])
     if recipe.model is not None:
-        return instantiate(recipe.model, recipe.model_args, {"num_classes": count})
+        return instantiate(recipe.model, recipe.model_args, offer_of(plan.facts))
     if "denoiser" in plan.facts:
         network: nn.Module = _on_denoiser(recipe, plan, fresh)
     else:
         name = str(recipe.backbone)
         sized = {"img_size": recipe.image_size} if model_card(name).has_fixed_size else {}
-        network = timm_unet(name, count, fresh and bool(recipe.pretrained), sized | recipe.model_args)
+        bands = {"in_channels": plan.facts["input_shape"][0]} if recipe.full_depth else {}
+        network = timm_unet(name, count, fresh and bool(recipe.pretrained), sized | bands | recipe.model_args)
     network.to(memory_format=torch.channels_last)
     return network
 
@@ -107,7 +118,7 @@ def load_start(recipe: Segment, task: Segmentation) -> WarmStart | None:
 def make_target(recipe: Segment) -> Masks:
     return Masks()
 
-# %% ../../nbs/api/segmentation/09_builder.ipynb #3b7b9d1b
+# %% ../../nbs/api/segmentation/09_builder.ipynb #faa5e246
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _NOISE_SHARES = (0.025, 0.075, 0.15)
 
@@ -134,6 +145,8 @@ def _pick_backbone(resolver: Resolver[Segment], facts: SegmentFacts, inputs: dic
     recipe = resolver.recipe
     bare = str(recipe.backbone or "").removeprefix("hf-hub:").removeprefix("timm/")
     if recipe.backbone and ("/" in bare or Path(bare).exists()):
+        if recipe.full_depth:
+            raise InputError("A diffusion run takes 8-bit pictures. Set full_depth=False, with one or three bands.")
         facts["denoiser"], folder = _pick_denoiser(resolver)
         resolver.pick("the usual value", pretrained=not recipe.init_from)
         inputs["backbone"] = folder
@@ -143,7 +156,6 @@ def _pick_backbone(resolver: Resolver[Segment], facts: SegmentFacts, inputs: dic
     if recipe.noise_steps:
         raise InputError("noise_steps is for a backbone that is a diffusion run.")
     if recipe.model is not None:
-        check_arguments(recipe.model, "model", recipe.model_args, {"num_classes": len(facts["classes"])})
         return _IMAGENET
     card = model_card(bare or "resnet18")
     resolver.pick("a small encoder", backbone=card.name)
@@ -155,7 +167,7 @@ def _pick_backbone(resolver: Resolver[Segment], facts: SegmentFacts, inputs: dic
         resolver.pick("the size that the backbone was made for", image_size=card.size)
     return card.mean, card.std
 
-# %% ../../nbs/api/segmentation/09_builder.ipynb #c2a0c136
+# %% ../../nbs/api/segmentation/09_builder.ipynb #dd7679d2
 def _pick_training(resolver: Resolver[Segment], train: Samples, typical: list[int]) -> None:
     resolver.pick("the images' own size, up to 256", image_size=[min(256, side) for side in typical])
     resolver.pick("the usual value", augment="none" if resolver.recipe.transform else "zoom")
@@ -181,7 +193,7 @@ def _try_network(recipe: Segment, plan: Plan[SegmentFacts]) -> list[str]:
         task = build_task(recipe, plan, fresh=False)
         try:
             with evaluating(task):
-                task.segment(torch.zeros(plan.facts["input_shape"], dtype=torch.uint8))
+                task.segment(task.tiling.preprocessing.blank(*plan.facts["input_shape"]))
         except (RuntimeError, AssertionError) as error:
             raise InputError(
                 f"The network does not work with image_size={recipe.image_size} ({headline(error)})."
@@ -190,12 +202,33 @@ def _try_network(recipe: Segment, plan: Plan[SegmentFacts]) -> list[str]:
     return ([str(loaded)] if loaded else []) + task.frozen_notes()
 
 
+def _typical_size(samples: Samples) -> list[int]:
+    sizes = [(record.height, record.width) for record in mask_records(samples)]
+    return [statistics.median_low(lengths) for lengths in zip(*sizes, strict=True)]
+
+
+def _scale_notes(recipe: Segment, splits: Splits) -> Iterator[str]:
+    """Files seldom say how large a pixel is. Their sizes are the best sign that two splits differ in it."""
+    height, width = _typical_size(splits.samples["train"])
+    for split in (split for split in ("val", "test") if splits.samples.get(split)):
+        rows, columns = _typical_size(splits.samples[split])
+        if 1 / 4 < rows * columns / (height * width) < 4:
+            continue
+        cure = "Patches keep each image's own scale. If these show as much as training's do, set resize='squeeze'."
+        if recipe.resize == "squeeze":
+            cure = "Squeezing brings both to one size. If their pixels are at one scale, set resize='patch'."
+        yield (
+            f"The {split} images are about {columns}×{rows} px, and training's are {width}×{height}, "
+            f"so the model may see them at another scale. {cure}"
+        )
+
+
 def _check_monitor(recipe: Segment, target: Masks) -> None:
     stand_in = Task()
     stand_in.monitor, stand_in.higher_is_better_for = target.monitor, target.higher_is_better
     monitored(stand_in, recipe)
 
-# %% ../../nbs/api/segmentation/09_builder.ipynb #bc0a92a3
+# %% ../../nbs/api/segmentation/09_builder.ipynb #a3aa1662
 def make_plan(given: Segment) -> Plan[SegmentFacts]:
     """Pair and check the data, pick what was left out, and try the network."""
     resolver = Resolver(given)
@@ -208,19 +241,25 @@ def make_plan(given: Segment) -> Plan[SegmentFacts]:
 
     facts = cast(SegmentFacts, found.facts() | {"input_digests": {}})
     inputs: dict[str, Path] = {}
-    mean, std = _pick_backbone(resolver, facts, inputs)
-    own = trial_model(recipe.model, recipe.model_args, {"num_classes": len(splits.classes)})
-    mean, std = own_normalisation(own) or (mean, std)
+    scaling: dict[str, Any] = dict(zip(("mean", "std"), _pick_backbone(resolver, facts, inputs), strict=True))
+    scaling = band_scaling(found) if recipe.full_depth else scaling
+    offer = model_offer(len(splits.classes), len(scaling["mean"]) if recipe.full_depth else None)
+    if recipe.model is not None:
+        check_arguments(recipe.model, "model", recipe.model_args, offer)
+    if not recipe.full_depth and (own := own_normalisation(trial_model(recipe.model, recipe.model_args, offer))):
+        scaling = {"mean": own[0], "std": own[1]}
     train = splits.samples["train"]
-    typical = [statistics.median_low(sizes) for sizes in zip(*(each[3:] for each in mask_records(train)), strict=True)]
+    if any(split_slice(path)[1] is not None for path in train.paths):
+        facts["has_stacks"] = True
+    typical = _typical_size(train)
     _pick_training(resolver, train, typical)
     size = resolver.recipe.image_size or 1
     if recipe.model is None and "denoiser" not in facts and max(sides(size)) <= 64:
         shallow = {"encoder_depth": 4, "decoder_channels": [128, 64, 32, 16]}
         resolver.pick("a fifth level would be 2 px across", model_args=shallow)
     recipe = resolver.recipe
-    facts["input_shape"] = [len(mean), *sides(size)]
-    facts["preprocessing"] = vars(Preprocessing(size, mean, std, is_whole=recipe.resize == "squeeze"))
+    facts["input_shape"] = [len(scaling["mean"]), *sides(size)]
+    facts["preprocessing"] = Preprocessing(size, is_whole=recipe.resize == "squeeze", **scaling).stored()
 
     classes = f"{len(splits.classes):,} classes ({name_some(splits.classes, 8)})"
     notes = [f"Data: {classes}; {found.sizes()} images of about {typical[1]}×{typical[0]} px.", *splits.notes]
@@ -228,6 +267,7 @@ def make_plan(given: Segment) -> Plan[SegmentFacts]:
         notes.append(
             "The model sees patches. If it needs all of an image, as of a photo's subject, set resize='squeeze'."
         )
+    notes += _scale_notes(recipe, splits)
     plan = Plan(recipe, facts, found.manifest(), notes, inputs)
     notes += _try_network(recipe, plan)
     return resolver.finish(plan)

@@ -69,7 +69,7 @@ class Segment(MaskOptions, SupervisedRecipe):
             raise ValueError("backbone and pretrained are for the built-in networks, not a model of your own")
         return self
 
-# %% ../../nbs/api/segmentation/01_recipe.ipynb #6d53a855
+# %% ../../nbs/api/segmentation/01_recipe.ipynb #00ab8ebb
 class SegmentFacts(TypedDict):
     """The `facts` of its plan."""
 
@@ -81,4 +81,5 @@ class SegmentFacts(TypedDict):
     warnings: list[str]
     val_is_cut: bool  # whether we cut validation from training, and it did not come with the data
     denoiser: NotRequired[dict[str, Any]]  # all that is needed to build a diffusion backbone again
+    has_stacks: NotRequired[bool]  # whether it was trained on the slices of stacks
     picked: NotRequired[dict[str, str]]

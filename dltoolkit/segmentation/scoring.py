@@ -33,7 +33,7 @@ def mean_of_views(scoring: Callable[[Tensor], Tensor], flip: bool, images: Tenso
         total += back
     return (total / (1 + len(others))).log()
 
-# %% ../../nbs/api/segmentation/10_scoring.ipynb #34ccfcc2
+# %% ../../nbs/api/segmentation/10_scoring.ipynb #be101c54
 class MaskScorer(Scorer):
     """Its outputs are masks, as uint8 [H, W]."""
 
@@ -48,7 +48,7 @@ class MaskScorer(Scorer):
         return self._tiling.preprocessing.frame(image[None])[0] if self._tiling.preprocessing.is_whole else image
 
     def read(self, item: Any) -> Tensor:
-        if (image := super().read(item)).dtype != torch.uint8:
+        if (image := super().read(item)).dtype != torch.uint8 and not self._reading.full_depth:
             raise InputError("A segmenter takes files, PIL images or uint8 arrays, and this image is of floats.")
         return in_channels(image, self._tiling.preprocessing.channels)
 

@@ -96,7 +96,7 @@ def image_losses(kind: str, counts: Tensor, sums: Tensor) -> Tensor:
     losses = {"ce": entropy.sum(1) / true.sum(1).clamp(min=1), "dice": 1 - dice}
     return losses[kind] if kind in losses else losses["ce"] + losses["dice"]
 
-# %% ../../nbs/api/segmentation/07_task.ipynb #ac6053e6
+# %% ../../nbs/api/segmentation/07_task.ipynb #cb4d8da4
 class Segmentation(TunedTask):
     """Trains `model` on `target`. Previews show the scenes that `examples` gives."""
 
@@ -167,7 +167,7 @@ class Segmentation(TunedTask):
         return result
 
     def segment(self, image: Tensor) -> Tensor:
-        """The classes of uint8 [C, H, W], as uint8 [H, W] on the host."""
+        """The classes of an image [C, H, W], as uint8 [H, W] on the host."""
         return self.tiling.segment(self.model, image, self._device)
 
     def undecayed(self) -> set[str]:

@@ -28,14 +28,30 @@ def tile_spans(length: int, tile: int) -> list[tuple[int, slice]]:
     edges = [0, *((first + tile + second) // 2 for first, second in itertools.pairwise(starts)), length]
     return [(start, slice(*span)) for start, span in zip(starts, itertools.pairwise(edges), strict=True)]
 
-# %% ../../nbs/api/segmentation/02_tiles.ipynb #f616a4e5
+# %% ../../nbs/api/segmentation/02_tiles.ipynb #843a3ce3
 _PIXELS_AT_ONCE = 2**19
+_SCORES_AT_ONCE = 2**24
 _LEAST_SIDE = 33  # a timm encoder's BatchNorm needs two values, even from one image
 
 
 def _at_size(scores: Tensor, size: Sequence[int]) -> Tensor:
     is_right = list(scores.shape[2:]) == list(size)
     return scores if is_right else functional.interpolate(scores, list(size), mode="bilinear")
+
+
+def _in_strips(scores: Tensor, height: int, width: int) -> Iterator[tuple[tuple[slice, slice], Tensor]]:
+    """[classes, h, w] enlarged to that size, a few rows at a time. All of it could take gigabytes."""
+    last = scores.shape[1] - 1
+    step = max(1, _SCORES_AT_ONCE // (len(scores) * max(width, scores.shape[2])))
+    if step >= height:
+        yield (slice(None), slice(None)), _at_size(scores[None], (height, width))[0]
+        return
+    places = ((torch.arange(height, device=scores.device) + 0.5) * (scores.shape[1] / height) - 0.5).clamp(0, last)
+    for top in range(0, height, step):
+        own = places[top : top + step]
+        above = own.long()
+        rows = scores[:, above].lerp(scores[:, (above + 1).clamp(max=last)], (own - above)[:, None])
+        yield (slice(top, top + step), slice(None)), _at_size(rows[None], (len(own), width))[0]
 
 
 @dataclass(frozen=True)
@@ -72,27 +88,27 @@ class Tiling:
     def tiles(
         self, model: Callable[[Tensor], Any], image: Tensor, device: torch.device
     ) -> Iterator[tuple[tuple[slice, slice], Tensor]]:
-        """Parts that cover uint8 [C, H, W], each with its scores."""
+        """Parts that cover an image [C, H, W], each with its scores."""
 
         def scores_of(pixels: Tensor) -> Tensor:
             return self.scores(model, self.preprocessing.normalize(pixels.to(device)).contiguous())
 
         if self.preprocessing.is_whole:
-            scores = scores_of(self.preprocessing.frame(image[None]))
-            yield (slice(None), slice(None)), _at_size(scores, image.shape[1:])[0]
+            yield from _in_strips(scores_of(self.preprocessing.frame(image[None]))[0], *image.shape[1:])
             return
         height, width = size = sides(self.preprocessing.size)
         places = list(itertools.product(tile_spans(image.shape[1], height), tile_spans(image.shape[2], width)))
-        at_once = max(1, min(_PIXELS_AT_ONCE // (height * width), self.most_tiles or len(places)))
+        most_pixels = min(_PIXELS_AT_ONCE, _SCORES_AT_ONCE // self.num_classes)
+        at_once = max(1, min(most_pixels // (height * width), self.most_tiles or len(places)))
         for first in range(0, len(places), at_once):
             some = places[first : first + at_once]
-            cuts = [padded(image[:, top : top + height, left : left + width], size, 0) for (top, _), (left, _) in some]
+            cuts = [padded(image[:, top : top + height, left : left + width], size) for (top, _), (left, _) in some]
             for ((top, rows), (left, columns)), scores in zip(some, scores_of(torch.stack(cuts)), strict=True):
                 own = scores[:, rows.start - top : rows.stop - top, columns.start - left : columns.stop - left]
                 yield (rows, columns), own
 
     def segment(self, model: Callable[[Tensor], Any], image: Tensor, device: torch.device) -> Tensor:
-        """The classes of uint8 [C, H, W], as uint8 [H, W] on the host."""
+        """The classes of an image [C, H, W], as uint8 [H, W] on the host."""
         mask = torch.empty(image.shape[1:], dtype=torch.uint8)
         for part, scores in self.tiles(model, image, device):
             mask[part] = scores.argmax(0).byte().cpu()

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Segmenter', 'SegmenterEnsemble']
 
-# %% ../../nbs/api/segmentation/11_trained.ipynb #1410b17e
+# %% ../../nbs/api/segmentation/11_trained.ipynb #68cb81c4
+import itertools
 import math
 import os
 import warnings
@@ -18,9 +19,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from dltoolkit.data.folders import is_image
+from dltoolkit.data.images import ImageError, ImageReader, stored_raster
 from dltoolkit.data.inputs import as_input, each_image
-from dltoolkit.data.masks.coding import predicted_from
+from dltoolkit.data.masks.writing import mask_bytes, mask_name, predicted_from
 from dltoolkit.data.samples import Samples
+from dltoolkit.data.slices import is_nifti, slice_count
 from dltoolkit.errors import InputError
 from dltoolkit.inference.bulk import Scored, listed, scored
 from dltoolkit.inference.ensemble import Ensemble
@@ -33,7 +37,7 @@ from dltoolkit.usercode.fingerprint import fingerprint
 from dltoolkit.utils.files import atomic_write, full_path
 from dltoolkit.utils.messages import transient_bar
 
-# %% ../../nbs/api/segmentation/11_trained.ipynb #87db6ef4
+# %% ../../nbs/api/segmentation/11_trained.ipynb #b7c142c8
 def _is_earlier_mask(item: Any, out: Path) -> bool:
     return isinstance(item, str) and full_path(item).is_relative_to(out) and predicted_from(Path(item)) is not None
 
@@ -43,16 +47,33 @@ def _source(item: Any) -> list[str]:
     if not isinstance(item, str):
         return [fingerprint(as_input(item))]
     with suppress(OSError):  # reading it will say why
-        return [fingerprint(Path(item).read_bytes()), fingerprint(str(full_path(item)))]
+        return [fingerprint(part) for part in (Path(item).read_bytes(), str(full_path(item)))]
     return []
 
 
-def _mask_files(items: list[Any], out: Path) -> list[Path]:
+def _slices(item: Any, facts: dict[str, Any]) -> int:
+    """How many slices `item` is segmented in, or 0 if it is one image. A TIFF's pages may be that image's bands."""
+    if not isinstance(item, str):
+        return 0
+    count, reading = slice_count(Path(item)), ImageReader.of(facts["options"])
+    if is_nifti(item) or (count > 1 and facts.get("has_stacks")):
+        return count
+    if count > 1 and not (reading.bands or reading.full_depth or reading.frames):
+        try:
+            stored_raster(item, wants_bands=False)
+        except ImageError:
+            return count
+    return 0
+
+
+def _mask_files(items: list[Any], slices: list[int], out: Path) -> list[Path]:
     places = {at: Path(item).absolute() for at, item in enumerate(items) if isinstance(item, str)}
     root = os.path.commonpath([place.parent for place in places.values()]) if places else ""
     owners = dict[Path, Any]()
     for at in range(len(items)):
-        file = out / (places[at].relative_to(root).with_suffix(".png") if at in places else f"{at:06d}.png")
+        file = out / f"{at:06d}.png"
+        if at in places:
+            file = out / places[at].parent.relative_to(root) / mask_name(items[at], is_stack=slices[at] > 0)
         if file in owners:
             raise InputError(f"{items[owners[file]]} and {items[at]} would both get the mask {file}. Give them apart.")
         earlier = predicted_from(file) if file.exists() else []
@@ -66,7 +87,7 @@ def _mask_files(items: list[Any], out: Path) -> list[Path]:
         owners[file] = at
     return list(owners)
 
-# %% ../../nbs/api/segmentation/11_trained.ipynb #cac3bff2
+# %% ../../nbs/api/segmentation/11_trained.ipynb #45828e17
 class Segmenter(Predictor):
     """A loaded `Segment` run."""
 
@@ -84,18 +105,20 @@ class Segmenter(Predictor):
     ) -> pd.DataFrame:
         """A row for each image, with its `path` (if it has one), its `mask`, and each class's `share_` of it.
 
-        A mask is an array [H, W] of class numbers. With `out`, it is instead the path of a PNG file in that folder,
-        which has the values or colours of the run's own masks; and any bad file has its `error` in its row.
-        `tta` averages over a few views of each image.
+        A mask is an array [H, W] of class numbers, or [slices, H, W] for a stack. With `out`, it is instead the path
+        of a file in that folder, which has the values or colours of the run's own masks; and any bad file has its
+        `error` in its row. `tta` averages over a few views of each image.
         """
-        items = list(each_image(images, None))
+        full_depth = ImageReader.of(self._facts["options"]).full_depth
+        items = list(each_image(images, None, False, full_depth, lambda path: is_image(path) or is_nifti(path)))
         if out is not None:  # it may lie inside a folder of images
             items = [item for item in items if not _is_earlier_mask(item, full_path(out))]
         if not items:
             raise InputError("There are no images to predict on.")
-        files = None if out is None else _mask_files(items, full_path(out))
+        slices = [_slices(item, self._facts) for item in items]
+        files = None if out is None else _mask_files(items, slices, full_path(out))
         masks, shares, errors = list[Any](), list[Any](), dict[int, str]()
-        with closing(self._masks(items, tta, nproc)) as made:
+        with closing(self._masks(items, slices, tta, nproc)) as made:
             for at, (mask, error) in enumerate(transient_bar("Segmenting", made, total=len(items))):
                 if mask is None and files is None:
                     raise InputError(f"{error} With out, a bad file is named in its row.")
@@ -104,7 +127,7 @@ class Segmenter(Predictor):
                     masks.append(None)
                     shares.append([math.nan] * len(self.classes))
                 else:
-                    masks.append(mask.numpy() if files is None else self._write(mask, files[at], _source(items[at])))
+                    masks.append(mask.numpy() if files is None else self._write(mask, files[at], items[at]))
                     shares.append(
                         (mask.flatten().bincount(minlength=len(self.classes)).double() / mask.numel()).tolist()
                     )
@@ -118,8 +141,20 @@ class Segmenter(Predictor):
             )
         return table
 
-    def _masks(self, items: list[Any], tta: bool, nproc: int) -> Generator[tuple[Tensor | None, str], None, None]:
+    def _masks(
+        self, items: list[Any], slices: list[int], tta: bool, nproc: int
+    ) -> Generator[tuple[Tensor | None, str], None, None]:
         """Each item's mask, or why it has none."""
+        planes = [[f"{item}#{at}" for at in range(count)] or [item] for item, count in zip(items, slices, strict=True)]
+        with closing(self._plane_masks([plane for own in planes for plane in own], tta, nproc)) as made:
+            for own, count in zip(planes, slices, strict=True):
+                masks, errors = zip(*itertools.islice(made, len(own)), strict=True)
+                if any(errors):
+                    yield None, next(filter(None, errors))
+                else:
+                    yield torch.stack(masks) if count else masks[0], ""
+
+    def _plane_masks(self, items: list[Any], tta: bool, nproc: int) -> Generator[tuple[Tensor | None, str], None, None]:
         with ExitStack() as stack:
             if nproc == 1:
                 scorer = self._scorer()
@@ -133,11 +168,11 @@ class Segmenter(Predictor):
     def _scorer(self) -> MaskScorer:
         return MaskScorer(self._facts, self.target, self.model, self.device, transform=None)  # that is training's alone
 
-    def _write(self, mask: Tensor, file: Path, source: list[str]) -> str:
+    def _write(self, mask: Tensor, file: Path, image: Any) -> str:
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(file) as stream:
-                stream.write(self.target.coding.png(mask, source))
+                stream.write(mask_bytes(mask, self.target.coding, image, _source(image)))
         except OSError as error:
             raise InputError(f"Cannot write {file}: {error.strerror}. Choose another out.") from None
         return str(file)

@@ -75,8 +75,11 @@ class _Preparation:
             aspects = torch.as_tensor(aspects, dtype=torch.float32, device="cpu")
             if preprocessing.is_whole:
                 aspects = torch.ones_like(aspects)
-            images = augmented(self.augment, images, batch._host_seeds, aspects, preprocessing.size, self.flip)
-            images = preprocessing.normalize(images)
+            how = batch._host_seeds, aspects, preprocessing.size, self.flip
+            if preprocessing.full_depth:  # only once it is normalised has an image a grey to fill in with
+                images = augmented(self.augment, preprocessing.normalize(images), *how, grey=0)
+            else:
+                images = preprocessing.normalize(augmented(self.augment, images, *how))
             if self.flip and self.target.depends_on_position:
                 is_mirrored = is_flipped(batch.seeds).view(-1, *[1] * (truths.ndim - 1))
                 truths = torch.where(is_mirrored, self.target.mirror(truths.clone()), truths)
@@ -117,7 +120,12 @@ class _Loading:
         read: Any = read_inputs(dict(recipe), self.samples, self.least_side) if is_read else None
         transform = recipe.transform if training else recipe.val_transform or recipe.transform
         self.items = Items(
-            read, self.target.truths(self.samples), transform, self.prepare.view, facts["input_shape"][0]
+            read,
+            self.target.truths(self.samples),
+            transform,
+            self.prepare.view,
+            facts["input_shape"][0],
+            self.reading.full_depth,
         )
 
     def streamed(self) -> Batches:

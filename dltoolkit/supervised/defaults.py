@@ -80,7 +80,9 @@ def _usual_model(recipe: WholeImageRecipe, spec: InputSpec, target: Target, is_s
         is_stronger = _has_gpus() and recipe.pretrained is not False and not recipe.init_from
         return "resnet50.a1_in1k" if is_stronger else "resnet18.a1_in1k"
     is_tiny = min(spec.side, *sides(recipe.image_size or spec.side)) < 24
-    means_convnet = recipe.init_from or "width" in recipe.model_args
+    means_convnet = (
+        recipe.init_from or "width" in recipe.model_args or recipe.full_depth
+    )  # fastnet's first layer is for colours
     return CONVNET if is_tiny or means_convnet or not isinstance(target, Classes) else FASTNET
 
 

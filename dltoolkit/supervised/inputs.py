@@ -38,7 +38,7 @@ def input_spec(recipe: WholeImageRecipe, samples: Samples) -> InputSpec:
     items = Items(read_inputs(dict(recipe), some), some.labels, recipe.transform)
     with fork_rng(0):
         inputs = [items[index][0] for index in range(len(items))]
-    specs = [InputSpec(tuple(each.shape), not each.is_floating_point() and each.element_size() == 1) for each in inputs]
+    specs = [InputSpec(tuple(each.shape), bool(recipe.full_depth) or each.dtype == torch.uint8) for each in inputs]
     specs.sort(key=lambda spec: spec.side)
     spec = specs[(len(specs) - 1) // 2]
     asks_for_pixels = (
@@ -56,7 +56,13 @@ def input_spec(recipe: WholeImageRecipe, samples: Samples) -> InputSpec:
             "image_size, resize, center_crop, augment, flip, mean and std work on pixels, "
             "but these inputs are tensors already. Use your transform."
         )
-    if len(spec.shape) == 3 and spec.shape[0] > 4 and spec.shape[2] in (1, 3) and not callable(recipe.model):
+    if (
+        len(spec.shape) == 3
+        and spec.shape[0] > 4
+        and spec.shape[2] in (1, 3)
+        and not spec.is_pixels
+        and not callable(recipe.model)
+    ):
         raise InputError(
             f"The inputs have shape {list(spec.shape)}, with their channels last. Give [C, H, W], or uint8."
         )
@@ -70,7 +76,7 @@ def check_alike(recipe: WholeImageRecipe, spec: InputSpec, val: Samples) -> None
     first = val.subset([0])
     with fork_rng(0):
         value = Items(read_inputs(dict(recipe), first), first.labels, recipe.val_transform or recipe.transform)[0][0]
-    if (value.dtype == torch.uint8) != spec.is_pixels:
+    if (value.dtype == torch.uint8) != spec.is_pixels and not recipe.full_depth:
         kinds = ("pixels", "prepared tensors") if spec.is_pixels else ("prepared tensors", "pixels")
         raise InputError(f"Training gets {kinds[0]}, but validation gets {kinds[1]}. Prepare both in the same way.")
 
@@ -111,10 +117,12 @@ def preprocessing_for(
     usual = Preprocessing(card.size, mean, std, card.crop_fraction if has_margin else 1.0, card.interpolation)
     if has_margin and recipe.resize is None and (has_own or callable(recipe.model)):
         usual = dataclasses.replace(usual, crop_mode=card.crop_mode)
-    settings: dict[str, Any] = (inherited or dataclasses.asdict(usual)) | {
+    settings: dict[str, Any] = (inherited or usual.stored()) | {
         "size": recipe.image_size,
         "is_whole": recipe.resize == "squeeze",
     }
+    if settings.pop("full_depth", False):  # only the earlier run's framing suits 8-bit pixels
+        settings |= {"mean": mean, "std": std}
     settings |= {name: getattr(recipe, name) for name in _FILTERS}
     if recipe.resize == "pad":
         settings |= {"crop_mode": "border", "crop_fraction": 1.0}

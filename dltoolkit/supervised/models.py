@@ -12,7 +12,14 @@ import torch
 from torch import nn
 
 from dltoolkit.errors import InputError
-from dltoolkit.models.factory import ModelSpec, check_arguments, classifier_parameters, head_layers, instantiate
+from dltoolkit.models.factory import (
+    ModelSpec,
+    check_arguments,
+    classifier_parameters,
+    head_layers,
+    instantiate,
+    offer_of,
+)
 from dltoolkit.models.huggingface import is_hf, name_classes
 from dltoolkit.options.declarations import size_of
 from dltoolkit.recipes.data import target_in
@@ -35,7 +42,7 @@ def model_spec(recipe: Any, plan: Plan[WholeImageFacts]) -> ModelSpec:
 def build_model(recipe: WholeImageRecipe, plan: Plan[Any], fresh: bool) -> nn.Module:
     """A new model, with as many outputs as the plan's target needs."""
     if not isinstance(recipe.model, str):
-        return instantiate(recipe.model, recipe.model_args, offer={"num_classes": output_count(plan.facts)})
+        return instantiate(recipe.model, recipe.model_args, offer_of(plan.facts))
     model = model_spec(recipe, plan).build(pretrained=fresh and bool(recipe.pretrained))
     if not is_hf(recipe.model):
         model.to(memory_format=torch.channels_last)
@@ -61,9 +68,13 @@ def try_model(recipe: WholeImageRecipe, plan: Plan[WholeImageFacts]) -> list[str
     """Raise `InputError` unless the model can be built and started. Returns notes on it."""
     notes = []
     if callable(recipe.model):
-        check_arguments(recipe.model, "model", recipe.model_args, offer={"num_classes": output_count(plan.facts)})
+        check_arguments(recipe.model, "model", recipe.model_args, offer_of(plan.facts))
         scaling = plan.facts["preprocessing"]
-        scaled = f", normalised with mean {scaling['mean']} and std {scaling['std']}" if scaling else ""
+        scaled = (
+            f", normalised with mean {scaling['mean']} and std {scaling['std']}"
+            if scaling and not recipe.full_depth
+            else ""
+        )
         notes.append(f"Your model gets inputs of shape {plan.facts['input_shape']}{scaled}.")
     else:
         if is_hf(recipe.model) and plan.facts["preprocessing"]:

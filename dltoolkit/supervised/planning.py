@@ -12,15 +12,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dltoolkit.data.augment import CROPPING
-from dltoolkit.data.images import TRAINED_ON, record_text
+from dltoolkit.data.depth import band_statistics
+from dltoolkit.data.images import TRAINED_ON, record_text, stored_raster
 from dltoolkit.data.own_sampler import drawing_note
 from dltoolkit.data.preprocessing import Preprocessing
 from dltoolkit.data.samples import Splits, count_in_words
 from dltoolkit.data.splits import find_splits, located
 from dltoolkit.errors import InputError, name_some
-from dltoolkit.models.factory import FASTNET, ModelCard, trial_model
+from dltoolkit.models.factory import FASTNET, ModelCard, model_offer, trial_model
 from dltoolkit.options.declarations import sides
-from dltoolkit.recipes.data import EXTRA, check_collated, same_recipe_start, settle_data, without_frames
+from dltoolkit.recipes.data import EXTRA, check_collated, same_recipe_start, settle_data, with_depth, without_frames
 from dltoolkit.recipes.export import exported_options
 from dltoolkit.recipes.recipe import Plan
 from dltoolkit.recipes.resolver import Resolver, pick_for_stream
@@ -51,7 +52,7 @@ from dltoolkit.training.lineage import all_trained_on
 from dltoolkit.training.warm_start import starting_file
 from dltoolkit.usercode.packing import is_placeholder
 
-# %% ../../nbs/api/supervised/02_planning.ipynb #8235bad4
+# %% ../../nbs/api/supervised/02_planning.ipynb #403a6368
 class Found(NamedTuple):
     """A recipe's checked `splits`, its fitted `target`, and the config of an `earlier` run that it starts from."""
 
@@ -69,17 +70,33 @@ class Found(NamedTuple):
         return ", ".join(f"{count_in_words(vars(samples))} {split}" for split, samples in self.splits.samples.items())
 
 
+def band_scaling(found: Found) -> dict[str, Any]:
+    """The preprocessing at full depth. Weights that were trained on as many bands keep the scaling that they know."""
+    mean, std = band_statistics(found.splits)
+    earlier = found.earlier.get("preprocessing") or {}
+    if earlier.get("full_depth") and len(earlier["mean"]) == len(mean):
+        mean, std = earlier["mean"], earlier["std"]
+    first = stored_raster(found.splits.samples["train"].whole_paths[0], takes_first=True)
+    return {"mean": mean, "std": std, "full_depth": True, "file_type": first.values.dtype.name}
+
+
 def read_data(resolver: Resolver[Any], check: Callable[[Any, Splits], None] | None = None) -> Found:
     """Find, split and check the data of a supervised recipe."""
     recipe = located(resolver.recipe)
     earlier = same_recipe_start(recipe)
-    if not recipe.bands and (bands := earlier.get("options", {}).get("bands")):
-        recipe = recipe.replace(bands=bands)  # the check reads the files with them
-        resolver.override("as in the run that it starts from", bands=bands)
+    reading = {name: earlier["options"].get(name) for name in ("bands", "full_depth")} if earlier else {}
+    if earlier and not recipe.bands and recipe.full_depth is None:
+        reading["full_depth"] = bool(reading["full_depth"])
+        recipe = recipe.replace(**reading | {"bands": reading["bands"] or []})  # the check reads the files with them
+        resolver.override(
+            "as in the run that it starts from", **{name: value for name, value in reading.items() if value}
+        )
     target = recipe.make_target()
     splits = find_splits(recipe, target.find)
     if check:
         check(recipe, splits)
+    if (recipe := with_depth(recipe, splits)).full_depth:
+        resolver.pick("what the files hold", full_depth=True)
     target = settle_data(splits, target, recipe, all_trained_on(recipe.init_from))
     resolver.recipe = without_frames(recipe)
     resolver.override("the range of the images' values", bit_depth=splits.bit_depth)
@@ -138,6 +155,8 @@ def _input_facts(recipe: WholeImageRecipe, found: Found, spec: InputSpec, card: 
     preprocessing = (
         preprocessing_for(recipe, card, spec, found.earlier.get("preprocessing")) if spec.is_pixels else None
     )
+    if preprocessing and recipe.full_depth:
+        preprocessing |= band_scaling(found)
     shape = [len(preprocessing["mean"]), *size] if preprocessing else list(spec.shape)
     if preprocessing and recipe.resize is None:
         warn_of_cropping(spec, Preprocessing(**preprocessing), found.splits)
@@ -170,7 +189,8 @@ def plan_inputs(resolver: Resolver[Any], found: Found) -> Plan[WholeImageFacts]:
     spec = input_spec(resolver.recipe, splits.samples["train"])
     if "val" in splits.samples:
         check_alike(resolver.recipe, spec, splits.samples["val"])
-    own = trial_model(resolver.recipe.model, resolver.recipe.model_args, {"num_classes": target.num_outputs})
+    offer = model_offer(target.num_outputs, spec.shape[0] if resolver.recipe.full_depth else None)
+    own = trial_model(resolver.recipe.model, resolver.recipe.model_args, offer)
     card = pick_model(resolver, spec, target, own)
     _pick_training(resolver, found, spec, card)
 

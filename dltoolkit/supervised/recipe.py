@@ -38,6 +38,9 @@ class SupervisedRecipe(TuningOptions, SplitOptions, Recipe):
     _half_precisions: ClassVar[tuple[str, ...]] = ("bf16", "fp16")
     with_other_data = deferred(Recipe.with_other_data, "dltoolkit.recipes.data:with_other_data")
 
+    full_depth: bool | None = Field(
+        None, description="Whether the model gets the files' own values, scaled band by band, and not 8-bit pixels."
+    )
     metrics: dict[str, Metric] = Field(
         {}, description="More validation scores by name: meters, or functions of (predictions, targets)."
     )

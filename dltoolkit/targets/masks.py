@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/api/targets/06_masks.ipynb #bc8b06ee
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,8 +14,9 @@ import torch
 from torch import Tensor
 
 from dltoolkit.data.masks.checking import check_masks, class_pixels, mask_names, open_pairs
-from dltoolkit.data.masks.coding import IGNORED, MaskCoding, MaskSurvey, codes_in, find_coding, value_of
+from dltoolkit.data.masks.coding import IGNORED, MaskCoding, codes_in, find_coding
 from dltoolkit.data.masks.pairs import add_pairs
+from dltoolkit.data.readers.mask_values import MaskSurvey, value_of
 from dltoolkit.data.samples import UNLABELLED, Samples, Splits
 from dltoolkit.errors import InputError, name_some
 from dltoolkit.metrics.segmentation import (
@@ -91,6 +91,13 @@ class Masks(Target):
         self._surveys = check_masks(splits, options)
         for samples in splits.samples.values() if self.names else ():  # other data must have the run's classes
             self.truths(samples)
+            self._note_strays(splits, samples)
+
+    def _note_strays(self, splits: Splits, samples: Samples) -> None:
+        surveys = [self._surveys[name] for name in mask_names(samples)]
+        codes = {code for each in surveys if not each.names for code in codes_in(each, self.coding.palette)}
+        if strays := sorted(codes - set(self.coding.codes)):
+            splits.note(f"A few stray pixels of {name_some(map(value_of, strays))} are left out.")
 
     def fitted(self, splits: Splits, options: Any) -> Target:
         defining = ["train", "val"] if splits.pool else ["train"]
@@ -106,10 +113,12 @@ class Masks(Target):
                 f"Training has pixels of one class at most, in masks with {values}. Check classes and ignore_value."
             )
         _note_pixels(splits, counts)
+        for samples in splits.samples.values():
+            fitted._note_strays(splits, samples)
         return fitted
 
     def facts(self) -> dict[str, Any]:
-        return {"classes": self.names, "mask_coding": dataclasses.asdict(self.coding)}
+        return {"classes": self.names, "mask_coding": self.coding.stored()}
 
     def truths(self, samples: Samples) -> np.ndarray:
         """The pixels of each class in each of the `samples` that it has checked."""

@@ -7,13 +7,16 @@ __all__ = []
 
 # %% ../../nbs/api/targets/07_overlays.ipynb #a8b674be
 import colorsys
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dltoolkit.data.masks.coding import IGNORED, MaskCoding, colour_of
+from dltoolkit.data.images import viewable
+from dltoolkit.data.masks.coding import IGNORED, MaskCoding
+from dltoolkit.data.readers.mask_values import colour_of
 
 # %% ../../nbs/api/targets/07_overlays.ipynb #aabc0c50
 def resized(image: Tensor, mask: Tensor, size: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -24,8 +27,10 @@ def resized(image: Tensor, mask: Tensor, size: Sequence[int]) -> tuple[Tensor, T
     return image, functional.interpolate(mask[None, None], list(size), mode="nearest-exact")[0, 0]
 
 
-def padded(pixels: Tensor, size: Sequence[int], value: int) -> Tensor:
-    """[..., H, W], extended down and to the right to at least `size`."""
+def padded(pixels: Tensor, size: Sequence[int], value: float | None = None) -> Tensor:
+    """[..., H, W], extended down and to the right to at least `size`: by default in black, or as not measured."""
+    if value is None:
+        value = math.nan if pixels.is_floating_point() else 0
     below, beside = (max(0, wanted - length) for wanted, length in zip(size, pixels.shape[-2:], strict=True))
     return functional.pad(pixels, (0, beside, 0, below), value=value) if below or beside else pixels
 
@@ -46,7 +51,7 @@ def overlays(image: Tensor, masks: Sequence[Tensor], colours: Tensor, side: int)
     size = [max(1, side * length // max(image.shape[1:])) for length in image.shape[1:]]
     pictures = []
     for mask in masks:
-        small, classes = resized(image, mask, size)
+        small, classes = resized(viewable(image), mask, size)
         tint = colours[classes.long()].permute(2, 0, 1)
         pictures.append(small.float().lerp(255 * tint[:3], tint[3:]).round().byte())
     return [padded(picture, (side, side), 255) for picture in (small.expand(3, -1, -1), *pictures)]

@@ -15,8 +15,8 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from dltoolkit.data.images import in_channels
-from dltoolkit.data.inputs import as_input, to_pil, viewable
+from dltoolkit.data.images import in_channels, viewable
+from dltoolkit.data.inputs import as_input, to_pil
 from dltoolkit.data.items import read_inputs
 from dltoolkit.data.samples import Samples, Splits
 from dltoolkit.errors import InputError

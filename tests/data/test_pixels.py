@@ -67,15 +67,15 @@ def test_a_run_has_its_bands_in_training_and_prediction():
         Path(f"d/{'ab'[number % 2]}").mkdir(parents=True, exist_ok=True)
         scene = generator.integers(0, 4096, (13, 8, 8), dtype=np.uint16)
         tifffile.imwrite(f"d/{'ab'[number % 2]}/{number}.tif", scene, photometric="minisblack", planarconfig="separate")
-    for bands, message in [
-        ([], "13 bands, so choose"),
-        ([13], "only the bands 0 to 12"),
-        ([0, 1], "one band, or three"),
+    for options, message in [
+        ({"full_depth": False}, "13 bands, so set bands='all', or choose"),
+        ({"bands": [13]}, "only the bands 0 to 12"),
+        ({"bands": [0, 1], "full_depth": False}, "Choose one or three bands"),
     ]:
         with pytest.raises(dl.InputError, match=message):
-            dl.Classify(data="d", bands=bands).plan()
+            dl.Classify(data="d", **options).plan()
     assert cli("data", "d", "--bands", "3,2,1").returncode == 0
-    run = dl.fit(dl.Classify(data="d", bands="3,2,1", steps=1))
+    run = dl.fit(dl.Classify(data="d", bands="3,2,1", full_depth=False, steps=1))
     kept = run.predictions()
     pixels = [(tifffile.imread(f"d/{name}")[[3, 2, 1]] * (255 / 4095)).round().astype(np.uint8) for name in kept["id"]]
     for images in ([f"d/{name}" for name in kept["id"]], pixels):

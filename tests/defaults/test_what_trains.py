@@ -252,7 +252,7 @@ def test_a_thumbnail_is_no_frame_and_a_mask_may_not_be_a_stack():
     assert read_image("slide.tif").shape == (3, 32, 32)
     folder = make_scenes("scenes", mask="masks/{}.tif")
     Image.fromarray(mask).save(folder / "masks/0.tif", save_all=True, append_images=[Image.fromarray(mask)])
-    with pytest.raises(dl.InputError, match="2 frames"):
+    with pytest.raises(dl.InputError, match="its mask has 2 slices, and it has 1"):
         dl.Segment(data=folder, model=tiny_segmenter).plan()
 
 

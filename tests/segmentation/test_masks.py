@@ -9,34 +9,13 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
-from scenes import COLOURS, make_scenes, save, scene, tiny_segmenter
+from scenes import COLOURS, assert_read, make_scenes, masks_of, planned, save, scene
 
 import dltoolkit as dl
 from dltoolkit.data.masks.coding import IGNORED, MaskCoding
+from dltoolkit.data.masks.writing import mask_bytes
+from dltoolkit.data.readers.mask_values import open_mask
 from dltoolkit.segmentation.batches import random_patch
-
-
-def planned(data="d", **options):
-    return dl.Segment(data=data, model=tiny_segmenter, **options).plan()
-
-
-def masks_of(plan):
-    """Each split's masks, by the bytes of their images."""
-    return {
-        split: {
-            each.image.permute(1, 2, 0).numpy().tobytes(): each.mask.numpy()
-            for batch in plan.recipe.build_batches(plan, split, training=False).epoch()
-            for each in batch["scenes"]
-        }
-        for split in plan.manifest
-    }
-
-
-def assert_read(plan, numbers=range(12), expected=lambda mask: mask):
-    found = {key: mask for each in masks_of(plan).values() for key, mask in each.items()}
-    assert len(found) == len(numbers)
-    for pixels, mask in map(scene, numbers):
-        assert np.array_equal(found[pixels.tobytes()], expected(mask))
 
 
 def paletted(indices, colours):
@@ -84,9 +63,9 @@ def test_a_coding_gives_the_classes_and_is_written_back(coding):
     assert_read(plan, expected=lambda mask: mask.clip(0, len(classes) - 1))
 
     stored = MaskCoding(**plan.facts["mask_coding"])
-    mask = stored.read(Path("d/masks/3.png"))
-    Path("again.png").write_bytes(stored.png(mask))
-    assert torch.equal(stored.read(Path("again.png")), mask)
+    mask = stored.classes(open_mask(Path("d/masks/3.png")), "3.png")
+    Path("again.png").write_bytes(mask_bytes(mask, stored))
+    assert torch.equal(stored.classes(open_mask(Path("again.png")), "again.png"), mask)
     if coding in ("indexed", "16 bits", "palette", "grey levels", "colours", "0 and 255"):
         again, original = Image.open("again.png"), Image.open("d/masks/3.png")
         assert again.mode == original.mode and np.array_equal(again, original)

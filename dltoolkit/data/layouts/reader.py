@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from dltoolkit.data.folders import is_image, is_label_file, leads_to_folder, visible_entries
 from dltoolkit.data.images import EXTENSIONS
 from dltoolkit.data.layouts.classes import class_folders, label_warnings, ways_to_label
-from dltoolkit.data.layouts.listing import list_folder
+from dltoolkit.data.layouts.listing import Listing, list_folder
 from dltoolkit.data.names import (
     class_name,
     class_numbers,
@@ -51,16 +51,19 @@ def unwrapped(root: Path, classes: list[str]) -> Path:
 
 # %% ../../../nbs/api/data/layouts/03_reader.ipynb #74fac99e
 class Download:
-    """The images under `root`, and the splits that it states. What is assumed is noted in `splits`."""
+    """The images under `root`, and the splits that it states. What is assumed is noted in `splits`.
 
-    def __init__(self, root: Path, options: DataOptions, splits: Splits) -> None:
+    A caller that has told the images from the masks already gives its own `listing`.
+    """
+
+    def __init__(self, root: Path, options: DataOptions, splits: Splits, listing: Listing | None = None) -> None:
         self.root = root
         self._options = options
         self._splits = splits
         self._classes = splits.classes
-        self.listing = list_folder(root)
+        self.listing = listing or list_folder(root)
         self._on_paths = bool(options.label_pattern and is_for_paths(options.label_pattern, self.listing.images))
-        if not self._on_paths:  # a pattern for paths can tell masks from images itself
+        if not (self._on_paths or listing):  # a pattern for paths can tell masks from images itself
             self.listing.set_masks_aside()
         splits.ignore(None, root, self.listing.masks, "masks of other images")
         self.split_folders = split_folders(self.listing.images, splits.classes)

@@ -17,37 +17,51 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dltoolkit.data.bands import check_one_frame
 from dltoolkit.data.cache import open_images
 from dltoolkit.data.datasets import HeldGenerators
+from dltoolkit.data.folders import names_image
 from dltoolkit.data.images import ImageReader
 from dltoolkit.data.inputs import as_input, input_of
 from dltoolkit.data.items import dataset_behind
-from dltoolkit.data.masks.coding import (
-    IGNORED,
-    MaskCoding,
-    MaskFile,
-    MaskSurvey,
-    codes_in,
-    mask_in,
-    survey_mask,
-    survey_of,
-    unknown_value,
-)
+from dltoolkit.data.masks.coding import IGNORED, MaskCoding, codes_in
+from dltoolkit.data.masks.pairs import drawn_mask
+from dltoolkit.data.masks.writing import predicted_from
+from dltoolkit.data.readers.mask_values import MaskFile, MaskSurvey, mask_in, open_mask, survey_of
+from dltoolkit.data.readers.shapes import Layer
 from dltoolkit.data.samples import Problem, Samples, Splits
+from dltoolkit.data.slices import slice_count
 from dltoolkit.errors import InputError
 from dltoolkit.options.masks import MaskOptions
-from dltoolkit.runs.data_files import check_files, file_digest, remembered, stamp_of
+from dltoolkit.runs.data_files import check_files, file_digest, remembered, split_slice
 from dltoolkit.runs.devices import core_count
 from dltoolkit.utils.messages import transient_bar
-from dltoolkit.utils.rng import fork_rng
+from dltoolkit.utils.rng import derive_seed, fork_rng
 
-# %% ../../../nbs/api/data/masks/03_checking.ipynb #bf607447
+# %% ../../../nbs/api/data/masks/03_checking.ipynb #08f64381
 class MaskRecord(NamedTuple):
+    """A mask's file and its size in pixels. One that is drawn has `layers`, with their files' sizes and digests."""
+
     path: str
     file_size: int
     digest: str
     height: int
     width: int
+    layers: list[Any] | None = None
+
+    def stored(self) -> list[Any]:
+        return list(self[:5] if self.layers is None else self)
+
+    def files(self) -> list[tuple[str, int, str]]:
+        if self.layers is None:
+            return [(self.path, self.file_size, self.digest)]
+        return [(file, size, digest) for _, file, _, size, digest in self.layers if file]
+
+    def open(self, folder: Path, options: Mapping[str, Any]) -> MaskFile:
+        if self.layers is None:
+            return open_mask(folder / self.path, bool(options.get("legacy_files")))
+        layers = [Layer(*each[:3]) for each in self.layers]
+        return drawn_mask(folder, layers, [self.height, self.width], options.get("mask_threshold"))
 
 
 def mask_records(samples: Samples) -> list[MaskRecord]:
@@ -55,8 +69,12 @@ def mask_records(samples: Samples) -> list[MaskRecord]:
 
 
 def mask_names(samples: Samples) -> list[str]:
-    """The whole path of each mask, or its place in its Dataset."""
-    return [str(Path(samples.source.get("folder", ""), record.path)) for record in mask_records(samples)]
+    """The whole path of each mask, or its place in its Dataset. One that is drawn is called after its image."""
+    folder = samples.source.get("folder", "")
+    return [
+        str(Path(folder, record.path)) if record.layers is None else f"of {Path(folder, image)}"
+        for record, image in zip(mask_records(samples), samples.paths, strict=True)
+    ]
 
 # %% ../../../nbs/api/data/masks/03_checking.ipynb #520f70e8
 def pair_in(item: Any, reading: ImageReader) -> tuple[Tensor, MaskFile]:
@@ -97,39 +115,96 @@ def open_pairs(
     if "option" in samples.source:
         return functools.partial(_pair_of_item, dataset_behind(options, samples), samples, reading, coding)
     read = open_images(samples, reading)
-    paths, sizes, digests, *_ = zip(*mask_records(samples), strict=True)
-    check_files({"source": samples.source, "ids": paths, "file_sizes": sizes, "file_digests": digests})
-    return lambda index: (read(index), coding.read(Path(samples.source["folder"], paths[index])))
+    records, names = mask_records(samples), mask_names(samples)
+    if files := sorted({file for record in records for file in record.files()}):
+        paths, sizes, digests = zip(*files, strict=True)
+        check_files({"source": samples.source, "ids": paths, "file_sizes": sizes, "file_digests": digests})
 
-# %% ../../../nbs/api/data/masks/03_checking.ipynb #6a7f0b15
-def _survey_file(
-    options: MaskOptions, folder: str, known: dict[str, Any], mask: str, size: list[int] | None
-) -> tuple[MaskRecord, MaskSurvey] | str:
-    """The record and the survey of the `mask` of an image of that `size`, or the reason why it cannot be used."""
-    allows_specks = isinstance(options.classes, dict)
-    try:
-        info = Path(folder, mask).stat()
-        stamp = [stamp_of(info), options.mask_threshold, allows_specks, options.frames]
-        if known.get(mask, [None])[0] != stamp:
-            survey = survey_mask(Path(folder, mask), options.mask_threshold, allows_specks, bool(options.frames))
-            known[mask] = [stamp, file_digest(folder, mask, {}, info), list(survey)]
-        _, digest, fields = known[mask]
-        survey = MaskSurvey(*fields)
-        _check_sizes(size or survey.size, survey.size)
-    except (OSError, ValueError) as error:
-        return getattr(error, "strerror", None) or str(error)
-    return MaskRecord(mask, info.st_size, digest, *survey.size), survey
+    def pair(index: int) -> tuple[Tensor, Tensor]:
+        try:
+            mask = coding.classes(records[index].open(Path(samples.source["folder"]), options), names[index])
+        except InputError:
+            raise
+        except ValueError as error:
+            raise InputError(f"Cannot use the mask {names[index]}: {error}.") from None
+        return read(index), mask
+
+    return pair
+
+# %% ../../../nbs/api/data/masks/03_checking.ipynb #400cb98e
+def _check_is_label(file: Path, options: MaskOptions) -> None:
+    name, number = split_slice(str(file))
+    if predicted_from(Path(name)) is not None:
+        raise ValueError(
+            "it is a mask that dltoolkit predicted, and no label. To use it as one, save it again, "
+            "as PIL.Image.open(path).save(path) does"
+        )
+    if number is None and not options.frames:
+        check_one_frame(slice_count(file))
+
+
+class _Surveyor:
+    """Surveys the masks in `folder`. What is `known` of them, and their files' `digests`, hold until those change."""
+
+    def __init__(self, options: MaskOptions, folder: str, known: dict[str, Any], digests: dict[str, Any]) -> None:
+        self._options = options
+        self._folder = folder
+        self._known = known
+        self._digests = digests
+
+    def _facts(self, file: str) -> list[Any]:
+        if not file:
+            return [0, ""]
+        info = Path(self._folder, split_slice(file)[0]).stat()
+        return [info.st_size, file_digest(self._folder, file, self._digests, info)]
+
+    def _record(self, image: str, mask: Any, size: list[int]) -> MaskRecord:
+        if isinstance(mask, str):
+            return MaskRecord._make([mask, *self._facts(mask), *size, None])
+        layers = [[*layer, *self._facts(layer.file)] for layer in mask]
+        return MaskRecord._make([next((layer.file for layer in mask if layer.file), image), 0, "", *size, layers])
+
+    def __call__(self, image: str, mask: Any, size: list[int]) -> tuple[MaskRecord, MaskSurvey] | str:
+        """The record and the survey of the `mask` of an `image` of that `size`, or why it cannot be used."""
+        options, folder = self._options, Path(self._folder)
+        allows_specks = isinstance(options.classes, dict)
+        try:
+            record = self._record(image, mask, size)
+            stamp = derive_seed(
+                repr([record, options.mask_threshold, allows_specks, options.frames, options.legacy_files])
+            )
+            key = mask if record.layers is None else f"of {image}"
+            if self._known.get(key, [None])[0] != stamp:
+                opened = record.open(folder, dict(options))
+                for file in (file for file, *_ in record.files() if names_image(split_slice(file)[0])):
+                    _check_is_label(folder / file, options)
+                self._known[key] = [stamp, list(survey_of(opened, options.mask_threshold, allows_specks))]
+            survey = MaskSurvey(*self._known[key][1])
+            _check_sizes(size, survey.size)
+        except (OSError, ValueError) as error:
+            return getattr(error, "strerror", None) or str(error)
+        return record, survey
 
 
 def _survey_files(splits: Splits, split: str, options: MaskOptions) -> list[tuple[MaskRecord, MaskSurvey]]:
     samples = splits.samples[split]
     folder, masks = samples.source["folder"], samples.targets or []
     sizes = [list(splits.seen[path].size)[::-1] for path in samples.whole_paths]
-    with remembered("masks", folder) as known, ThreadPoolExecutor(core_count()) as pool:
-        verdicts = pool.map(functools.partial(_survey_file, options, folder, known), masks, sizes)
+    with (
+        remembered("masks", folder) as known,
+        remembered("digests", folder) as digests,
+        ThreadPoolExecutor(core_count()) as pool,
+    ):
+        verdicts = pool.map(_Surveyor(options, folder, known, digests), samples.paths, masks, sizes)
         found = list(transient_bar(f"Checking the masks of {split}", verdicts, total=len(masks)))
-    reasons = {number: each for number, each in enumerate(found) if isinstance(each, str)}
-    splits.drop(split, {at: Problem("unreadable", split, str(Path(folder, masks[at])), reasons[at]) for at in reasons})
+    problems = {}
+    for at, reason in ((at, each) for at, each in enumerate(found) if isinstance(each, str)):
+        is_file = isinstance(masks[at], str)
+        path = str(Path(folder, masks[at] if is_file else samples.paths[at]))
+        problems[at] = Problem(
+            "unreadable", split, path, reason if is_file else f"its mask cannot be drawn, as {reason}"
+        )
+    splits.drop(split, problems)
     return [each for each in found if not isinstance(each, str)]
 
 
@@ -144,7 +219,7 @@ def _survey_items(samples: Samples, options: MaskOptions) -> list[tuple[MaskReco
                 survey = survey_of(pair_in(item, reading)[1], options.mask_threshold, isinstance(options.classes, dict))
             except ValueError as error:
                 raise InputError(f"Cannot use {name}: {str(error).rstrip('.')}.") from None
-            found.append((MaskRecord(name, 0, "", *survey.size), survey))
+            found.append((MaskRecord(name, 0, "", survey.size[0], survey.size[1]), survey))
     return found
 
 # %% ../../../nbs/api/data/masks/03_checking.ipynb #cf481a98
@@ -153,7 +228,7 @@ def check_masks(splits: Splits, options: MaskOptions) -> dict[str, MaskSurvey]:
     surveys: dict[str, MaskSurvey] = {}
     for split, samples in list(splits.samples.items()):
         found = _survey_items(samples, options) if "option" in samples.source else _survey_files(splits, split, options)
-        checked = dataclasses.replace(splits.samples[split], targets=[list(record) for record, _ in found])
+        checked = dataclasses.replace(splits.samples[split], targets=[record.stored() for record, _ in found])
         splits.samples[split] = checked
         surveys |= dict(zip(mask_names(checked), (survey for _, survey in found), strict=True))
     unpaired = [problem for problem in splits.problems if problem.kind == "missing" and "mask" in problem.reason]
@@ -173,8 +248,11 @@ def class_pixels(samples: Samples, surveys: Mapping[str, MaskSurvey], coding: Ma
                 raise InputError(
                     f"The mask {name} orders its palette in another way than training's. Save it as those are."
                 )
-        for code, count in zip(codes_in(survey, coding.palette), survey.counts, strict=True):
-            if code not in numbers:
-                raise InputError(unknown_value(name, code))
-            row[numbers[code]] += count
+        codes = (
+            [coding.code_named(each, name) for each in survey.names]
+            if survey.names
+            else codes_in(survey, coding.palette)
+        )
+        for code, count in zip(codes, survey.counts, strict=True):
+            row[coding.number_of(code, count, survey.size, name)] += count
     return counts[:, : len(coding.class_codes)]

@@ -73,15 +73,27 @@ def _holds_a_row(cell: str, delimiter: str, width: int) -> bool:
     )
 
 
+def _aligned(line: str) -> list[str]:
+    """The cells of a line whose columns are lined up with spaces. A single space may then be inside a cell."""
+    return re.split(r"\s{2,}", line.strip())
+
+
 def _line_splitter(lines: list[str]) -> Callable[[str], list[str]]:
     """What cuts a line into cells, going by these first `lines` of a file that has no delimiter."""
     rows = [line.split() for line in lines]
     body = rows[2:] or rows[-1:]  # without a header, and a count above that
     is_grid = len({len(row) for row in body}) == 1 and len({row[0] for row in body}) == len(body) > 1
+    if lines and all(sum(map(names_image, row)) == len(row) > 1 for row in rows):
+        return str.split  # an image and its mask
     if all(map(names_image, lines)) and not (is_grid and body[0][0].isdecimal()):
         return lambda line: [line.strip()]  # paths alone, which may have spaces
     if is_grid and all(re.fullmatch(r"[-\d.]+", cell) for row in body for cell in row[1:]):
         return str.split
+    if len({len(_aligned(line)) for line in lines}) == 1 and len(_aligned(lines[0])) > 2:
+        return _aligned
+    is_full = len(set(map(len, rows))) == 1 and len(rows) > 1 and all(any(map(names_image, row)) for row in rows[1:])
+    if is_full and (not any(map(names_image, rows[0])) or any(len(_aligned(line)) > 2 for line in lines)):
+        return str.split  # under a header, or lined up with a single space after the widest cells
     if len({row[0] for row in rows}) == len(rows) > 3 and all(row[0].isdecimal() for row in rows[1:]):
         return lambda line: line.strip().split(None, 1) or [""]  # an id, and a label that may have spaces
     return _list_line
