@@ -106,6 +106,7 @@ website:
           contents:
             - guide/regression.qmd
             - guide/segmentation.qmd
+            - guide/masks.qmd
             - guide/exit_heads.qmd
             - guide/diffusion.qmd
             - guide/latent.qmd
