@@ -19,7 +19,7 @@ _TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _JPEG_2000_MARKS = (b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51")
 MOST_BYTES = 2**31
 
-# %% ../../nbs/api/data/17_bands.ipynb #78bc9679
+# %% ../../nbs/api/data/17_bands.ipynb #f91dedbb
 class Raster(NamedTuple):
     """The `values` [H, W, bands] of a file. If it `has_alpha`, the last band says how opaque each pixel is."""
 
@@ -28,6 +28,14 @@ class Raster(NamedTuple):
     orientation: int = 1  # as in EXIF
     nodata: float | None = None  # a GeoTIFF's mark for a pixel that was not measured
 
+    @property
+    def kind(self) -> str:
+        """Of its numbers. Two kinds are on different scales, except that "floats" may be on any but that of 8 bits."""
+        if self.values.dtype.kind != "f":
+            return "8-bit pixels" if self.values.itemsize == 1 else "integers of more than 8 bits"
+        known = np.abs(self.values[np.isfinite(self.values) & (self.values != self.nodata)])
+        return "fractions" if 0 < known.max(initial=0) <= 2 and (known % 1).any() else "floats"
+
     def upright(self) -> np.ndarray:
         """The `values`, turned as a viewer would."""
         values = self.values.swapaxes(0, 1) if self.orientation in (5, 6, 7, 8) else self.values
@@ -35,7 +43,7 @@ class Raster(NamedTuple):
             :: -1 if self.orientation in (3, 4, 7, 8) else 1, :: -1 if self.orientation in (2, 3, 6, 7) else 1
         ]
 
-# %% ../../nbs/api/data/17_bands.ipynb #d11619dc
+# %% ../../nbs/api/data/17_bands.ipynb #0ec5b9c5
 def _could_be_alpha(band: np.ndarray) -> bool:
     solid = band == (np.iinfo(band.dtype).max if band.dtype.kind in "iu" else 1)
     return bool(solid.mean() > 0.05 or (solid | (band == 0)).mean() > 0.9 or band.min() == band.max())
@@ -45,7 +53,8 @@ def _from_pages(series: Any, wants_bands: bool) -> Raster | None:
     """A stack of grey pages is one image if bands are asked for, or if it is an array [H, W, bands] saved by rows."""
     if len(series.shape) != 3 or series.nbytes > MOST_BYTES:
         return None
-    if series.axes[0] == "Q" and series.shape[2] < min(*series.shape[:2], 32):
+    first, second, last = series.shape
+    if series.axes[0] == "Q" and last < min(first, second) and (last < 32 or (wants_bands and first == second)):
         return Raster(series.asarray())
     return Raster(np.moveaxis(series.asarray(), 0, -1)) if wants_bands else None
 
@@ -60,12 +69,12 @@ def _read_netpbm(content: bytes, most_pixels: int) -> Raster | None:
     values = np.frombuffer(content, ">u2", math.prod(shape), header.end()).reshape(shape).astype(np.uint16)
     return Raster(values if white == 2**16 - 1 else (values / white).clip(max=1))  # else it states its own depth
 
-# %% ../../nbs/api/data/17_bands.ipynb #5c683c7f
+# %% ../../nbs/api/data/17_bands.ipynb #20cdf991
 def check_one_frame(count: int) -> None:
     if count > 1:
         raise ValueError(
             f"it has {count:,} frames. To use the first alone, set frames='first'. If they are the grey bands of one "
-            "image, choose one or three, as in bands=[0]. If they are slices, Segment takes them with a mask of as many"
+            "TIFF image, set bands. If they are a TIFF's slices, Segment takes them with a mask of as many"
         )
 
 
@@ -162,7 +171,16 @@ def read_raster(
     values = imagecodecs.png_decode(path.read_bytes())
     return Raster(values, has_alpha=values.shape[2] != 3)
 
-# %% ../../nbs/api/data/17_bands.ipynb #a64933da
+# %% ../../nbs/api/data/17_bands.ipynb #fe419bb6
+def misfit(kind: str, count: int, usual_kind: str, usual_count: int) -> str:
+    """Why a file with `count` bands of that `kind` does not go with the usual ones; empty if it does."""
+    if count != usual_count:
+        return f"it has {count} bands, and training's files have {usual_count}"
+    if len(kinds := {kind, usual_kind}) > 1 and ("floats" not in kinds or "8-bit pixels" in kinds):
+        return f"it holds {kind}, and training's files hold {usual_kind}"
+    return ""
+
+
 def shown_bands(raster: Raster, bands: Sequence[int]) -> np.ndarray:
     """[H, W, C]: the `bands` that were asked for, or else the colours."""
     count = raster.values.shape[2]

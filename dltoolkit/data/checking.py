@@ -8,7 +8,6 @@ __all__ = []
 # %% ../../nbs/api/data/13_checking.ipynb #7a84ed77
 import dataclasses
 import functools
-import itertools
 import os
 import stat
 import statistics
@@ -20,6 +19,7 @@ from typing import Any, NamedTuple
 
 from PIL import ImageFile
 
+from dltoolkit.data.bands import misfit
 from dltoolkit.data.images import ImageError, ImageReader, Verified, likely_depth, verify_image
 from dltoolkit.data.samples import Problem, Samples, Splits
 from dltoolkit.errors import InputError, name_some
@@ -95,16 +95,18 @@ def _verdicts(samples: Samples, split: str, must_decode: bool, reading: ImageRea
             pool.shutdown(cancel_futures=True)
     return verdicts
 
-# %% ../../nbs/api/data/13_checking.ipynb #fda0be43
-def _with_one_band_count(verdicts: list[Any], splits: Splits) -> list[Any]:
-    """A file is bad if it has another number of bands than most, or than the splits that were checked before."""
-    counts = [len(each.seen.moments) if isinstance(each, _Good) and each.seen else None for each in verdicts]
-    earlier = [len(each.moments) for each in itertools.islice(splits.seen.values(), 1)]
-    usual = statistics.mode(earlier or list(filter(None, counts)) or [0])
-    return [
-        verdict if count in (None, usual) else ("unreadable", f"it has {count} bands, and the others have {usual}")
-        for verdict, count in zip(verdicts, counts, strict=True)
-    ]
+# %% ../../nbs/api/data/13_checking.ipynb #533fc4d9
+def usual_bands(files: Collection[Verified]) -> tuple[str, int]:
+    """The kind of numbers that most of `files` hold, and their usual count of bands."""
+    return statistics.mode((each.kind, each.band_count) for each in files) if files else ("", 0)
+
+
+def _without_misfits(verdicts: list[Any], splits: Splits) -> list[Any]:
+    """A file is bad if its bands are unlike most: those of the splits that were checked before, or else of its own."""
+    files = [each.seen if isinstance(each, _Good) else None for each in verdicts]
+    usual = usual_bands(list(splits.seen.values()) or list(filter(None, files)))
+    reasons = [file and misfit(file.kind, file.band_count, *usual) for file in files]
+    return [("unreadable", reason) if reason else verdict for verdict, reason in zip(verdicts, reasons, strict=True)]
 
 
 def check_splits(splits: Splits, needed: Collection[str], reading: ImageReader) -> None:
@@ -116,7 +118,7 @@ def check_splits(splits: Splits, needed: Collection[str], reading: ImageReader) 
             continue
         verdicts = _verdicts(samples, split, split in needed, reading)
         if reading.full_depth:
-            verdicts = _with_one_band_count(verdicts, splits)
+            verdicts = _without_misfits(verdicts, splits)
         good = {index: verdict for index, verdict in enumerate(verdicts) if isinstance(verdict, _Good)}
         bad = {index: verdict for index, verdict in enumerate(verdicts) if index not in good}
         paths = samples.whole_paths

@@ -6,16 +6,24 @@
 __all__ = []
 
 # %% ../../nbs/api/data/29_depth.ipynb #0f87071e
+import copy
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from dltoolkit.data.datasets import HeldGenerators
 from dltoolkit.data.images import ImageError, ImageReader, stored_raster
+from dltoolkit.data.inputs import transformed
 from dltoolkit.data.samples import Samples, Splits
-from dltoolkit.data.slices import is_nifti
+from dltoolkit.data.slices import is_nifti, slice_count
+from dltoolkit.errors import InputError
 from dltoolkit.runs.data_files import split_slice
+from dltoolkit.utils.rng import fork_rng
 
-# %% ../../nbs/api/data/29_depth.ipynb #45ad8437
+# %% ../../nbs/api/data/29_depth.ipynb #3aabea55
 def depth_wanted(train: Samples, reading: ImageReader) -> str | None:
     """Whether full depth is "needed" or "better" for the files of `train`."""
     if "folder" not in train.source or not train:
@@ -25,6 +33,8 @@ def depth_wanted(train: Samples, reading: ImageReader) -> str | None:
         return "needed"
     if not file.lower().endswith((".tif", ".tiff", ".png", ".jp2", ".j2k")):
         return None
+    if file != path:  # a stack's first slice is often blank
+        path = f"{file}#{slice_count(Path(file)) // 2}"
     try:
         raster = stored_raster(path, bool(reading.bands), reading.frames == "first")
     except ImageError:
@@ -45,3 +55,20 @@ def band_statistics(splits: Splits) -> tuple[tuple[float, ...], tuple[float, ...
     mean = (shares * means).sum(0)
     std = np.sqrt((shares * (variances + (means - mean) ** 2)).sum(0))
     return tuple(mean.tolist()), tuple(np.where(std > 1e-7 * np.abs(mean), std, 1).tolist())  # a band may be constant
+
+# %% ../../nbs/api/data/29_depth.ipynb #ab06a2e2
+def check_keeps_values(transform: Callable[..., Any], option: str, train: Samples, reading: ImageReader) -> None:
+    """Raise `InputError` if `transform` puts the files' values on another scale."""
+    shrunk = 0
+    with fork_rng(0), HeldGenerators(trial := copy.deepcopy(transform)).seeded(0):
+        for values in map(reading.read, train.spread(3).whole_paths):
+            for _ in range(8):
+                with suppress(Exception):  # it may need a mask too, and any other fault shows in the job
+                    shrunk += bool(
+                        0 < transformed(trial, values).nan_to_num().abs().max() < values.abs().nanmean() / 20
+                    )
+    if shrunk > 2:
+        raise InputError(
+            f"{option} clips or normalises the values, and at full depth it gets the files' own. Keep only its steps "
+            "that crop, turn or flip."
+        )

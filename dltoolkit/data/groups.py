@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dltoolkit.data.dicom import dicom_identities
-from dltoolkit.data.names import class_name, folder_of, words
+from dltoolkit.data.names import class_name, folder_of, split_in, words
 from dltoolkit.data.samples import Samples, Splits
 from dltoolkit.errors import InputError, name_some
 from dltoolkit.options.data import SplitOptions
@@ -69,7 +69,7 @@ def _by_pattern(pattern: str, names: list[str]) -> _Found:
     compiled = re.compile(pattern)
     return [match and match[min(1, compiled.groups)] for match in map(compiled.search, names)]
 
-# %% ../../nbs/api/data/24_groups.ipynb #bf482c7d
+# %% ../../nbs/api/data/24_groups.ipynb #1be27c8e
 _TILE = re.compile(r"(?i)(?:(.*?)[_-]+)?(x|y|r|c|row|col)?(\d+)[_-](x|y|r|c|row|col)?(\d+)(?:[_-][a-z]+\d*)?\.\w+")
 
 
@@ -93,9 +93,11 @@ def scenes_of(paths: list[str]) -> _Found:
             if tile[2] and tile[4]:
                 marked.add(scene)
     tiled = marked | {scene for scene, pairs in places.items() if _are_places(pairs)}
+    if len({tuple(part for part in scene.split("/") if not split_in(part)) for scene in places}) < 2:
+        tiled = marked  # the folders of the splits are no scenes
     return scenes if 2 * sum(scene in tiled for scene in scenes) > len(paths) else [None] * len(paths)
 
-# %% ../../nbs/api/data/24_groups.ipynb #7bb7fd74
+# %% ../../nbs/api/data/24_groups.ipynb #339a2940
 _PLACEHOLDER = re.compile(r"(?i)anon[a-z]*|unknown|none|null|n/?a|removed|patient|0*")
 
 
@@ -191,7 +193,7 @@ def with_groups(splits: Splits, options: SplitOptions) -> None:
         if options.group_column == "none":
             splits.samples[split] = dataclasses.replace(samples, groups=None)
             continue
-        patient = _by_pattern(_PATIENT_FOLDER, samples.ids[:1])[0]
+        patient = _by_pattern(_PATIENT_FOLDER, samples.ids[:1] or [""])[0]
         is_ours = not samples.groups or set(samples.groups) <= set(samples.ids)  # they are no more than repeats
         if options.group_pattern:
             origin, found = "the paths", _by_pattern(options.group_pattern, samples.ids)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_image']
 
-# %% ../../nbs/api/data/01_images.ipynb #9c3cd73d
+# %% ../../nbs/api/data/01_images.ipynb #d42ec171
 import dataclasses
 import functools
 import hashlib
@@ -21,6 +21,7 @@ import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
+from torch.nn import functional
 
 from dltoolkit.data.bands import Raster, read_raster, shown_bands
 from dltoolkit.data.dicom import DICOM, READS_DICOM, dicom_values, is_dicom, read_dicom
@@ -170,7 +171,7 @@ def stored_raster(path: str | os.PathLike[str], wants_bands: bool = True, takes_
         with _by_pillow(file) as image:
             return raster_of(image)
 
-# %% ../../nbs/api/data/01_images.ipynb #0a340f1e
+# %% ../../nbs/api/data/01_images.ipynb #bc47a299
 @dataclass(frozen=True)
 class ImageReader:
     """The options of those names. With `least_side`, a JPEG file may be read at a smaller size that has that."""
@@ -199,6 +200,11 @@ class ImageReader:
             full_depth=bool(options.get("full_depth")) or given == "all" or len(bands) not in (0, 1, 3),
         )
 
+    def raster(self, path: str | os.PathLike[str]) -> Raster:
+        """All the bands of a file. A TIFF's pages are bands, unless only its first frame is wanted."""
+        takes_first = self.frames == "first"
+        return stored_raster(path, bool(self.bands) or not takes_first, takes_first)
+
     def of_raster(self, raster: Raster, name: str | os.PathLike[str] = "an array") -> Tensor:
         """Its `bands` at full depth, as float32 [C, H, W]."""
         with _naming(name), np.errstate(over="ignore"):
@@ -211,7 +217,7 @@ class ImageReader:
 
     def read(self, path: str | os.PathLike[str]) -> Tensor:
         if self.full_depth:
-            return self.of_raster(stored_raster(path, takes_first=self.frames == "first"), path)
+            return self.of_raster(self.raster(path), path)
         with _opened(path, self) as image:
             if self.least_side and not self.center_crop:
                 image.draft(None, (self.least_side, self.least_side))
@@ -257,7 +263,7 @@ def read_image(
     """
     return ImageReader.of({"bit_depth": bit_depth, "bands": bands, "frames": frames}).read(path)
 
-# %% ../../nbs/api/data/01_images.ipynb #ca2d81df
+# %% ../../nbs/api/data/01_images.ipynb #4021465e
 THUMBNAIL = 8
 
 
@@ -285,6 +291,8 @@ class Verified(NamedTuple):
     trained_on: str | None = None
     size: Sequence[int] = ()  # its width and height, as a viewer shows it
     moments: Sequence[Sequence[float]] = ()  # at full depth: each band's count of values, their mean and their variance
+    kind: str = ""  # and the kind of the file's numbers
+    band_count: int = 0  # and how many bands it has in all
 
 
 def viewable(value: Tensor) -> Tensor:
@@ -305,7 +313,7 @@ def _digest(content: bytes, is_blank: bool, path: str | os.PathLike[str]) -> str
 
 
 def _verify_values(path: str | os.PathLike[str], reading: ImageReader) -> Verified:
-    values = dataclasses.replace(reading, center_crop=None).read(path)
+    values = dataclasses.replace(reading, center_crop=None).of_raster(raster := reading.raster(path), path)
     moments = []
     for band in values.numpy():
         known = band[~np.isnan(band)].astype(float)
@@ -314,7 +322,16 @@ def _verify_values(path: str | os.PathLike[str], reading: ImageReader) -> Verifi
     shown = Image.fromarray(in_channels(viewable(values), 1)[0].numpy())
     thumbnail = shown.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BILINEAR).tobytes().hex()
     digest = _digest(contents, not any(variance for _, _, variance in moments), path)
-    return Verified(None, digest, thumbnail, False, size=shown.size, moments=moments)
+    return Verified(
+        None,
+        digest,
+        thumbnail,
+        False,
+        size=shown.size,
+        moments=moments,
+        kind=raster.kind,
+        band_count=raster.values.shape[2],
+    )
 
 
 def verify_image(path: str | os.PathLike[str], reading: ImageReader) -> Verified:
@@ -345,7 +362,7 @@ def verify_image(path: str | os.PathLike[str], reading: ImageReader) -> Verified
             (size[::-1] if is_turned else size) if drafted else shown.size,
         )
 
-# %% ../../nbs/api/data/01_images.ipynb #ab0d6ad2
+# %% ../../nbs/api/data/01_images.ipynb #21f6618f
 def channels_first(array: Tensor) -> Tensor:
     """uint8 pixels as [C, H, W]."""
     image = array[None] if array.ndim == 2 else array
@@ -357,6 +374,15 @@ def channels_first(array: Tensor) -> Tensor:
             "as [H, W], [C, H, W] or [H, W, C] with C of 1 or 3."
         )
     return image
+
+
+def interpolated(images: Tensor, size: Sequence[int], mode: str = "bilinear") -> Tensor:
+    """[N, C, H, W] at `size`. What was not measured has no part in its neighbours, or NaN would spread."""
+    resize = functools.partial(functional.interpolate, size=list(size), mode=mode, antialias=True)
+    if not (images.is_floating_point() and images.isnan().any()):
+        return resize(images)
+    weights = resize((~images.isnan()).to(images.dtype))
+    return torch.where(weights > 0.3, resize(images.nan_to_num()) / weights, torch.nan)
 
 
 def in_channels(images: Tensor, channels: int) -> Tensor:

@@ -21,12 +21,12 @@ from torch import Tensor
 
 from dltoolkit.data.bands import Raster
 from dltoolkit.data.folders import files_under, is_image, is_table
-from dltoolkit.data.images import ImageReader, channels_first, in_channels, raster_of, stored_raster
+from dltoolkit.data.images import ImageReader, channels_first, in_channels, raster_of
 from dltoolkit.data.unpacking import unpacked
 from dltoolkit.errors import InputError, name_some
 from dltoolkit.utils.messages import say
 
-# %% ../../nbs/api/data/15_inputs.ipynb #2d6e00b5
+# %% ../../nbs/api/data/15_inputs.ipynb #71f69fd5
 def as_input(value: Any, reading: ImageReader | None = None) -> Tensor:
     """Pixels as uint8 [C, H, W]; anything else as a tensor, in float32 if it was float64."""
     reading = reading or ImageReader()
@@ -38,14 +38,14 @@ def as_input(value: Any, reading: ImageReader | None = None) -> Tensor:
     return tensor.float() if tensor.dtype == torch.float64 else tensor
 
 
-def as_raster(item: Any, reading: ImageReader) -> Raster:
-    """The bands of a file, a PIL image or an array. An array's are on its first or last axis, whichever is shorter."""
+def as_raster(item: Any, reading: ImageReader, count: int) -> Raster:
+    """The bands of a file, a PIL image or an array. An array has its `count` bands on its first or its last axis."""
     if isinstance(item, str):
-        return stored_raster(item, takes_first=reading.frames == "first")
+        return reading.raster(item)
     if isinstance(item, Image.Image):
         return raster_of(item)
     values = np.atleast_3d(np.asarray(item))
-    return Raster(values.transpose(1, 2, 0) if values.shape[0] < values.shape[2] else values)
+    return Raster(values.transpose(1, 2, 0) if len(values) == count else values)
 
 
 def to_pil(pixels: Tensor) -> Image.Image:
@@ -129,7 +129,14 @@ def transformed(transform: Callable[..., Any], value: Tensor) -> Tensor:
         image = torch.from_numpy(np.atleast_3d(image).copy()).permute(2, 0, 1)
     return as_input(image)
 
-# %% ../../nbs/api/data/15_inputs.ipynb #6ee7406c
+# %% ../../nbs/api/data/15_inputs.ipynb #c327fac1
+def _plain(array: np.ndarray) -> np.ndarray:
+    """A copy that torch can take. What a masked array hides was not measured."""
+    if np.ma.is_masked(array):
+        return np.ma.filled(array.astype(np.float32), np.nan)
+    return np.array(array, array.dtype.newbyteorder("="))
+
+
 def each_image(
     given: Any,
     prepared_shape: tuple[int, ...] | None,
@@ -151,7 +158,7 @@ def each_image(
     elif isinstance(given, Image.Image) or (takes_dicts and isinstance(given, Mapping)):
         yield given
     elif isinstance(given, Tensor) or (isinstance(given, np.ndarray) and given.dtype.kind not in "OU"):
-        array = given.cpu() if isinstance(given, Tensor) else torch.from_numpy(given.copy())
+        array = given.cpu() if isinstance(given, Tensor) else torch.from_numpy(_plain(given))
         if full_depth:
             yield from array if array.ndim == 4 else [array]
         elif prepared_shape and array.dtype != torch.uint8:

@@ -8,11 +8,11 @@ __all__ = []
 # %% ../../nbs/api/data/20_names.ipynb #41d98832
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from dltoolkit.errors import InputError
+from dltoolkit.errors import InputError, name_some
 
 # %% ../../nbs/api/data/20_names.ipynb #916bb766
 STORAGE_WORDS = {"image", "images", "img", "imgs", "pics", "pictures", "jpg", "jpeg", "jpegimages", "png", "input"}
@@ -34,7 +34,7 @@ def is_storage(name: str) -> bool:
     is_numbered = bool(re.search(r"(\d|[\W_][A-Za-z]|[a-z][A-Z])$", name))
     return bool(found) and (set(found) <= STORAGE_WORDS or (found[-1] in _PIECES and is_numbered))
 
-# %% ../../nbs/api/data/20_names.ipynb #6c985915
+# %% ../../nbs/api/data/20_names.ipynb #5fe666d9
 SPLITS = ("train", "val", "test")
 SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLIT_NAMES |= dict.fromkeys(["val", "valid", "validate", "validation"], "val")
@@ -54,6 +54,8 @@ def splits_in(name: str) -> list[str]:
     """Each split that `name` mentions, in its order."""
     if short := re.fullmatch(r"(?i:images|labels|masks)_?(Tr|Ts)", name):  # alone, these could be classes
         return ["train" if short[1] == "Tr" else "test"]
+    if short := re.fullmatch(r".+[-_](TR|TE)", name):
+        return ["train" if short[1] == "TR" else "test"]
     known = _SPLIT_WORDS | _WEAK_WORDS if is_bare(name) else _SPLIT_WORDS
     return list(dict.fromkeys(known[word] for word in words(name) if word in known))
 
@@ -68,10 +70,24 @@ def split_in(name: str) -> str | None:
     found = splits_in(name)
     return found[0] if len(found) == 1 or found == ["train", "val"] else None
 
-# %% ../../nbs/api/data/20_names.ipynb #fc11bb9a
+# %% ../../nbs/api/data/20_names.ipynb #71163143
 def class_name(text: str) -> str:
     """`text` in one Unicode form, with single plain spaces."""
     return unicodedata.normalize("NFC", " ".join(re.sub("[\u200b\u2060\ufeff]", "", text).split()))
+
+
+def spelt_alike(classes: Iterable[str]) -> list[list[str]]:
+    """The sets of `classes` that differ only in spelling. Raises `InputError` unless they are as short as A and a."""
+    spellings = defaultdict(list)
+    for name in classes:
+        spellings[unicodedata.normalize("NFKC", name).casefold().rstrip(".")].append(name)
+    for word, alike in spellings.items():
+        if len(alike) > 1 and (len(word) > 2 or word == "no"):  # letters and genotypes do differ by case
+            raise InputError(
+                f"The classes {name_some(alike)} look like one class that was typed in different ways. "
+                "Spell them alike, or if they are different classes, give them different names."
+            )
+    return [alike for alike in spellings.values() if len(alike) > 1]
 
 
 def class_numbers(classes: list[str]) -> dict[str, int]:

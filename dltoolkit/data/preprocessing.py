@@ -13,15 +13,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from dltoolkit.data.images import centre, in_channels, viewable
+from dltoolkit.data.images import centre, in_channels, interpolated, viewable
 from dltoolkit.options.declarations import Size, sides
 from dltoolkit.utils.rng import split_mix
 
 _BINOMIAL_SIGMA = 0.8493  # gives the weights 1, 2, 1
 
-# %% ../../nbs/api/data/04_preprocessing.ipynb #da354bc2
+# %% ../../nbs/api/data/04_preprocessing.ipynb #2da3394b
 @dataclass(frozen=True)
 class Preprocessing:
     """An image is resized until it just covers `size / crop_fraction`, and its middle is kept.
@@ -42,11 +41,16 @@ class Preprocessing:
     blur: bool = False
     shuffle_blocks: int | None = None
     full_depth: bool = False  # images are then float32, and `mean` and `std` are in the files' own units
-    file_type: str = ""  # at full depth: the kind of number in training's files, such as uint16
+    file_kind: str = ""  # at full depth: the kind of numbers in training's files,
+    file_bands: int = 0  # and how many bands those have in all
 
     def stored(self) -> dict[str, Any]:
         """As a run keeps it."""
-        return {name: value for name, value in vars(self).items() if value or name not in ("full_depth", "file_type")}
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if value or name not in ("full_depth", "file_kind", "file_bands")
+        }
 
     @property
     def white(self) -> int:
@@ -132,7 +136,7 @@ class Preprocessing:
             images = in_channels(images, 1)
         if images.shape[2:] == (height, width):
             return images
-        return functional.interpolate(images, (height, width), mode=self.interpolation, antialias=True)
+        return interpolated(images, (height, width), self.interpolation)
 
 
 @functools.lru_cache(maxsize=16)  # a fresh copy to a GPU would make the host wait at every step

@@ -11,7 +11,6 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,18 +67,27 @@ class TiledArray:
         part = pixels[top % _TILE :, left % _TILE :][: bottom - top, : right - left]
         return torch.from_numpy(part).permute(2, 0, 1) if len(self.shape) == 3 else torch.from_numpy(part[..., 0])
 
-# %% ../../nbs/api/data/30_scenes.ipynb #899e2245
+# %% ../../nbs/api/data/30_scenes.ipynb #5c0f6626
 _Pair = tuple[Tensor, Tensor]
 
 
 class CachedScenes:
     """`read`, which gives an image and its mask, through the cache of the plain data `key`.
 
-    `sizes` are those of the scenes, and `blank` is any image with their channels and type.
+    `sizes` are those of the scenes, and `blank` is any image with their channels and type. Scenes that have the same
+    one of `files`, as a volume's slices do, are decoded together.
     """
 
-    def __init__(self, read: Callable[[int], _Pair], sizes: Sequence[Sequence[int]], blank: Tensor, key: Any) -> None:
-        self._arguments = read, sizes, blank, key
+    def __init__(
+        self,
+        read: Callable[[int], _Pair],
+        sizes: Sequence[Sequence[int]],
+        blank: Tensor,
+        key: Any,
+        files: Sequence[str] = (),
+    ) -> None:
+        self._arguments = read, sizes, blank, key, files
+        self._files = files
         self._read = read
         self._layout, end = [], len(sizes)
         for size in sizes:
@@ -103,13 +111,22 @@ class CachedScenes:
     def __call__(self, index: int) -> tuple[Tensor | TiledArray, Tensor | TiledArray]:
         if self._file is None:
             return self._read(index)
-        image, mask = (dataclasses.replace(each, file=self._file) for each in self._layout[index])
-        if os.pread(self._file, 1, index) == b"\1":
-            return image, mask
-        pair = self._read(index)
-        with suppress(OSError):  # a full disk only makes it slower
-            image.write(pair[0])
-            mask.write(pair[1])
-            os.fsync(self._file)
-            os.pwrite(self._file, b"\1", index)
-        return pair
+        if os.pread(self._file, 1, index) != b"\1":
+            together = [at for at, file in enumerate(self._files) if file == self._files[index]]
+            try:
+                self._fill(self._file, together or [index])
+            except OSError:  # a full disk only makes it slower
+                return self._read(index)
+        return self._arrays(self._file, index)
+
+    def _arrays(self, file: int, index: int) -> tuple[TiledArray, TiledArray]:
+        image, mask = self._layout[index]
+        return dataclasses.replace(image, file=file), dataclasses.replace(mask, file=file)
+
+    def _fill(self, file: int, indices: list[int]) -> None:
+        for index in indices:
+            for array, values in zip(self._arrays(file, index), self._read(index), strict=True):
+                array.write(values)
+        os.fsync(file)
+        for index in indices:
+            os.pwrite(file, b"\1", index)

@@ -10,6 +10,7 @@ import functools
 import importlib.util
 import math
 import threading
+import zlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from dltoolkit.runs.data_files import stamp_of
 NIFTI = (".nii", ".nii.gz")
 NIFTI_CURE = 'NIfTI needs an extra: pip install "dltoolkit[nifti]"'
 
-# %% ../../nbs/api/data/28_slices.ipynb #8b0ffbac
+# %% ../../nbs/api/data/28_slices.ipynb #2b51f5de
 def is_nifti(path: Path | str) -> bool:
     return str(path).lower().endswith(NIFTI)
 
@@ -35,7 +36,7 @@ def open_nifti(path: Path) -> Any:
 
     try:
         return nibabel.load(path)
-    except nibabel.filebasedimages.ImageFileError:
+    except (nibabel.filebasedimages.ImageFileError, nibabel.spatialimages.HeaderDataError, zlib.error, EOFError):
         raise ValueError("it is damaged, or no NIfTI file") from None
 
 
@@ -60,7 +61,7 @@ def slice_count(path: Path) -> int:
                 )
     return 1
 
-# %% ../../nbs/api/data/28_slices.ipynb #d01a5b7c
+# %% ../../nbs/api/data/28_slices.ipynb #3ce6956a
 _IN_PLANE = ("height", "width", "sample", "channel")
 _TURN = threading.Lock()
 
@@ -68,6 +69,23 @@ _TURN = threading.Lock()
 def _check_size(size: int) -> None:
     if size > MOST_BYTES:
         raise ValueError(f"it is above the limit of {MOST_BYTES // 2**30} GiB")
+
+
+def _turns(image: Any) -> tuple[bool, int, int]:
+    """Whether a NIfTI `image`'s slices are to be transposed, and then the steps along their rows and their columns."""
+    import nibabel
+
+    across, down = np.nan_to_num(nibabel.io_orientation(image.affine)[:2])
+    is_transposed = across[0] > down[0]
+    across, down = (down, across) if is_transposed else (across, down)
+    return is_transposed, -1 if down[1] > 0 else 1, -1 if across[1] > 0 else 1
+
+
+def turned_back(slices: np.ndarray, path: Path) -> np.ndarray:
+    """[slices, H, W] of the NIfTI file `path`, turned back to the file's own orientation."""
+    is_transposed, down, across = _turns(open_nifti(path))
+    slices = slices[:, ::down, ::across]
+    return np.ascontiguousarray(slices.swapaxes(1, 2) if is_transposed else slices)
 
 
 def _slices_of(series: Any) -> np.ndarray:
@@ -84,7 +102,9 @@ def _volume(path: Path, stamp: str) -> np.ndarray:
         image = open_nifti(path)
         _check_size(math.prod(image.shape) * image.get_data_dtype().itemsize)
         values = np.asanyarray(image.dataobj)
-        return values.reshape(*(*values.shape, 1)[:3], -1).transpose(2, 1, 0, 3)
+        values = values.reshape(*(*values.shape, 1)[:3], -1).transpose(2, 1, 0, 3)
+        is_transposed, down, across = _turns(image)
+        return (values.swapaxes(1, 2) if is_transposed else values)[:, ::down, ::across]
     import tifffile
 
     with tifffile.TiffFile(path) as file:

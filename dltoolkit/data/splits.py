@@ -8,8 +8,6 @@ __all__ = []
 # %% ../../nbs/api/data/12_splits.ipynb #f04907c9
 import dataclasses
 import itertools
-import unicodedata
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -17,6 +15,7 @@ import numpy as np
 
 from dltoolkit.data.groups import shared_groups, with_groups
 from dltoolkit.data.named import DEFAULT_DATA_ROOT, named_set
+from dltoolkit.data.names import spelt_alike
 from dltoolkit.data.samples import Samples, Splits, UnlabelledError, fold_cut, label_array, stratified_cut
 from dltoolkit.data.sources import add_split, locate
 from dltoolkit.errors import InputError, name_some
@@ -100,7 +99,7 @@ def _cut(splits: Splits, options: DataOptions) -> None:
     else:
         splits.samples.pop("val", None)
 
-# %% ../../nbs/api/data/12_splits.ipynb #d6b0df5e
+# %% ../../nbs/api/data/12_splits.ipynb #cb1fc5de
 def _check_options(splits: Splits, options: DataOptions) -> None:
     train = splits.samples["train"]
     weights = options.sample_weights
@@ -124,17 +123,8 @@ def _check_options(splits: Splits, options: DataOptions) -> None:
 
 
 def _check_classes(splits: Splits) -> None:
-    spellings = defaultdict(list)
-    for name in splits.classes if splits.rows else ():
-        spellings[unicodedata.normalize("NFKC", name).casefold().rstrip(".")].append(name)
-    for word, alike in spellings.items():
-        if len(alike) > 1 and (len(word) > 2 or word == "no"):
-            raise InputError(
-                f"The table's classes {name_some(alike)} look like one class that was typed in different ways. "
-                "Spell them alike, or if they are different classes, give them different names."
-            )
-        if len(alike) > 1:  # letters and genotypes do differ by case
-            splits.warnings.append(f"The classes {name_some(alike)} differ only in spelling, and count as different.")
+    for alike in spelt_alike(splits.classes if splits.rows else ()):
+        splits.warnings.append(f"The classes {name_some(alike)} differ only in spelling, and count as different.")
     known = set(splits.classes) if splits.rows and not splits.multi_label else set()
     for separator in ";, ":
         joined = [name for name in sorted(known) if separator in name]

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dltoolkit.data.bands import misfit
 from dltoolkit.data.batches import to_device
 from dltoolkit.data.datasets import HeldGenerators
 from dltoolkit.data.images import ImageError, ImageReader, in_channels
@@ -49,7 +50,7 @@ def views_of(images: Tensor, flip: bool) -> list[Tensor]:
         )
     return views
 
-# %% ../../nbs/api/inference/02_scoring.ipynb #6cb07f3c
+# %% ../../nbs/api/inference/02_scoring.ipynb #7df2451b
 class Scorer:
     """Runs `model` on new images, as the run with these `facts` and this `transform` did on its own."""
 
@@ -77,13 +78,11 @@ class Scorer:
         item = input_of(item) if isinstance(item, Mapping) else item
         if not self._reading.full_depth:
             return self._reading.read(item) if isinstance(item, str) else as_input(item, self._reading)
-        raster, name = as_raster(item, self._reading), item if isinstance(item, str) else "an array"
-        if raster.values.dtype.name == "uint8" != (kind := self.facts["preprocessing"]["file_type"]):
-            raise ImageError(f"Cannot use {name}: it has 8-bit pixels, and the run takes the values of {kind} files.")
-        values = self._reading.of_raster(raster, name)
-        if len(values) != (count := self.facts.get("source_channels", self.facts["input_shape"][0])):
-            raise ImageError(f"Cannot use {name}: it has {len(values)} bands, and the run was trained on {count}.")
-        return values
+        usual = self.facts["preprocessing"]["file_kind"], self.facts["preprocessing"]["file_bands"]
+        raster, name = as_raster(item, self._reading, usual[1]), item if isinstance(item, str) else "an array"
+        if reason := misfit(raster.kind, raster.values.shape[2], *usual):
+            raise ImageError(f"Cannot use {name}: {reason}.")
+        return self._reading.of_raster(raster, name)
 
     def framed(self, item: Any) -> Tensor:
         """One image at the model's size, as uint8; or a prepared tensor, for a run that takes those."""

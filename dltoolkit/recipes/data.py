@@ -14,7 +14,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from dltoolkit.data.checking import check_splits, settle_problems
+from dltoolkit.data.bands import misfit
+from dltoolkit.data.checking import check_splits, settle_problems, usual_bands
 from dltoolkit.data.depth import depth_wanted
 from dltoolkit.data.duplicates import keep_in_training, settle_copies
 from dltoolkit.data.folders import is_table
@@ -42,7 +43,7 @@ from dltoolkit.utils.messages import say
 # %% ../../nbs/api/recipes/08_data.ipynb #3b0d99b5
 EXTRA = "extra"  # the split of images that are only trained on
 
-# %% ../../nbs/api/recipes/08_data.ipynb #d7811eb6
+# %% ../../nbs/api/recipes/08_data.ipynb #bb07845c
 def _needs_eight_bits(options: dict[str, Any]) -> list[str]:
     names = [name for name in ("bit_depth", "mean", "std", "equalize", "blur", "extra_data") if options.get(name)]
     names += ["augment"] * (options.get("augment") in ("imagenet", "xray", "trivial"))
@@ -59,7 +60,7 @@ def with_depth(recipe: AnyRecipe, splits: Splits) -> AnyRecipe:
     if not reading.full_depth:
         wanted = depth_wanted(train, reading) if options["full_depth"] is None else None
         has_code = any(options.get(name) for name in ("transform", "val_transform")) or callable(options["model"])
-        if not wanted or obstacles or (wanted == "better" and has_code):
+        if not wanted or (wanted == "better" and (has_code or obstacles)):
             return recipe
     if not all("folder" in samples.source for samples in splits.samples.values()):
         raise InputError("Full depth, as with bands='all', is for image files. A Dataset can give any tensors itself.")
@@ -175,7 +176,7 @@ def _read_other(options: Any, target: Target, split: str, data: Any) -> Splits:
     settle_problems(splits, options.skip_bad_files)
     return splits
 
-# %% ../../nbs/api/recipes/08_data.ipynb #4272ed42
+# %% ../../nbs/api/recipes/08_data.ipynb #45184a4b
 def with_other_data(recipe: Any, plan: Plan[Any], split: str, data: Any, data_root: str | None) -> Plan[Any]:
     """`plan` with `split` taken from `data`, or with its own samples looked for in `data_root`."""
     root = str(full_path(data_root or recipe.data_root or DEFAULT_DATA_ROOT))
@@ -201,9 +202,9 @@ def with_other_data(recipe: Any, plan: Plan[Any], split: str, data: Any, data_ro
         splits.notes.append(f"Its images are not beside it, so they are read from the run's data_root, {root}.")
 
     samples = splits.samples[split]
-    counts = {len(each.moments) for each in splits.seen.values()}
-    if getattr(recipe, "full_depth", None) and counts != {channels := plan.facts["input_shape"][0]}:
-        raise InputError(f"This run takes files of {channels} bands at full depth, and this data is not such.")
+    settings, found = plan.facts.get("preprocessing") or {}, usual_bands(splits.seen.values())
+    if settings.get("full_depth") and (reason := misfit(*found, settings["file_kind"], settings["file_bands"])):
+        raise InputError(f"This run reads files at full depth, and cannot use this data: {reason}.")
     if has_own_target(plan.facts):
         theirs, ours = (list(np.shape(each[0])) for each in (samples.targets or [], plan.manifest["train"]["targets"]))
         if theirs != ours:

@@ -30,6 +30,7 @@ from dltoolkit.data.scenes import CachedScenes, TiledArray
 from dltoolkit.errors import InputError
 from dltoolkit.options.declarations import sides
 from dltoolkit.recipes.recipe import Plan
+from dltoolkit.runs.data_files import split_slice
 from dltoolkit.runs.devices import own_cores
 from dltoolkit.segmentation.recipe import Segment, SegmentFacts
 from dltoolkit.targets.overlays import padded, resized
@@ -116,7 +117,7 @@ class _Scenes:
 def _as_scenes(scenes: list[Scene]) -> dict[str, list[Scene]]:
     return {"scenes": scenes}
 
-# %% ../../nbs/api/segmentation/05_batches.ipynb #bd0a406f
+# %% ../../nbs/api/segmentation/05_batches.ipynb #adb7e558
 def pair_reader(recipe: Segment, plan: Plan[SegmentFacts], samples: Samples) -> Callable[[int], _Pair]:
     """A function from a sample's number to its image, with the model's channels, and its classes."""
     read = open_pairs(dict(recipe), samples, MaskCoding(**plan.facts["mask_coding"]))
@@ -138,7 +139,7 @@ def _from_disk(
     blank = Preprocessing(**plan.facts["preprocessing"]).blank(plan.facts["input_shape"][0], 0, 0)
     settings = [vars(ImageReader.of(dict(recipe))), plan.facts["mask_coding"], len(blank), sizes]
     files = [samples.source["folder"], samples.paths, file_stamps(samples), samples.targets]
-    scenes = CachedScenes(read, sizes, blank, [settings, files])
+    scenes = CachedScenes(read, sizes, blank, [settings, files], [split_slice(path)[0] for path in samples.paths])
     if cache_cap() and not scenes.has_room and rank() == 0:
         say("The image cache has no room for the scenes, so each patch decodes its own. Raise DLTOOLKIT_CACHE_GB.")
     return scenes

@@ -24,7 +24,7 @@ from dltoolkit.data.images import ImageError, ImageReader, stored_raster
 from dltoolkit.data.inputs import as_input, each_image
 from dltoolkit.data.masks.writing import mask_bytes, mask_name, predicted_from
 from dltoolkit.data.samples import Samples
-from dltoolkit.data.slices import is_nifti, slice_count
+from dltoolkit.data.slices import is_nifti, slice_count, turned_back
 from dltoolkit.errors import InputError
 from dltoolkit.inference.bulk import Scored, listed, scored
 from dltoolkit.inference.ensemble import Ensemble
@@ -87,7 +87,7 @@ def _mask_files(items: list[Any], slices: list[int], out: Path) -> list[Path]:
         owners[file] = at
     return list(owners)
 
-# %% ../../nbs/api/segmentation/11_trained.ipynb #45828e17
+# %% ../../nbs/api/segmentation/11_trained.ipynb #8c02e784
 class Segmenter(Predictor):
     """A loaded `Segment` run."""
 
@@ -147,10 +147,12 @@ class Segmenter(Predictor):
         """Each item's mask, or why it has none."""
         planes = [[f"{item}#{at}" for at in range(count)] or [item] for item, count in zip(items, slices, strict=True)]
         with closing(self._plane_masks([plane for own in planes for plane in own], tta, nproc)) as made:
-            for own, count in zip(planes, slices, strict=True):
+            for item, own, count in zip(items, planes, slices, strict=True):
                 masks, errors = zip(*itertools.islice(made, len(own)), strict=True)
                 if any(errors):
                     yield None, next(filter(None, errors))
+                elif count and is_nifti(item):
+                    yield torch.from_numpy(turned_back(torch.stack(masks).numpy(), Path(item))), ""
                 else:
                     yield torch.stack(masks) if count else masks[0], ""
 

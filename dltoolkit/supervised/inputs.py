@@ -87,7 +87,7 @@ def source_channels(recipe: WholeImageRecipe, samples: Samples, model_channels: 
     with fork_rng(0):
         return len(read_inputs(dict(recipe), samples.subset([0]))(0))
 
-# %% ../../nbs/api/supervised/06_inputs.ipynb #baf7a819
+# %% ../../nbs/api/supervised/06_inputs.ipynb #bb9c676b
 def inherit_inputs(resolver: Resolver[WholeImageRecipe], earlier: dict[str, Any], classes: list[str]) -> None:
     recipe = resolver.recipe
     options = with_defaults(earlier)["options"]
@@ -121,8 +121,9 @@ def preprocessing_for(
         "size": recipe.image_size,
         "is_whole": recipe.resize == "squeeze",
     }
-    if settings.pop("full_depth", False):  # only the earlier run's framing suits 8-bit pixels
-        settings |= {"mean": mean, "std": std}
+    if settings.get("full_depth"):  # only the earlier run's framing suits 8-bit pixels
+        scaling: dict[str, Any] = {"mean": mean, "std": std, "full_depth": False, "file_kind": "", "file_bands": 0}
+        settings = Preprocessing(**settings | scaling).stored()
     settings |= {name: getattr(recipe, name) for name in _FILTERS}
     if recipe.resize == "pad":
         settings |= {"crop_mode": "border", "crop_fraction": 1.0}

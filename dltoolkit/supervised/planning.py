@@ -11,9 +11,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dltoolkit.data.augment import CROPPING
-from dltoolkit.data.depth import band_statistics
-from dltoolkit.data.images import TRAINED_ON, record_text, stored_raster
+from dltoolkit.data.checking import usual_bands
+from dltoolkit.data.depth import band_statistics, check_keeps_values
+from dltoolkit.data.images import TRAINED_ON, ImageReader, record_text
 from dltoolkit.data.own_sampler import drawing_note
 from dltoolkit.data.preprocessing import Preprocessing
 from dltoolkit.data.samples import Splits, count_in_words
@@ -52,7 +55,7 @@ from dltoolkit.training.lineage import all_trained_on
 from dltoolkit.training.warm_start import starting_file
 from dltoolkit.usercode.packing import is_placeholder
 
-# %% ../../nbs/api/supervised/02_planning.ipynb #403a6368
+# %% ../../nbs/api/supervised/02_planning.ipynb #f623d65b
 class Found(NamedTuple):
     """A recipe's checked `splits`, its fitted `target`, and the config of an `earlier` run that it starts from."""
 
@@ -71,13 +74,15 @@ class Found(NamedTuple):
 
 
 def band_scaling(found: Found) -> dict[str, Any]:
-    """The preprocessing at full depth. Weights that were trained on as many bands keep the scaling that they know."""
+    """The preprocessing at full depth. Weights that were trained on bands like these keep their scaling."""
     mean, std = band_statistics(found.splits)
     earlier = found.earlier.get("preprocessing") or {}
-    if earlier.get("full_depth") and len(earlier["mean"]) == len(mean):
+    is_alike = earlier.get("full_depth") and len(earlier["mean"]) == len(mean)
+    if is_alike and np.allclose([mean, std], [earlier["mean"], earlier["std"]], rtol=0, atol=np.array(std) / 2):
         mean, std = earlier["mean"], earlier["std"]
-    first = stored_raster(found.splits.samples["train"].whole_paths[0], takes_first=True)
-    return {"mean": mean, "std": std, "full_depth": True, "file_type": first.values.dtype.name}
+        found.splits.note("The bands keep the means and deviations of init_from, which are close to these.")
+    kind, count = usual_bands([found.splits.seen[path] for path in found.splits.samples["train"].whole_paths])
+    return {"mean": mean, "std": std, "full_depth": True, "file_kind": kind, "file_bands": count}
 
 
 def read_data(resolver: Resolver[Any], check: Callable[[Any, Splits], None] | None = None) -> Found:
@@ -98,6 +103,9 @@ def read_data(resolver: Resolver[Any], check: Callable[[Any, Splits], None] | No
     if (recipe := with_depth(recipe, splits)).full_depth:
         resolver.pick("what the files hold", full_depth=True)
     target = settle_data(splits, target, recipe, all_trained_on(recipe.init_from))
+    for name in ("transform", "val_transform") if recipe.full_depth else ():
+        if transform := getattr(recipe, name, None):
+            check_keeps_values(transform, name, splits.samples["train"], ImageReader.of(dict(recipe)))
     resolver.recipe = without_frames(recipe)
     resolver.override("the range of the images' values", bit_depth=splits.bit_depth)
     return Found(splits, target, earlier)

@@ -14,16 +14,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dltoolkit.data.images import viewable
+from dltoolkit.data.images import interpolated, viewable
 from dltoolkit.data.masks.coding import IGNORED, MaskCoding
 from dltoolkit.data.readers.mask_values import colour_of
 
-# %% ../../nbs/api/targets/07_overlays.ipynb #aabc0c50
+# %% ../../nbs/api/targets/07_overlays.ipynb #98ad3982
 def resized(image: Tensor, mask: Tensor, size: Sequence[int]) -> tuple[Tensor, Tensor]:
     """uint8 [C, H, W] and [H, W], at `size`. The mask takes the nearest pixel, as a mixture of classes is no class."""
     if list(mask.shape) == list(size):
         return image, mask
-    image = functional.interpolate(image[None], list(size), mode="bilinear", antialias=True)[0]
+    image = interpolated(image[None], size)[0]
     return image, functional.interpolate(mask[None, None], list(size), mode="nearest-exact")[0, 0]
 
 

@@ -1,8 +1,10 @@
 """Any number of bands at full depth, and the kinds of file that scientific images come in."""
 
 import json
+import shutil
 from pathlib import Path
 
+import albumentations
 import imagecodecs
 import numpy as np
 import onnxruntime
@@ -17,6 +19,7 @@ from scenes import save, scene
 
 import dltoolkit as dl
 from dltoolkit.data import read_image
+from dltoolkit.data.preprocessing import Preprocessing
 
 GREY = np.random.default_rng(0).integers(0, 256, (6, 9), dtype=np.uint8)
 
@@ -80,7 +83,7 @@ def test_bands_are_scaled_by_training_s_statistics_alike_in_evaluation_and_predi
     for images in (files, arrays, arrays.transpose(0, 2, 3, 1)):
         expected = torch.tensor(kept.filter(like="score").to_numpy()).softmax(1)
         np.testing.assert_allclose(trained.predict(images).filter(like="prob_"), expected, atol=1e-5)
-    with pytest.raises(dl.InputError, match="8-bit pixels, and the run takes the values of uint16 files"):
+    with pytest.raises(dl.InputError, match="8-bit pixels, and training's files hold integers"):
         trained.predict(arrays.astype(np.uint8))
 
 
@@ -111,11 +114,47 @@ def test_what_was_not_measured_has_no_part_in_the_statistics():
     assert run.config["preprocessing"]["mean"] == [10.5, 10.5] and np.isfinite(run.history()["val/loss"].min())
 
 
-def test_a_file_with_other_bands_is_named():
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda x: x[:12], "12 bands"),
+        (lambda x: np.uint8(x >> 8), "8-bit"),
+        (lambda x: np.float32(x / 1e5), "fractions"),
+    ],
+)
+def test_a_file_with_other_bands_or_on_another_scale_is_named(spoil, message):
     make_classes(12)
-    save_bands(bands(0, 0)[:12], "d/a/4.tif")
-    with pytest.raises(dl.InputError, match=r"4\.tif.*12 bands"):
-        dl.Classify(data="d").plan()
+    trained = dl.load(dl.fit(dl.Classify(data="d", bands=[7, 1], steps=1)))
+    save_bands(spoil(bands(0, 0)), "other/a/4.tif")
+    shutil.copy("other/a/4.tif", "d/a")
+    for use in (dl.Classify(data="d").plan, lambda: trained.predict("other"), lambda: trained.evaluate(data="other")):
+        with pytest.raises(dl.InputError, match=message):
+            use()
+
+
+def test_resizing_does_not_spread_what_was_not_measured():
+    values = torch.full((1, 2, 64, 64), 7.0)
+    values[..., ::5, ::5], values[..., 32:, :] = torch.nan, torch.nan
+    small = Preprocessing(16, (0, 0), (1, 1), is_whole=True, full_depth=True).frame(values)
+    assert torch.allclose(small[..., :8, :], torch.tensor(7.0)) and small[..., 8:, :].isnan().all()
+
+
+def test_a_start_from_other_bands_takes_their_own_statistics_and_a_transform_may_not_rescale():
+    make_classes(12)
+    run = dl.fit(dl.Classify(data="d", bands=[0, 7], steps=1))
+    assert dl.Classify(data="d", bands=[10, 7], init_from=run).plan().facts["preprocessing"]["mean"][0] > 32_000
+    dl.Classify(data="d", bands="all", transform=albumentations.Compose([albumentations.HorizontalFlip()])).plan()
+    with pytest.raises(dl.InputError, match="transform clips or normalises"):
+        dl.Classify(
+            data="d", bands="all", transform=albumentations.Compose([albumentations.RandomBrightnessContrast()])
+        ).plan()
+
+
+def test_an_array_with_more_bands_than_pixels_across():
+    for number in range(8):
+        save_bands(bands(number, number % 2, (9, 9)), f"d/{'ab'[number % 2]}/{number}.tif")
+    trained, array = dl.load(dl.fit(dl.Classify(data="d", bands=[7, 1], steps=3))), bands(0, 0, (9, 9))
+    assert trained.predict(["d/a/0.tif", array, array.T.swapaxes(0, 1).astype(">u2")])["prob_a"].std() < 1e-6
 
 
 @pytest.mark.parametrize(

@@ -288,3 +288,67 @@ def test_masks_that_pillow_misreads(kind):
 def test_lists_whose_columns_are_parted_by_spaces(lines):
     write(make_scenes("d") / "list.txt", lines)
     assert_read(planned("d/list.txt"))
+
+
+def test_the_masks_folders_a_list_of_folders_or_a_yolo_file_state_the_splits():
+    for split, numbers in STATED.items():
+        make_scenes("masks", numbers, mask=f"annotations/{split}/{{}}.png")
+        make_scenes("clips", numbers, image=f"images/c{numbers[0]}/{{}}.png", mask=f"masks/c{numbers[0]}/{{}}.png")
+        write(f"clips/{split}.txt", [f"c{numbers[0]}"])
+        make_scenes("yolo", numbers, image=f"images/site{numbers[0]}/{{}}.png", mask=None)
+        for number in numbers:
+            write(f"yolo/labels/site{numbers[0]}/{number}.txt", "0 0 0 1 0 1 1")
+    write("yolo/data.yaml", ["names: [a]", *(f"{name}: ../yolo/images/site{own[0]}" for name, own in STATED.items())])
+    assert [numbers_in(planned(folder)) for folder in ("masks", "clips", "yolo")] == [STATED] * 3
+
+
+def test_a_missing_mask_is_not_borrowed_from_another_split():
+    make_scenes("d/train")
+    make_scenes("d/test", range(20, 24))
+    Path("d/train/masks/7.png").rename("d/test/masks/7.png")
+    with pytest.raises(dl.InputError, match=r"train/images/7\.png: it has no mask"):
+        planned()
+
+
+@pytest.mark.parametrize(
+    ("place", "names"),
+    [
+        ("masks/{name}/{n}.png", ["class1", "class2"]),
+        ("masks/{name}/{n}.png", ["1", "2"]),
+        ("masks/{shard}/{n:05}_{name}.png", ["hair", "left_eye"]),
+    ],
+)
+def test_classes_that_differ_in_a_number_or_have_two_words(place, names):
+    make_scenes("d", size=(32, 40), mask=None)
+    for n in range(12):
+        for value, name in enumerate(names, 1):
+            save(np.uint8(255) * (drawn(n) == value), "d/" + place.format(name=name, n=n, shard=n // 6))
+    assert_drawn(planned())
+
+
+def test_a_second_object_is_merged_and_a_stray_copy_is_not():
+    make_scenes("d", coded=lambda mask: np.uint8(255) * (mask > 0))
+    for value, name in [(1, "4.png"), (2, "4_1.png")]:
+        save(np.uint8(255) * (scene(4)[1] == value), f"d/masks/{name}")
+    for name in ("3_old.png", "5 (1).png"):
+        shutil.copy("d/masks/0.png", f"d/masks/{name}")
+    plan = planned()
+    assert plan.facts["classes"] == ["0", "255"]
+    assert_read(plan, expected=lambda mask: mask > 0)
+
+
+@pytest.mark.parametrize(("annotate", "file"), [(as_run_lengths, "sample_submission.csv"), (as_yolo, "test.txt")])
+def test_images_that_await_labels_are_not_all_background(annotate, file):
+    with_images(annotate)
+    make_scenes("d", range(20, 24), size=(32, 40), mask=None)
+    header = ["ImageId,EncodedPixels"] * file.endswith("csv")
+    write(f"d/{file}", header + [f"{n}.png" + "," * len(header) for n in range(20, 24)])
+    assert_drawn(planned())
+
+
+def test_keypoints_and_a_class_in_two_spellings_are_refused():
+    with_images(as_yolo)
+    for text, message in [("names: [a, b]\nkpt_shape: [2, 2]", "keypoints"), ("names: [pond, Pond]", "typed in")]:
+        write("d/data.yaml", text)
+        with pytest.raises(dl.InputError, match=message):
+            planned()

@@ -67,13 +67,27 @@ def test_a_volume_is_a_group_of_slices_and_its_mask_is_written_as_one(ending):
         dl.Segment(data="d", model=per_pixel).plan()
 
 
+def test_a_scan_gets_the_same_mask_in_any_orientation():
+    make_volumes(".nii")
+    model = torch.nn.Conv2d(1, 3, 5, padding=2)
+    trained = dl.load(dl.fit(dl.Segment(data="d", model=model, steps=1)))
+    scan = nibabel.load("d/images/scan0.nii")
+    nibabel.save(scan.as_reoriented([[1, -1], [0, 1], [2, 1]]), "turned.nii")
+    first, second = (
+        nibabel.as_closest_canonical(nibabel.load(trained.predict(file, out="masks")["mask"].item())).get_fdata()
+        for file in ("d/images/scan0.nii", "turned.nii")
+    )
+    assert np.array_equal(first, second) and len(np.unique(first)) > 1
+
+
 @pytest.mark.parametrize(
     ("slices", "affine", "message"),
     [(4, AFFINE, "its mask has 4 slices, and it has 5"), (5, np.eye(4), "oriented as LAS, and its mask as RAS")],
 )
 def test_a_mask_that_does_not_fit_its_volume_is_refused(slices, affine, message):
     make_volumes(".nii")
-    save_volume(volume(3)[1][:slices], "d/labels/scan3.nii", affine)
+    for number in range(8):
+        save_volume(volume(number)[1][:slices], f"d/labels/scan{number}.nii", affine)
     with pytest.raises(dl.InputError, match=rf"scan3\.nii: .*{message}"):
         dl.Segment(data="d", model=per_pixel).plan()
 
@@ -82,7 +96,7 @@ def test_a_geotiff_s_mask_is_of_the_same_place_and_a_stack_is_segmented_by_slice
     trained = dl.load(dl.fit(dl.Segment(data=make_scenes("d"), model=tiny_segmenter, steps=1)))
     keys = (1, 1, 0, 3, 1024, 0, 1, 1, 1026, 34737, 9, 0, 3072, 0, 1, 32633)
     tags = [(33550, "d", 3, (10, 10, 0)), (33922, "d", 6, (0, 0, 0, 5e5, 4e6, 0)), (34735, "H", 16, keys)]
-    tifffile.imwrite("place.tif", scene(0)[0], extratags=[*tags, (34737, "s", 0, "UTM 33 N|")])
+    tifffile.imwrite("place.tif", scene(0)[0], extratags=[*tags, (34737, "s", 0, "Réseau |".encode())])
     tifffile.imwrite("stack.tif", np.stack([scene(n)[0] for n in range(5)]))
     place, stack = trained.predict(["place.tif", "stack.tif"], out="predicted")["mask"]
     plain = np.stack(trained.predict([scene(n)[0] for n in range(5)])["mask"])
@@ -100,7 +114,7 @@ def test_any_window_of_a_cached_scene_is_that_of_the_scene(dtype):
     scenes = CachedScenes(pairs.__getitem__, sizes, pairs[0][0], key=str(Path.cwd()))
     reopened = pickle.loads(pickle.dumps(scenes))  # as in a spawned worker
     for index, size in enumerate(sizes):
-        scenes(index)
+        assert scenes(index)[0].shape == (5, *size)
         for top, left, height, width in generator.integers([0, 0, 1, 1], [*size, 150, 150], (25, 4)).tolist():
             window = ..., slice(top, top + height), slice(left, left + width)
             for cached, whole in zip(reopened(index), pairs[index], strict=True):

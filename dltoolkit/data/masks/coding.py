@@ -20,7 +20,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from dltoolkit.data.names import in_order
+from dltoolkit.data.names import in_order, spelt_alike
 from dltoolkit.data.readers.mask_values import (
     BACKGROUND,
     COLOUR,
@@ -39,7 +39,7 @@ from dltoolkit.options.masks import MaskOptions
 IGNORED = 255  # the class of a pixel that has none
 _MOST_STRAYS = 50  # pixels of one value
 
-# %% ../../../nbs/api/data/masks/01_coding.ipynb #e8a06af4
+# %% ../../../nbs/api/data/masks/01_coding.ipynb #6e8cfa76
 @dataclass(frozen=True)
 class MaskCoding:
     """Each of `codes` stands for the class at its place in `numbers`. With a `palette`, the codes are its indices.
@@ -60,7 +60,9 @@ class MaskCoding:
     def code_named(self, name: str, path: Path | str) -> int:
         if name not in (self.names or ()):
             known = f"Its classes are {name_some(self.names)}" if self.names else "Its masks were image files"
-            raise InputError(f"The mask {path} has outlines of {name!r}, which training did not have. {known}.")
+            raise InputError(
+                f"The mask {path} has outlines of {name!r}, which training did not have. {known}. Name it in classes."
+            )
         return (self.names or []).index(name)
 
     def number_of(self, code: int, count: int, size: Sequence[int], path: Path | str) -> int:
@@ -175,7 +177,7 @@ def _names(options: MaskOptions, found: set[int], ignored: list[int]) -> dict[in
     values = name_some(map(value_of, sorted(codes)), 12)
     raise InputError(f"classes has {len(given)} names, but the masks have the {len(codes)} values {values}.")
 
-# %% ../../../nbs/api/data/masks/01_coding.ipynb #b14c9849
+# %% ../../../nbs/api/data/masks/01_coding.ipynb #441039f3
 def _stray_codes(options: MaskOptions, surveys: Sequence[MaskSurvey], palette: list[int] | None) -> dict[int, int]:
     """The values that have too few pixels to be a class, with their counts. The two commonest never do."""
     counts, masks = Counter[int](), Counter[int]()
@@ -197,8 +199,8 @@ def _stray_codes(options: MaskOptions, surveys: Sequence[MaskSurvey], palette: l
 def _check_not_instances(options: MaskOptions, files: list[set[int]]) -> None:
     """Masks that count up from 1, each as far as it needs, may well number their objects."""
     counted = [objects for codes in files if (objects := codes - {0, 255})]
-    counts = {len(objects) for objects in counted}
-    if not options.classes and len(counts) >= 3 and all(max(objects) == len(objects) for objects in counted):
+    unbroken = [len(objects) for objects in counted if max(objects) == len(objects)]  # a few may skip a number
+    if not options.classes and len(counts := set(unbroken)) >= 3 and len(unbroken) >= 0.8 * len(counted):
         raise InputError(
             f"Each mask counts up from 1, to between {min(counts)} and {max(counts)}, so its values may number objects "
             "and not be classes. To take all objects for one class, set mask_threshold=1. If they are classes, name "
@@ -211,6 +213,7 @@ def _named_coding(options: MaskOptions, surveys: Sequence[MaskSurvey]) -> tuple[
     if not all(survey.names for survey in surveys if survey.codes):
         raise InputError("Some masks are image files, and others are outlines. Give one kind.")
     found = in_order({name for survey in surveys for name in survey.names or ()} - {BACKGROUND})
+    spelt_alike(found)
     given = list(options.classes) or found
     has_background = given[:1] == [BACKGROUND] or (len(given) > len(found) and given[0] not in found)
     classes = given if has_background else [BACKGROUND, *given]

@@ -18,12 +18,12 @@ from dltoolkit.data.datasets import as_dataset
 from dltoolkit.data.folders import is_label_file, is_table
 from dltoolkit.data.layouts.listing import Listing, list_folder
 from dltoolkit.data.layouts.reader import Download
-from dltoolkit.data.names import folder_of, split_in
+from dltoolkit.data.names import SPLITS, folder_of, is_bare, split_in, splits_of_paths
 from dltoolkit.data.readers import coco, labelme, mask_files, run_lengths, several_masks, yolo
 from dltoolkit.data.readers.mask_tables import add_mask_table
 from dltoolkit.data.readers.mask_values import MaskFile
 from dltoolkit.data.readers.matching import is_mask_name
-from dltoolkit.data.readers.shapes import Layer, Pairing, Shape, painted
+from dltoolkit.data.readers.shapes import FOREGROUND, Layer, Pairing, Shape, painted
 from dltoolkit.data.readers.stacks import cut_into_slices
 from dltoolkit.data.samples import Problem, Samples, Splits
 from dltoolkit.data.slices import is_nifti
@@ -32,8 +32,9 @@ from dltoolkit.data.unpacking import unpacked
 from dltoolkit.errors import InputError, headline
 from dltoolkit.options.data import DataOptions
 from dltoolkit.options.masks import MaskOptions
+from dltoolkit.options.text import decode
 
-# %% ../../../nbs/api/data/masks/02_pairs.ipynb #8ee266b1
+# %% ../../../nbs/api/data/masks/02_pairs.ipynb #fdbc7db2
 _OUTLINES = (labelme, yolo, coco, run_lengths)
 _SHAPES: dict[str, Callable[..., Iterable[Shape]]] = {
     "coco": coco.shapes,
@@ -57,6 +58,8 @@ def _pairing(listing: Listing, options: MaskOptions) -> Pairing:
 
 def drawn_mask(folder: Path, layers: Sequence[Layer], size: Sequence[int], threshold: int | None) -> MaskFile:
     """The mask that `layers` make for an image of `size` [H, W]. Raises `ValueError` for a bad one."""
+    if layers and all(layer.format == "file" and layer.key == FOREGROUND for layer in layers):
+        return several_masks.merged(folder / layer.file for layer in layers)
     try:
         return painted(
             (shape for layer in layers for shape in _SHAPES[layer.format](folder, layer, size, threshold)), size
@@ -64,7 +67,21 @@ def drawn_mask(folder: Path, layers: Sequence[Layer], size: Sequence[int], thres
     except (AttributeError, LookupError, TypeError) as error:
         raise ValueError(f"it is not as its format should be ({headline(error)})") from None
 
-# %% ../../../nbs/api/data/masks/02_pairs.ipynb #4d155cd9
+# %% ../../../nbs/api/data/masks/02_pairs.ipynb #dcfdcc5c
+def _by_listed_folders(root: Path, lists: list[str], images: list[str]) -> dict[str, str | None]:
+    """A list may name folders, as of videos, in place of images."""
+    named = dict[str, str | None]()
+    for path in sorted(lists, key=lambda path: split_in(Path(path).stem) != "train"):
+        if path.lower().endswith(".txt") and is_bare(Path(path).stem):
+            named |= dict.fromkeys(decode((root / path).read_bytes(), None)[0].split(), split_in(Path(path).stem))
+    return {image: named.get(Path(image).parent.name) for image in images}
+
+
+def _by_masks(found: Pairing) -> dict[str, str | None]:
+    files = {image: mask if isinstance(mask, str) else mask[0].file for image, mask in found.masks.items() if mask}
+    return dict(zip(files, splits_of_paths(list(files.values())) or [], strict=False))
+
+
 def _stated_parts(splits: Splits, listing: Listing, found: Pairing, options: MaskOptions) -> dict[Any, list[str]]:
     lists = [path for path in listing.others if is_label_file(listing.root / path) and split_in(Path(path).stem)]
     ours = [path for path in lists if is_mask_name(folder_of(path)[:-1].rpartition("/")[2])]
@@ -81,6 +98,16 @@ def _stated_parts(splits: Splits, listing: Listing, found: Pairing, options: Mas
         if download.tables
         else set()
     )
+    if list(parts) == [None]:
+        listed = _by_listed_folders(listing.root, ours or lists, found.images)
+        for stated in (found.splits, listed, _by_masks(found)):
+            if len(set(stated.values()) - {None}) > 1:
+                parts = {
+                    split: [path for path in found.images if stated.get(path) == split] for split in (*SPLITS, None)
+                }
+                parts = {split: paths for split, paths in parts.items() if paths}
+                read |= set(lists) if stated is listed else set()
+                break
     unused = [path for path in listing.others if path not in found.files and path not in read and path[-1] != "/"]
     splits.ignore(None, listing.root, unused, "not a supported image")
     return parts
@@ -110,7 +137,7 @@ def _add_listing(splits: Splits, split: str, listing: Listing, options: MaskOpti
     paired_folders = set(map(folder_of, found.masks))
     for name, paths in stated.items():
         ids = [path for path in paths if path in found.masks]
-        if name != split and not ids:
+        if name != split and not any(found.masks[path] for path in ids):
             splits.note(f"The {name} split is left out. Its {len(paths):,} images have no masks.")
             continue
         for path in (path for path in paths if path not in found.masks):

@@ -27,7 +27,7 @@ from dltoolkit.data.slices import is_nifti, open_nifti
 _MARK = "dltoolkit", "predicted mask"
 _GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)  # scale, tie points, matrix, three of keys, and RPCs
 
-# %% ../../../nbs/api/data/masks/04_writing.ipynb #0e6c150c
+# %% ../../../nbs/api/data/masks/04_writing.ipynb #1a5fe7a4
 def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
@@ -41,9 +41,8 @@ def _geo_tags(image: Any) -> list[Any]:
     if isinstance(image, str) and image.lower().endswith((".tif", ".tiff")):
         with suppress(OSError, ValueError), tifffile.TiffFile(image) as file:
             tags = [tag for tag in file.pages.first.tags if tag.code in _GEO_TAGS]
-            return [
-                (tag.code, tag.dtype, 0 if isinstance(tag.value, str) else tag.count, tag.value, True) for tag in tags
-            ]
+            values = [tag.value.encode() if isinstance(tag.value, str) else tag.value for tag in tags]  # not only ASCII
+            return [(tag.code, tag.dtype, tag.count, value, True) for tag, value in zip(tags, values, strict=True)]
     return []
 
 

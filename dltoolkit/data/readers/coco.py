@@ -65,7 +65,7 @@ def _places(file: str, names: list[str], images: list[str]) -> dict[str, str]:
             found[own[number]] = name
     return found
 
-# %% ../../../nbs/api/data/readers/02_coco.ipynb #ef8e5258
+# %% ../../../nbs/api/data/readers/02_coco.ipynb #b1bdf1a0
 def find(listing: Listing, options: MaskOptions) -> Pairing | None:
     """The outlines in the folder's COCO files, or in those that `mask_pattern` picks."""
     files = [path for path in listing.others if path.lower().endswith(".json")]
@@ -85,7 +85,7 @@ def find(listing: Listing, options: MaskOptions) -> Pairing | None:
         absent += len(entries) - len(places)
     if used and not masks:
         raise InputError(
-            f"None of the images of {name_some(used)} is in {listing.root}. Give their folder as data_root."
+            f"{listing.root} lacks the images of {name_some(used)}, or has each twice. Give their folder as data_root."
         )
     lacking = f" {absent:,} of the images that are named there are not in the folder." if absent else ""
     return (

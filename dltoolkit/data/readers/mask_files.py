@@ -5,25 +5,28 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/data/readers/08_mask_files.ipynb #0ffb9c56
+# %% ../../../nbs/api/data/readers/08_mask_files.ipynb #6f83234f
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from dltoolkit.data.layouts.listing import Listing
-from dltoolkit.data.names import STORAGE_WORDS, folder_of, words
+from dltoolkit.data.names import SPLITS, STORAGE_WORDS, folder_of, words
 from dltoolkit.data.readers.mask_values import open_mask, survey_of
-from dltoolkit.data.readers.matching import candidates, is_mask_name, name_parts, stem_of
+from dltoolkit.data.readers.matching import candidates, is_mask_name, name_parts, place_of, stem_of
 from dltoolkit.data.readers.several_masks import are_parts, layers_of
 from dltoolkit.data.readers.shapes import Pairing
 from dltoolkit.errors import InputError
 from dltoolkit.options.masks import MaskOptions
 
 _KINDS = "If there are several kinds of mask, choose one with mask_pattern. Or give a table of pairs."
+_NESTED = "If they are classes that lie inside each other, give a table, and name a column for each in mask_column."
 
-# %% ../../../nbs/api/data/readers/08_mask_files.ipynb #93822571
+# %% ../../../nbs/api/data/readers/08_mask_files.ipynb #37b53038
 def masks_by_name(paths: list[str]) -> set[str]:
     shared = len(folder_of(os.path.commonprefix(paths)))  # noqa: RUF071 (it is cut at a slash)
     in_folders = {path for path in paths if is_mask_name(folder_of(path[shared:]))}
@@ -54,19 +57,75 @@ def _masks_by_content(root: Path, paths: list[str]) -> set[str]:
     return {path for own in others if _have_few_values(root, own) for path in own}
 
 
-def _add_leftovers(found: dict[str, list[str]], masks: set[str]) -> None:
-    """A mask with no image of its name may lie in a folder of that name, or have that name and one word more."""
-    owners = defaultdict(list)
-    for image in found:
-        owners[tuple(name_parts(stem_of(image)))].append(image)
-    extends = not any(key[:-1] in owners for key in owners if key)  # or 7_1.png may be of a 7_1.jpg that is missing
-    for mask in sorted(masks - {file for files in found.values() for file in files}):
-        keys = [tuple(name_parts(name)) for name in reversed(folder_of(mask).split("/"))]
-        keys += [tuple(name_parts(stem_of(mask)))[:-1]] * extends
-        if owner := next((owners[key] for key in keys if key and len(owners.get(key, ())) == 1), None):
-            found[owner[0]].append(mask)
+def _key(name: str) -> tuple[str, ...]:
+    return tuple(part.lstrip("0") for part in name_parts(name))
 
-# %% ../../../nbs/api/data/readers/08_mask_files.ipynb #56ec9773
+
+def _by_folder(images: list[str], masks: Iterable[str]) -> dict[str, str]:
+    """The image of each mask that lies in a folder with that image's name, or beside that image alone."""
+    owners = defaultdict[Any, list[str]](list)
+    for image in images:
+        for key in (_key(stem_of(image)), folder_of(image)):
+            owners[key].append(image)
+    found = {}
+    for mask in masks:
+        keys = [*map(_key, reversed(folder_of(mask).split("/"))), folder_of(mask)]
+        if own := next((owners[key] for key in keys if key and len(owners.get(key, ())) == 1), None):
+            found[mask] = own[0]
+    return found
+
+
+def _by_prefix(images: list[str], masks: Iterable[str]) -> dict[str, str]:
+    """The image of each mask whose name goes on from that image's: with a number, or with words that others have."""
+    owners = defaultdict(list)
+    for image in images:
+        owners[_key(stem_of(image))].append(image)
+    if any(key[:-1] in owners for key in owners if key):  # 7_1.png may be of a 7_1.jpg that is missing
+        return {}
+    found = {}
+    for mask in masks:
+        stem = stem_of(mask)
+        for gap in reversed(list(re.finditer(r"[\s_.-]+", stem))):
+            if (key := _key(stem[: gap.start()])) and len(owners.get(key, ())) == 1:
+                found[mask] = owners[key][0], stem[gap.end() :]
+                break
+    counts = Counter(rest for _, rest in found.values())
+    return {
+        mask: image
+        for mask, (image, rest) in found.items()
+        if rest.isdecimal() or (counts[rest] > 1 and "(" not in rest)
+    }
+
+
+def _masks_of(images: list[str], masks: list[str]) -> dict[str, list[str]]:
+    """The masks of each image that has any: first by their names, and then by the way that fits most images."""
+    found = {image: files for image, files in candidates(images, masks).items() if files}
+    claims = Counter(file for files in found.values() for file in files)
+    is_sure = sum(all(claims[file] == 1 for file in files) for files in found.values())
+    if len(set(_by_folder(images, masks).values())) > is_sure:
+        found, claims = {}, Counter()
+    left = [mask for mask in masks if mask not in claims]
+    named = _by_prefix(images, left)
+    inside = {
+        mask: image
+        for mask, image in _by_folder(images, left).items()
+        if not found or folder_of(mask) != folder_of(image)
+    }
+    for mask, image in max(named, inside, key=lambda owners: len(set(owners.values()))).items():
+        found.setdefault(image, []).append(mask)
+    return found
+
+
+def _single_masks(images: list[str], masks: dict[str, str], used: set[str]) -> Pairing:
+    note = f"Each image is paired with a mask, as {min(masks)} with {masks[min(masks)]}."
+    unmirrored = {part for image, mask in masks.items() for part in set(place_of(mask)) - {*place_of(image), *SPLITS}}
+    if len(unmirrored) > 1 and len(set(map(place_of, masks.values()))) > len(set(map(place_of, masks))):
+        note += (
+            " The masks' folders are not taken for classes. If they are classes, give a table with a column for each."
+        )
+    return Pairing(images, masks, note, used)
+
+# %% ../../../nbs/api/data/readers/08_mask_files.ipynb #bbf33006
 def find(listing: Listing, options: MaskOptions) -> Pairing:
     """The folder's images and their masks. Raises `InputError` unless it has both."""
     root, paths = listing.root, listing.images
@@ -81,9 +140,7 @@ def find(listing: Listing, options: MaskOptions) -> Pairing:
             "7_mask.png, or outlines in the COCO, YOLO or LabelMe format. For other names, set mask_pattern, or give "
             "a table of pairs."
         )
-    found = candidates(images, sorted(wanted))
-    _add_leftovers(found, wanted)
-    if not (found := {image: files for image, files in found.items() if files}):
+    if not (found := _masks_of(images, sorted(wanted))):
         raise InputError(f"No image in {root} has a mask of its name: compare {images[0]} with {min(wanted)}. {_KINDS}")
     owners = dict[str, str]()
     for image, files in found.items():
@@ -91,9 +148,8 @@ def find(listing: Listing, options: MaskOptions) -> Pairing:
             raise InputError(f"{file} could be the mask of {owners[file]} or {image}. Give a table of pairs.")
     used = set(owners) | (masks - wanted)
     if not (several := {image: files for image, files in found.items() if len(files) > 1}):
-        note = "Each image is paired with a mask, as {} with {}.".format(min(found), *found[min(found)])
-        return Pairing(images, {image: file for image, (file,) in found.items()}, note, used)
+        return _single_masks(images, {image: file for image, (file,) in found.items()}, used)
     if not are_parts(root, list(several.values()), options.mask_threshold):
         image = min(several)
-        raise InputError(f"The mask of {image} could be {several[image][0]} or {several[image][1]}. {_KINDS}")
+        raise InputError(f"The mask of {image} could be {several[image][0]} or {several[image][1]}. {_KINDS} {_NESTED}")
     return Pairing(images, *layers_of(found), used)

@@ -39,7 +39,7 @@ def _colour_codes(pixels: np.ndarray) -> np.ndarray:
 def colour_of(code: int) -> list[int]:
     return list((code - COLOUR).to_bytes(3)) if code >= COLOUR else [min(code, 255)] * 3
 
-# %% ../../../nbs/api/data/readers/00_mask_values.ipynb #282285ec
+# %% ../../../nbs/api/data/readers/00_mask_values.ipynb #b5051bcb
 class MaskFile(NamedTuple):
     """The `codes` [H, W] of a file. If it has a `palette`, they are indices into those codes.
 
@@ -57,6 +57,10 @@ def _of_raster(raster: Raster) -> MaskFile:
     values = values[..., : 3 + raster.has_alpha] if values.shape[2] == 4 else values
     if values.shape[2] == 1 or (values.shape[2] == 3 and (values == values[..., :1]).all()):
         return mask_in(values[..., 0])
+    if values.shape[2] in (3, 4) and values.max() < 16:
+        raise ValueError(
+            "it has planes of small numbers, which are no colours. Save slices as a stack, or a file for each class"
+        )
     if values.dtype == np.uint16 and values.max() > 255:
         values = values >> 8
     if values.shape[2] > 4 or not np.array_equal(values, values.astype(np.uint8)):

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from dltoolkit.data.layouts.listing import MASK_FOLDERS
-from dltoolkit.data.names import STORAGE_WORDS, folder_of, split_in, words
+from dltoolkit.data.names import SPLITS, STORAGE_WORDS, folder_of, split_in, words
 
 MASK_WORDS = MASK_FOLDERS | {"ann", "anns", "annot", "lbl", "gts", "segs"}
 
-# %% ../../../nbs/api/data/readers/06_matching.ipynb #e1ca4630
+# %% ../../../nbs/api/data/readers/06_matching.ipynb #c0083a52
 def _unglued(name: str) -> str:
     """With a gap after a split's name, as in trainannot."""
     return re.sub(r"(?i)\b(train|val|test)(?=annot|mask|label|gt)", r"\1_", name)
@@ -86,7 +86,7 @@ def _by_keys(images: Sequence[str], files: Sequence[str], trims: str | None) -> 
             for image in next((by_place[place] for place in places if place in by_place), []):
                 found[image].append(file)
         if len(own) == 1 and not found[own[0]]:
-            found[own[0]] = theirs
+            found[own[0]] = [file for file in theirs if len({*place_of(file), *place_of(own[0])} & {*SPLITS}) < 2]
     return found
 
 # %% ../../../nbs/api/data/readers/06_matching.ipynb #1b4b7058

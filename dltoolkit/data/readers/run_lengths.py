@@ -9,7 +9,7 @@ __all__ = []
 import dataclasses
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,7 +29,7 @@ _CLASS_COLUMNS = ("class", "classid", "classname", "label", "category", "categor
 _RUN_COLUMNS = ("encodedpixels", "rle", "rlemask", "maskrle", "encoding", "segmentation", "annotation", "mask", "runs")
 HOW = "Their pixels are counted from 1, down the columns."
 
-# %% ../../../nbs/api/data/readers/05_run_lengths.ipynb #9ec2ba41
+# %% ../../../nbs/api/data/readers/05_run_lengths.ipynb #30cbeb8d
 def run_column(sheet: Sheet, named: str | None = None) -> str | None:
     """The column of `sheet` that holds run lengths: the one that is `named`, or one of the usual names."""
     for name in sheet.cells.columns:
@@ -51,6 +51,17 @@ def layers_in(sheet: Sheet, column: str) -> list[list[Layer]]:
     names = [whole(cell) for cell in sheet.cells[named]] if named else [""] * len(sheet.cells)
     rows = zip(names, sheet.cells[column].tolist(), strict=True)
     return [[] if cell in ("", "-1") else [Layer("runs", "", [name or FOREGROUND, cell])] for name, cell in rows]
+
+
+def _awaiting_labels(listing: Listing, labelled: Collection[str], reading: DataOptions) -> set[str]:
+    """The images of any table that has none of the `labelled` ones, such as a competition's sample submission."""
+    index, found = NameIndex(listing.images), set[str]()
+    for file in (listing.root / path for path in listing.others if path.lower().endswith(".csv")):
+        with suppress(InputError):
+            numbers = map(index.find, read_sheet(str(file), reading).cells.iloc[:, 0])
+            named = {listing.images[number] for number in numbers if number is not None}
+            found |= named if named.isdisjoint(labelled) else set()
+    return found
 
 
 def find(listing: Listing, options: MaskOptions) -> Pairing | None:
@@ -76,13 +87,15 @@ def find(listing: Listing, options: MaskOptions) -> Pairing | None:
     if not masks:
         return None
     folders = set(map(folder_of, masks))
+    waiting = {image for image in _awaiting_labels(listing, masks, reading) if folder_of(image) in folders}
+    images = [image for image in listing.images if image not in waiting]
     blank: dict[str, list[Layer]] = {
-        image: [] for image in listing.images if image not in masks and folder_of(image) in folders
+        image: [] for image in images if image not in masks and folder_of(image) in folders
     }
-    rest = f" {len(blank):,} images have no row, and are all background." if blank else ""
-    return Pairing(
-        listing.images, masks | blank, f"Masks are drawn from the run lengths in {name_some(used)}. {HOW}{rest}", used
-    )
+    note = f"Masks are drawn from the run lengths in {name_some(used)}. {HOW}"
+    note += f" {len(blank):,} images have no row, and are all background." if blank else ""
+    note += f" {len(waiting):,} images are only in a table with no masks, and are left out." if waiting else ""
+    return Pairing(images, masks | blank, note, [*used, *waiting])
 
 
 def shapes(folder: Path, layer: Layer, size: Sequence[int], threshold: int | None) -> Iterator[Shape]:

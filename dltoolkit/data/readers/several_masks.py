@@ -8,20 +8,22 @@ __all__ = []
 # %% ../../../nbs/api/data/readers/07_several_masks.ipynb #36bb3ba9
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from dltoolkit.data.names import STORAGE_WORDS, folder_of, is_bare, words
-from dltoolkit.data.readers.mask_values import open_mask, survey_of, thresholded
+from dltoolkit.data.readers.mask_values import MaskFile, open_mask, survey_of, thresholded
 from dltoolkit.data.readers.matching import MASK_WORDS, name_parts, stem_of
 from dltoolkit.data.readers.shapes import FOREGROUND, Layer, Shape, region
+from dltoolkit.data.slices import is_nifti, slice_count
 from dltoolkit.errors import name_some
 
-# %% ../../../nbs/api/data/readers/07_several_masks.ipynb #c9a2a299
+# %% ../../../nbs/api/data/readers/07_several_masks.ipynb #bf5b59c9
 def _inside(file: Path, threshold: int | None) -> np.ndarray:
-    mask = open_mask(file)
+    count = slice_count(file)  # of a whole volume, which is only being looked at, the middle slice will do
+    mask = open_mask(Path(f"{file}#{count // 2}") if count > 1 or is_nifti(file) else file)
     if threshold is None and len(set(survey_of(mask).codes) - {0}) > 1:
         raise ValueError(
             f"{file.name} is one of several masks, and should have only 0 and one other value. Or set mask_threshold"
@@ -40,10 +42,9 @@ def are_parts(folder: Path, several: Sequence[Sequence[str]], threshold: int | N
             return False
     return not overlaps or bool(np.median(overlaps) < 0.5)
 
-# %% ../../../nbs/api/data/readers/07_several_masks.ipynb #1254807a
-def _class_of(mask: str, image: str, shared: str) -> str:
+# %% ../../../nbs/api/data/readers/07_several_masks.ipynb #33c39ccd
+def _class_of(mask: str, image: str, folders: list[str]) -> str:
     known = {*name_parts(image), *words(image), *MASK_WORDS, *STORAGE_WORDS}
-    folders = folder_of(mask)[len(shared) :].split("/")
     for name in reversed(folders):
         if name.isdecimal() and name not in known:
             return name
@@ -52,19 +53,51 @@ def _class_of(mask: str, image: str, shared: str) -> str:
     return " ".join(word for word in words(stem_of(mask)) if word not in known)
 
 
+def _folder_name(mask: str) -> str:
+    return next((name for name in reversed(mask.split("/")[:-1]) if not (words(name) and is_bare(name))), "")
+
+
+def _classes(masks: dict[str, list[str]]) -> dict[str, str]:
+    """The class of each file, by the naming that best tells an image's files apart. Objects have none."""
+    owners = {file: image for image, files in masks.items() for file in files}
+    shared = len(folder_of(os.path.commonprefix(list(owners))))  # noqa: RUF071
+    namings = [
+        {file: _class_of(file, image, folder_of(file)[shared:].split("/")) for file, image in owners.items()},
+        {file: _class_of(file, image, []) for file, image in owners.items()},
+    ]
+    if all(len(set(map(_folder_name, files))) == len(files) for files in masks.values()):
+        namings.append({file: _folder_name(file) for file in owners})  # those may differ only in a number
+    best, most = {}, 0
+    for names in namings:
+        images = Counter(name for name, _ in {(names[file], image) for file, image in owners.items()})
+        recur = len(images) > 1 and "" not in images and np.median(list(images.values())) >= min(3, len(masks))
+        if recur and images.total() > most:
+            best, most = names, images.total()
+    return best
+
+
 def layers_of(masks: dict[str, list[str]]) -> tuple[dict[str, list[Layer]], str]:
     """The layers of each image that has these `masks`, and a sentence on them."""
-    shared = folder_of(os.path.commonprefix([file for files in masks.values() for file in files]))  # noqa: RUF071
-    names = {file: _class_of(file, image, shared) for image, files in masks.items() for file in files}
-    counts = Counter(names.values())
-    are_classes = len(counts) > 1 and "" not in counts and np.median(list(counts.values())) >= min(3, len(masks))
+    names = _classes(masks)
     layers = {
-        image: [Layer("file", file, names[file] if are_classes else FOREGROUND) for file in files]
-        for image, files in masks.items()
+        image: [Layer("file", file, names.get(file, FOREGROUND)) for file in files] for image, files in masks.items()
     }
     image = max(masks, key=lambda image: len(masks[image]))
-    kind = f"class ({name_some(sorted(counts))})" if are_classes else "object"
+    kind = f"class ({name_some(sorted(set(names.values())))})" if names else "object"
     return layers, f"An image has a mask for each {kind}, as {image} has {name_some(masks[image], 2)}."
+
+
+def merged(files: Iterable[Path]) -> MaskFile:
+    """The masks of an image's objects as one, with the values that they have."""
+    whole = None
+    for file in files:
+        mask = open_mask(file)
+        codes = mask.codes if mask.palette is None else mask.palette[mask.codes]
+        if whole and codes.shape != whole.codes.shape:
+            raise ValueError(f"{file.name} has another size than the image's other masks")
+        whole = MaskFile(np.maximum(codes, whole.codes) if whole else codes, None, mask.is_jpeg)
+    assert whole
+    return whole
 
 
 def shapes(folder: Path, layer: Layer, size: Sequence[int], threshold: int | None) -> Iterator[Shape]:

@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../../nbs/api/data/readers/01_shapes.ipynb #4c5ffb4a
 import itertools
 import json
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from pycocotools import mask as coco_masks
 from dltoolkit.data.names import class_name
 from dltoolkit.data.readers.mask_values import BACKGROUND, MaskFile
 
-# %% ../../../nbs/api/data/readers/01_shapes.ipynb #83c7882b
+# %% ../../../nbs/api/data/readers/01_shapes.ipynb #d14b4d1a
 class Layer(NamedTuple):
     """What the reader of `format` finds under `key` in `file`. With no file, the key holds it all."""
 
@@ -30,13 +30,15 @@ class Layer(NamedTuple):
 class Pairing(NamedTuple):
     """What a reader recognised: the `images`, the `masks` of those that have one, and a `note` that says so.
 
-    A mask is a file's path, or a list of layers. `files` are the other files that were used.
+    A mask is a file's path, or a list of layers. `files` are the other files that were used. `splits` are those
+    that the format itself gives the images.
     """
 
     images: list[str]
     masks: dict[str, Any]
     note: str
     files: Collection[str] = ()
+    splits: Mapping[str, str | None] = {}
 
 
 Shape = tuple[str, Any]  # a class's name, and a region in pycocotools' run-length form
@@ -72,7 +74,7 @@ def read_annotations(file: Path) -> Any:
     except ValueError as error:
         raise ValueError(f"{file.name} is no valid JSON in Unicode ({error})") from None
 
-# %% ../../../nbs/api/data/readers/01_shapes.ipynb #4f9ac699
+# %% ../../../nbs/api/data/readers/01_shapes.ipynb #73de1fc2
 def painted(shapes: Iterable[Shape], size: Sequence[int]) -> MaskFile:
     """`shapes` as one mask."""
     numbers = {BACKGROUND: 0, "_background_": 0, "__ignore__": -1}
@@ -80,7 +82,7 @@ def painted(shapes: Iterable[Shape], size: Sequence[int]) -> MaskFile:
     largest_first = sorted(shapes, key=lambda each: -int(coco_masks.area(each[1])))
     for height, width in {tuple(shape["size"]) for _, shape in largest_first} - {tuple(size)}:
         raise ValueError(f"it is {width}×{height}, but its image is {size[1]}×{size[0]}")
-    for name, group in itertools.groupby(largest_first, key=lambda each: class_name(each[0])):
+    for name, group in itertools.groupby(largest_first, key=lambda each: class_name(each[0]) or FOREGROUND):
         if name not in numbers:
             numbers[name] = len(names)
             names.append(name)

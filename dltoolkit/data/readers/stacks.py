@@ -10,10 +10,11 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from dltoolkit.data.checking import settle_problems
 from dltoolkit.data.samples import Problem, Splits
 from dltoolkit.data.slices import is_nifti, open_nifti, slice_count
 
-# %% ../../../nbs/api/data/readers/10_stacks.ipynb #bc2421ab
+# %% ../../../nbs/api/data/readers/10_stacks.ipynb #93978056
 def _slices(image: Path, mask: Path) -> int:
     """How many the pair has; 0 if it is no stack. Raises `ValueError` if the two do not fit."""
     if is_nifti(image) and is_nifti(mask):
@@ -30,6 +31,10 @@ def _slices(image: Path, mask: Path) -> int:
     return count
 
 
+def _sliced(entry: Any, end: str) -> Any:
+    return entry + end if isinstance(entry, str) else [layer._replace(file=layer.file + end) for layer in entry]
+
+
 def cut_into_slices(splits: Splits, split: str) -> None:
     """Put the slices of each stack of `split` in its place."""
     samples = splits.samples[split]
@@ -37,20 +42,25 @@ def cut_into_slices(splits: Splits, split: str) -> None:
     counts, problems = [], {}
     for number, (image, mask) in enumerate(zip(samples.paths, samples.targets or [], strict=True)):
         try:
-            counts.append(_slices(folder / image, folder / mask) if isinstance(mask, str) else 0)
+            files = [mask] if isinstance(mask, str) else [layer.file for layer in mask if layer.format == "file"]
+            counts.append(max((_slices(folder / image, folder / file) for file in files), default=0))
         except (OSError, ValueError) as error:
             problems[number] = Problem(
                 "unreadable", split, str(folder / image), getattr(error, "strerror", None) or str(error)
             )
     splits.drop(split, problems)
+    if split == "train" and not counts:
+        settle_problems(splits, skip_bad_files=False)
     if not any(counts):
         return
     rows = [(row, f"#{at}" if count else "") for row, count in enumerate(counts) for at in range(count or 1)]
     repeated = splits.samples[split].subset([row for row, _ in rows])
     columns: dict[str, Any] = {
-        name: [each + end if end else each for each, (_, end) in zip(column, rows, strict=True)]
+        name: [_sliced(each, end) for each, (_, end) in zip(column, rows, strict=True)]
         for name in ("ids", "files", "targets")
         if (column := getattr(repeated, name))
     }
     splits.samples[split] = dataclasses.replace(repeated, **columns)
-    splits.note("Each slice of a stack is a sample, and the slices of one file stay on one side of a cut.")
+    splits.note(
+        "Each slice of a stack is a sample. Unless you set the groups, a file's slices stay on one side of a cut."
+    )

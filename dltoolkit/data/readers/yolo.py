@@ -10,19 +10,20 @@ import functools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import yaml
 
 from dltoolkit.data.layouts.listing import Listing
-from dltoolkit.data.names import folder_of
+from dltoolkit.data.names import SPLITS, folder_of, split_in
 from dltoolkit.data.readers.shapes import Layer, Pairing, Shape, polygon
 from dltoolkit.errors import InputError
 from dltoolkit.options.masks import MaskOptions
 from dltoolkit.options.text import decode
 from dltoolkit.runs.data_files import stamp_of
 
-# %% ../../../nbs/api/data/readers/03_yolo.ipynb #46ffcc3d
+# %% ../../../nbs/api/data/readers/03_yolo.ipynb #e9c035a1
 def _text(file: Path) -> str:
     return decode(file.read_bytes(), None)[0]
 
@@ -33,22 +34,39 @@ def _label_file(image: str, others: set[str]) -> str | None:
 
 
 @functools.lru_cache(maxsize=8)
-def _names_in(file: Path, stamp: str) -> dict[str, str]:
-    if file.suffix == ".txt":
-        names = _text(file).strip().splitlines()
-    else:
-        try:
-            content = yaml.load(_text(file), yaml.BaseLoader)  # all as text, so that a class may be called no
-        except yaml.YAMLError as error:
-            raise InputError(f"Cannot read {file}: {' '.join(str(error).split())}") from None
-        names = content.get("names", []) if isinstance(content, dict) else []
-    return dict(names) if isinstance(names, dict) else {str(number): name for number, name in enumerate(names)}
+def _settings_in(file: Path, stamp: str) -> dict[str, Any]:
+    if file.suffix.lower() in (".txt", ".names"):
+        return {"names": _text(file).strip().splitlines()}
+    try:
+        content = yaml.load(_text(file), yaml.BaseLoader)  # all as text, so that a class may be called no
+    except yaml.YAMLError as error:
+        raise InputError(f"Cannot read {file}: {' '.join(str(error).split())}") from None
+    return content if isinstance(content, dict) else {}
 
 
-def _names(folder: Path, file: str | None) -> dict[str, str]:
-    return _names_in(folder / file, stamp_of((folder / file).stat())) if file else {}
+def _settings(folder: Path, file: str | None) -> dict[str, Any]:
+    return _settings_in(folder / file, stamp_of((folder / file).stat())) if file else {}
 
-# %% ../../../nbs/api/data/readers/03_yolo.ipynb #be795e28
+
+def _settings_file(listing: Listing) -> str | None:
+    above = [f"../{file.name}" for file in sorted(listing.root.parent.glob("*.y*ml")) if split_in(listing.root.name)]
+    own = [path for path in listing.others if re.search(r"(?i)(^|/)classes\.txt$|\.(ya?ml|names)$", path)]
+    return next((path for path in [*sorted(own, key=len), *above] if _settings(listing.root, path).get("names")), None)
+
+
+def _splits(settings: dict[str, Any], images: list[str]) -> dict[str, str]:
+    """A folder is named from wherever its author ran YOLO, so only the end of its path is sure."""
+    found = dict[str, str]()
+    for split in reversed(SPLITS):  # val is often set to training's folder, for want of one
+        given = settings.get(split) or []
+        for place in given if isinstance(given, list) else [given]:
+            parts = str(place).replace("\\", "/").strip("/").split("/")
+            endings = ("/".join(parts[start:]) + "/" for start in range(len(parts)))
+            own = next(filter(None, ([each for each in images if each.startswith(end)] for end in endings)), [])
+            found |= dict.fromkeys(own, split)
+    return found
+
+# %% ../../../nbs/api/data/readers/03_yolo.ipynb #84681956
 def find(listing: Listing, options: MaskOptions) -> Pairing | None:
     """The polygons in the folder's label files."""
     others = set(listing.others)
@@ -56,8 +74,9 @@ def find(listing: Listing, options: MaskOptions) -> Pairing | None:
     first = next(filter(None, (_text(listing.root / file).strip() for file in files.values())), "")
     if not re.match(r"\d+([ \t]+[-\d.eE]+){4,}[ \t]*(\r|\n|$)", first):
         return None
-    lists = [path for path in listing.others if re.search(r"(^|/)classes\.txt$|\.ya?ml$", path)]
-    names = next((path for path in sorted(lists, key=len) if _names(listing.root, path)), None)
+    settings = _settings(listing.root, names := _settings_file(listing))
+    if "kpt_shape" in settings:
+        raise InputError(f"{listing.root / str(names)} has a kpt_shape, so its labels are keypoints, and no outlines.")
     listed = [Layer("names", names)] if names else []  # so that a run notices a change to them
     labelled = set(map(folder_of, files))
     masks = {
@@ -70,11 +89,12 @@ def find(listing: Listing, options: MaskOptions) -> Pairing | None:
     )
     if len(masks) > len(files):
         note += f" {len(masks) - len(files):,} images have no such file, and are all background."
-    return Pairing(listing.images, masks, note, [*files.values(), names or ""])
+    return Pairing(listing.images, masks, note, [*files.values(), names or ""], _splits(settings, listing.images))
 
 
 def shapes(folder: Path, layer: Layer, size: Sequence[int], threshold: int | None) -> Iterator[Shape]:
-    names = _names(folder, layer.key)
+    given = _settings(folder, layer.key).get("names", [])
+    names = given if isinstance(given, dict) else {str(number): name for number, name in enumerate(given)}
     for number, *cells in filter(None, map(str.split, _text(folder / layer.file).splitlines())):
         if len(cells) < 6 or len(cells) % 2:
             raise ValueError(
