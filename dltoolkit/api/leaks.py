@@ -30,7 +30,7 @@ def _overlaps(plan: Plan, code: Mapping[str, str], learnt: set[str]) -> dict[str
             found[split] = f"{count:,} of the {len(keys):,} {name} images of this run"
     return found
 
-# %% ../../nbs/api/api/14_leaks.ipynb #ff4d846b
+# %% ../../nbs/api/api/14_leaks.ipynb #d695bcc2
 def _from_weights(plan: Plan, code: Mapping[str, str], option: str) -> list[str]:
     warnings = []
     for folder in runs_behind(getattr(plan.recipe, option)):
@@ -63,12 +63,11 @@ def _from_synthetic(plan: Plan, code: Mapping[str, str]) -> list[str]:
 def check_leaks(plan: Plan, code: Mapping[str, str]) -> list[str]:
     """Raise `InputError` for a leak that is refused, and return warnings of the others. `code` has the fingerprints."""
     check_subsets_apart(own_datasets(plan))
-    options = (
-        ["init_from", "backbone"] if plan.recipe.name == "exit-heads" and "backbone" in plan.inputs else ["init_from"]
-    )
-    return [warning for option in options for warning in _from_weights(plan, code, option)] + _from_synthetic(
-        plan, code
-    )
+    options = ["init_from"]
+    if "backbone" in plan.inputs and (plan.recipe.name == "exit-heads" or "encoder" in plan.facts):
+        options.append("backbone")
+    warnings = [warning for option in options for warning in _from_weights(plan, code, option)]
+    return warnings + _from_synthetic(plan, code)
 
 
 def own_datasets(plan: Plan) -> dict[str, object]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/api/03_process.ipynb #fb14d88b
+# %% ../../nbs/api/api/03_process.ipynb #d1ecd894
 import dataclasses
 import faulthandler
 import functools
@@ -28,6 +28,7 @@ from dltoolkit.runs.folder import amend_options, read_config
 from dltoolkit.runs.resuming import check_last_checkpoint
 from dltoolkit.runs.status import read_status, stacks_file
 from dltoolkit.training.budget import steps_within, trial_speed
+from dltoolkit.training.checkpoints import load_task_weights, read_checkpoint
 from dltoolkit.training.evaluation import SPLIT_HINT
 from dltoolkit.training.observers import Observer, ObserverList, Recorder, StallDetector
 from dltoolkit.training.task import Task
@@ -39,7 +40,7 @@ from dltoolkit.utils.messages import say
 from dltoolkit.utils.rng import fork_rng
 from dltoolkit.utils.signals import Flag
 
-# %% ../../nbs/api/api/03_process.ipynb #d333e71b
+# %% ../../nbs/api/api/03_process.ipynb #2b885405
 def _build(
     plan: Plan, device: torch.device, folder: Path | None, validates: bool, advanced: Callable[[], None]
 ) -> tuple[Task, Batches, Batches | None]:
@@ -50,6 +51,8 @@ def _build(
         task = recipe.build_task(plan, fresh)
         if fresh and (loaded := recipe.load_start(task)) and rank() == 0 and str(loaded) not in plan.notes:
             say(str(loaded))
+        if folder and not fresh:  # `before_training` may compute features with them
+            load_task_weights(task, read_checkpoint(folder / "checkpoints/last.pt"), ema=False)
         _announce(folder, "phase", phase="loading the data")
         train = recipe.build_batches(plan, "train", training=True)
         val = recipe.build_batches(plan, "val", training=False) if validates else None
@@ -117,7 +120,7 @@ def _sized(plan: Plan, make_trainer: Callable[..., Trainer], began: float, folde
         say(note)
     return recipe.replace(**chosen)
 
-# %% ../../nbs/api/api/03_process.ipynb #dcebdb53
+# %% ../../nbs/api/api/03_process.ipynb #2d5c5862
 _OUT_OF_MEMORY = "Memory ran out"
 
 
@@ -169,7 +172,7 @@ def _train(lease: Lease, plan: Plan, device: torch.device, interrupted: Flag, ob
         finally:
             faulthandler.cancel_dump_traceback_later()
         reasons = [note for note in read_config(folder).get("notes", []) if note.startswith(_OUT_OF_MEMORY)][-1:]
-        if is_finished and progress.step < progress.total_steps:
+        if is_finished and progress.step < progress.total_steps and not plan.recipe.eval_only:
             reasons.append(f"It finished early, after {plan.recipe.patience} evaluations with no new best.")
         state = "finished" if is_finished else "stopped"
         _announce(folder, "end", state=state, step=progress.step, reason=" ".join(reasons) or None)

@@ -188,7 +188,7 @@ def ls(folder: str | None, tag: list[str]) -> None:
                     short_path(run),
                     config["recipe"],
                     status.label,
-                    f"{status.step}/{status.total_steps or '?'}",
+                    f"{status.step}/{status.planned_steps or (status.step if status.total_steps else '?')}",
                     best,
                     started,
                 ]

@@ -27,7 +27,7 @@ FASTNET = "fastnet"
 SMALL_NETS: dict[str, type[nn.Module]] = {CONVNET: ConvNet, FASTNET: FastNet}
 _FIXUPS = {f"fixup_resnet{depth}": depth for depth in FIXUP_DEPTHS}
 
-# %% ../../nbs/api/models/02_factory.ipynb #2b7ce28b
+# %% ../../nbs/api/models/02_factory.ipynb #a44d47c5
 @dataclass(frozen=True)
 class ModelCard:
     """What is known of a model without building it. `name` includes the tag of its weights."""
@@ -82,6 +82,13 @@ def model_card(name: str) -> ModelCard:
         interpolation="bilinear" if config.interpolation == "bilinear" else "bicubic",
         crop_mode=config.crop_mode,
     )
+
+
+def is_vit(name: str) -> bool:
+    """Whether the timm model `name` is a plain vision transformer."""
+    from timm.models import is_model_in_modules
+
+    return is_model_in_modules(name, ["vision_transformer", "deit", "eva"])
 
 # %% ../../nbs/api/models/02_factory.ipynb #498ee068
 @dataclass(frozen=True)

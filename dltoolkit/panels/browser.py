@@ -56,7 +56,7 @@ def _row(entry: RunSummary, root: Path, is_whole: bool) -> Row:
     except InputError as error:
         texts["note"] = str(error)
     cells: dict[str, tuple[Any, str]] = {key: (text, text) for key, text in texts.items() if text}
-    if status.total_steps:
+    if status.planned_steps:
         cells["step"] = status.step, f"{status.step:,} / {status.total_steps:,}"
     elif status.step:
         cells["step"] = status.step, f"{status.step:,}"

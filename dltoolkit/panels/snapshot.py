@@ -24,7 +24,7 @@ from dltoolkit.utils.messages import in_kernel
 # %% ../../nbs/api/panels/07_snapshot.ipynb #6a303ab8
 def heading(run: Run, status: Status) -> str:
     """The run's name, state, progress and latest scores."""
-    done = status.step / status.total_steps if status.total_steps else float(status.state == "finished")
+    done = status.step / status.planned_steps if status.planned_steps else float(status.state == "finished")
     top = banner(short_path(run), status.label, describe_progress(status), done)
     scores = describe_scores(status.latest, status.monitor)
     resources = describe_resources(status)

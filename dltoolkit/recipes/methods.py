@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/recipes/07_methods.ipynb #7e49ca08
+# %% ../../nbs/api/recipes/07_methods.ipynb #fc5c8326
 import itertools
 import math
 import re
@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from dltoolkit.data.samples import count_in_words
 from dltoolkit.errors import joined, some_names
+from dltoolkit.models.factory import is_vit
 from dltoolkit.recipes.recipe import BUILT_IN, Recipe, default_options, recipe_named
 from dltoolkit.runs.folder import MANIFEST
 from dltoolkit.runs.run import Run
@@ -24,7 +25,7 @@ from dltoolkit.training.optim import WARMUPS
 from dltoolkit.usercode.packing import is_placeholder
 from dltoolkit.utils.files import read_json
 
-# %% ../../nbs/api/recipes/07_methods.ipynb #db8a7360
+# %% ../../nbs/api/recipes/07_methods.ipynb #a96a3c17
 _UNSAID = [
     *("data", "val_data", "test_data", "data_root", "path_column", "label_columns", "label_pattern", "encoding"),
     *("label_separator", "split_column", "group_column", "group_pattern", "skip_bad_files", "multi_label"),
@@ -79,12 +80,14 @@ def _data(left: dict[str, Any], manifest: dict[str, Any], notes: list[str]) -> l
 
 def _network(left: dict[str, Any], facts: dict[str, Any]) -> list[str]:
     is_pretrained, model, backbone = left.pop("pretrained"), left.pop("model"), left.pop("backbone", None)
-    named = model or backbone
+    named = model or facts.get("encoder", backbone)
     name = _named(named)
     if left.pop("init_from"):
         start = ", starting from earlier weights,"
     elif not isinstance(named, str) or "denoiser" in facts:
         start = ""  # its weights are its own affair
+    elif is_pretrained and "encoder" in facts:
+        start = ", starting from a classifier’s weights for the encoder,"
     elif is_pretrained:
         start = f", starting from {'the encoder’s' if backbone else 'its'} pretrained weights,"
     else:
@@ -92,6 +95,8 @@ def _network(left: dict[str, Any], facts: dict[str, Any]) -> list[str]:
         name = name if named.startswith("hf:") else name.partition(".")[0]  # timm's tag names weights
     if "denoiser" in facts:
         name = f"a decoder on the frozen features of {'a' if is_pretrained else 'an untrained'} diffusion model"
+    elif backbone and is_vit(named):
+        name = f"a convolutional decoder on a {name} encoder"
     elif backbone:
         name = f"a U-Net with a {name} encoder"
 
@@ -122,6 +127,13 @@ def _images(left: dict[str, Any], facts: dict[str, Any]) -> list[str]:
         changes.append("random left-right mirroring")
     used = f"; training used {joined(changes)}" if changes and not left["eval_only"] else ""
     del left["image_size"]
+    if crop := left.pop("crop_size", None):
+        seen = "overlapping tiles" if left["resize"] == "patch" else "images"
+        return [
+            f"The frozen encoder saw {seen} of {height} × {width} pixels. The decoder was trained on crops of {crop} "
+            "pixels of those and of their features, half of which were drawn evenly among the classes.",
+            *depth,
+        ]
     if left["resize"] == "patch":
         return [
             f"The model saw random patches of {height} × {width} pixels, and was evaluated in overlapping tiles{used}.",

@@ -33,7 +33,7 @@ def describe_scores(values: Mapping[str, Any], monitor: str | None) -> str:
 
 def describe_progress(status: Status) -> str:
     """The epoch and step, and while the job runs, its speed and the time left."""
-    if not (status.total_steps or status.step):
+    if not (status.planned_steps or status.step):
         return status.phase if status.is_live else ""
     parts = [f"step {status.step:,} of {status.total_steps:,}" if status.total_steps else f"step {status.step:,}"]
     if status.total_steps and status.steps_per_epoch:

@@ -22,7 +22,7 @@ from dltoolkit.utils.files import read_json
 _LENGTH = ("epochs", "steps")
 _START_METHODS = ("fork", "spawn", "forkserver")
 
-# %% ../../nbs/api/runs/09_resuming.ipynb #35fad4f1
+# %% ../../nbs/api/runs/09_resuming.ipynb #5915354c
 def resumed_options(folder: Path, config: dict[str, Any], status: Status, changes: dict[str, Any]) -> dict[str, Any]:
     """The run's options with `changes` made, if it can go on with them."""
     changes = {name: value for name, value in changes.items() if value is not None}
@@ -31,7 +31,7 @@ def resumed_options(folder: Path, config: dict[str, Any], status: Status, change
     options = config["options"] | changes
     launched = config["launched_with"]
     for name, value in options.items():
-        is_free = name in (*_LENGTH, *ADJUSTABLE) or (name == "minutes" and value is None)
+        is_free = name in (*_LENGTH, *ADJUSTABLE) or (name in ("minutes", "eval_only") and not value)
         if not is_free and (name not in launched or value != launched[name]):
             raise InputError(
                 f"A resume cannot change {name}; only the length, micro_batch_size, workers and where it runs. "
@@ -43,6 +43,8 @@ def resumed_options(folder: Path, config: dict[str, Any], status: Status, change
         options |= {name: changes.get(name) for name in _LENGTH}
         if options.get("minutes"):  # it was stopped before it had chosen its steps
             options["minutes"] = None
+        if "eval_only" in config.get("picked", {}):  # a run that only fitted its head goes on to fine-tune
+            options["eval_only"] = False
     for name, value in changes.items():
         if name == "worker_start_method" and value not in _START_METHODS:
             raise InputError(f"{name} cannot be {value!r}. {suggestion(str(value), _START_METHODS)}")

@@ -272,8 +272,8 @@ class Run(Job):
 
     def __repr__(self) -> str:
         status = read_status(self.path)
-        progress = f" at step {status.step:,}" if status.step or status.total_steps else ""
-        if status.total_steps:
+        progress = f" at step {status.step:,}" if status.step or status.planned_steps else ""
+        if status.planned_steps:
             progress += f" of {status.total_steps:,}"
         return f"<Run {short_path(self)!r}: {status.label}{progress}>"
 

@@ -77,6 +77,11 @@ class Status:
         """The state as it is shown: a running job that makes no progress is "stalled"."""
         return "stalled" if self.stalled and self.state == "running" else self.state
 
+    @property
+    def planned_steps(self) -> int | None:
+        """`total_steps`, unless the run has finished without needing a step, as a linear probe does."""
+        return None if self.state == "finished" and not self.step else self.total_steps
+
     def apply(self, event: dict[str, Any]) -> None:
         """Take in the progress and the scores of one event."""
         reached = self.step

@@ -117,7 +117,7 @@ class _Scenes:
 def _as_scenes(scenes: list[Scene]) -> dict[str, list[Scene]]:
     return {"scenes": scenes}
 
-# %% ../../nbs/api/segmentation/05_batches.ipynb #adb7e558
+# %% ../../nbs/api/segmentation/05_batches.ipynb #6eeb500f
 def pair_reader(recipe: Segment, plan: Plan[SegmentFacts], samples: Samples) -> Callable[[int], _Pair]:
     """A function from a sample's number to its image, with the model's channels, and its classes."""
     read = open_pairs(dict(recipe), samples, MaskCoding(**plan.facts["mask_coding"]))
@@ -161,7 +161,7 @@ def segment_batches(recipe: Segment, plan: Plan[SegmentFacts], split: str, train
     if bytes_per_pixel * sum(map(math.prod, sizes)) > MEMORY_LIMIT:
         if training and "folder" in samples.source:
             read = _from_disk(recipe, plan, samples, read, sizes)
-    elif is_fixed(recipe, samples.source):
+    elif is_fixed(recipe, samples.source) and not (training and recipe.crop_size):  # crops have their own copy
         with ThreadPoolExecutor(own_cores() if "folder" in samples.source else 1) as pool:
             read = list(pool.map(read, range(len(samples)))).__getitem__
         if workers is None and not (training and recipe.transform):

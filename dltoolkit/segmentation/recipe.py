@@ -29,27 +29,34 @@ class Segment(MaskOptions, SupervisedRecipe):
     trained_class = "dltoolkit.segmentation.trained:Segmenter"
     _usual: ClassVar[tuple[str, ...]] = ("backbone", "classes", "image_size", "steps", "batch_size", "lr")
 
-    plan = deferred(Recipe.plan, "dltoolkit.segmentation.builder:make_plan")
+    plan = deferred(Recipe.plan, "dltoolkit.segmentation.planning:make_plan")
     build_task = deferred(Recipe.build_task, "dltoolkit.segmentation.builder:build_task")
     build_batches = deferred(Recipe.build_batches, "dltoolkit.segmentation.batches:segment_batches")
     load_start = deferred(Recipe.load_start, "dltoolkit.segmentation.builder:load_start")
+    before_training = deferred(Recipe.before_training, "dltoolkit.segmentation.crops:with_crops")
     make_target = deferred(SupervisedRecipe.make_target, "dltoolkit.segmentation.builder:make_target")
 
     backbone: Location | None = Field(
-        None, description="A timm name, for the encoder of a U-Net; or a diffusion run, for its frozen features."
+        None, description="The encoder: a timm name, a Classify run, or a diffusion run for its frozen features."
     )
     pretrained: bool | None = Field(None, description="Whether the backbone has its trained weights; by default yes.")
     noise_steps: Annotated[
         list[Seed], BeforeValidator(lambda given: listed(str(given) if type(given) is int else given))
     ] = Field([], max_length=16, description="The steps at which a diffusion run's features are taken.")
     model: Code = Field(None, description="Your own class, function or module, from images to scores [N, C, H, W].")
-    model_args: Arguments = Field({}, description="Arguments for it, for the U-Net, or for the features' decoder.")
+    model_args: Arguments = Field({}, description="Arguments for it, for the U-Net, or for another decoder.")
     image_size: ImageSize = Field(None, description="The pixels that the model sees: a square's side, or height,width.")
     resize: Literal["patch", "squeeze"] = Field(
         "patch", description="patch: cut that much out, at the image's own scale. squeeze: resize all of it."
     )
+    crop_size: int | None = Field(
+        None,
+        ge=32,
+        multiple_of=16,
+        description="With a frozen ViT: compute its features once, and train the decoder on crops of this side.",
+    )
     augment: Literal["none", "zoom", "overhead"] | None = Field(
-        None, description="none; zoom, with some lighting (the default); or overhead, which adds quarter turns."
+        None, description="none; zoom, with some lighting; or overhead, which adds quarter turns."
     )
     flip: bool | None = Field(
         None, description="Whether to mirror half of the training images; by default if overhead."
@@ -81,5 +88,6 @@ class SegmentFacts(TypedDict):
     warnings: list[str]
     val_is_cut: bool  # whether we cut validation from training, and it did not come with the data
     denoiser: NotRequired[dict[str, Any]]  # all that is needed to build a diffusion backbone again
+    encoder: NotRequired[str]  # the timm name of a backbone that is a Classify run
     has_stacks: NotRequired[bool]  # whether it was trained on the slices of stacks
     picked: NotRequired[dict[str, str]]

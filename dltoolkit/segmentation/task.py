@@ -103,6 +103,7 @@ class Segmentation(TunedTask):
     monitor = "miou"
     higher_is_better = True
     previews_of_data = ("overlays",)
+    known_tokens: Callable[[Tensor], Tensor] | None = None  # a frozen ViT's, while its decoder trains on crops
 
     def __init__(
         self, model: nn.Module, target: Masks, tiling: Tiling, recipe: Segment, examples: Callable[[], list[Scene]]
@@ -134,7 +135,15 @@ class Segmentation(TunedTask):
     def forward(self, batch: Batch) -> Result:
         if isinstance(batch.data, Mapping):
             return self._of_scene(*batch["scenes"])
+        if self.known_tokens:
+            images, masks, tokens = batch
+            return self._result(*self._sums(self.model.get_submodule("decoder")(images, tokens), masks))
         return self._result(*self._sums(self.tiling.scores(self.model, batch[0]), batch[1]))
+
+    def _network(self, images: Tensor) -> Any:
+        if self.known_tokens:
+            return self.model.get_submodule("decoder")(images, self.known_tokens(images))
+        return self.model(images)
 
     def _sums(self, scores: Tensor, masks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """`pixel_sums`, and any loss of the user's times the pixels that it is of."""
@@ -155,7 +164,7 @@ class Segmentation(TunedTask):
         true = scene.mask[None]
         predicted = torch.empty_like(true)
         tiles = []
-        for part, scores in self.tiling.tiles(self.model, scene.image, self._device):
+        for part, scores in self.tiling.tiles(self._network, scene.image, self._device):
             tiles.append(self._sums(scores[None], true[:, *part].to(scores.device)))
             predicted[0, *part] = scores.argmax(0).byte().cpu()
         result = self._result(*(torch.stack(column).sum(0) for column in zip(*tiles, strict=True)))
@@ -168,7 +177,7 @@ class Segmentation(TunedTask):
 
     def segment(self, image: Tensor) -> Tensor:
         """The classes of an image [C, H, W], as uint8 [H, W] on the host."""
-        return self.tiling.segment(self.model, image, self._device)
+        return self.tiling.segment(self._network, image, self._device)
 
     def undecayed(self) -> set[str]:
         return set()

@@ -14,15 +14,18 @@ from typing import Any
 import torch
 
 from dltoolkit.data.named import named_set
+from dltoolkit.data.samples import Splits
 from dltoolkit.errors import InputError
 from dltoolkit.models.convnets import stage_widths
 from dltoolkit.models.factory import CONVNET, FASTNET, SMALL_NETS, ModelCard, model_card, own_normalisation
 from dltoolkit.models.huggingface import is_hf
+from dltoolkit.options.data import DataOptions
 from dltoolkit.options.declarations import sides
 from dltoolkit.recipes.recipe import is_built_in
 from dltoolkit.recipes.resolver import PLACEMENT, Resolver
 from dltoolkit.supervised.recipe import WholeImageRecipe
 from dltoolkit.targets.classes import Classes
+from dltoolkit.targets.numbers import Numbers
 from dltoolkit.targets.target import Target
 from dltoolkit.training.optim import DEFAULT_WEIGHT_DECAY, family
 
@@ -39,6 +42,34 @@ class InputSpec:
     @property
     def side(self) -> int:
         return min(self.shape[1:], default=0)
+
+# %% ../../nbs/api/supervised/03_defaults.ipynb #05fcbc3e
+PROBE_MODEL = "convnext_tiny.fb_in22k"
+_MOST_FOR_A_PROBE = 2000  # training images
+_BESIDE_TRAINING = {
+    *DataOptions.model_fields.keys() - {"preset"},
+    *("image_size", "resize", "positive_class", "metrics", "monitor", "monitor_mode", "seed", "minutes"),
+    *("workers", "worker_start_method", "micro_batch_size", "deterministic", "stall_minutes", "checkpoint_minutes"),
+    *("trackers", "tracker_project", "tracker_name", "track_own_images"),
+}
+
+
+def pick_probe(resolver: Resolver[WholeImageRecipe], spec: InputSpec, splits: Splits, target: Target) -> None:
+    """Pick a linear probe on a strong network, if the photos are few and no option asks for more."""
+    recipe, train = resolver.recipe, splits.samples["train"]
+    is_ours = is_built_in(type(recipe)) and isinstance(target, Classes | Numbers) and "folder" in train.source
+    is_large = min(spec.side, *sides(recipe.image_size or spec.side)) > SMALL
+    if not (is_ours and is_large and len(train) <= _MOST_FOR_A_PROBE and recipe.model_fields_set <= _BESIDE_TRAINING):
+        return
+    resolver.pick("few photos, on which fine-tuning seldom pays", model=PROBE_MODEL, head_first=True)
+    resolver.pick("any part of an image may matter", resize="squeeze")
+    if isinstance(target, Classes):
+        resolver.pick("for any fine-tuning, with no part cropped away", augment="shift")
+    if not recipe.minutes:
+        resolver.pick("only the last layer is fitted; give minutes to fine-tune too", eval_only=True)
+        splits.note("Only the last layer is fitted, on fixed features. To fine-tune the rest too, give minutes.")
+    elif 0 < len(splits.samples.get("val", ())) < 200 and not recipe.monitor_mode:
+        resolver.pick("on so few validation images, the loss is the steadiest score", monitor="loss")
 
 # %% ../../nbs/api/supervised/03_defaults.ipynb #2ed0ca2a
 def _has_gpus() -> bool:
@@ -195,6 +226,15 @@ def cpu_has_bf16() -> bool:
     return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
 
 
+def pick_cpu_precision(resolver: Resolver[Any]) -> None:
+    """Pick bf16 if the job trains on this machine's processor, which has it, with a loss and an optimiser of ours."""
+    recipe, where = resolver.recipe, PLACEMENT.get()
+    is_here = where is not None and where.pool[0] == "cpu" and where.nnodes == 1 and where.slurm is None
+    has_our_loss = "loss" in type(recipe).model_fields and not callable(recipe.loss)
+    if is_here and has_our_loss and family(recipe) in ("adamw", "sgd") and cpu_has_bf16():
+        resolver.pick("this processor has it", precision="bf16")
+
+
 def pick_fastnet(resolver: Resolver[WholeImageRecipe], count: int | None, size: tuple[int, int], passes: float) -> None:
     """Pick fastnet's width, and how it is trained."""
     recipe = resolver.recipe
@@ -205,11 +245,8 @@ def pick_fastnet(resolver: Resolver[WholeImageRecipe], count: int | None, size: 
         resolver.override(f"about {seen:,.0f} images in all", model_args=recipe.model_args | {"widths": widths})
     if not (recipe.scheduler_args or recipe.scheduler_interval):
         resolver.pick("the usual schedule for fastnet", scheduler="linear")
-    where = PLACEMENT.get()
-    is_here = where is not None and where.pool[0] == "cpu" and where.nnodes == 1 and where.slurm is None
-    has_our_loss = "loss" in type(recipe).model_fields and dict(recipe)["loss"] is None
-    if is_here and seen >= 50_000 and has_our_loss and family(recipe) in ("adamw", "sgd") and cpu_has_bf16():
-        resolver.pick("this processor has it", precision="bf16")
+    if seen >= 50_000:
+        pick_cpu_precision(resolver)
 
 # %% ../../nbs/api/supervised/03_defaults.ipynb #f7735b56
 def pick_augmentation(resolver: Resolver[WholeImageRecipe], spec: InputSpec, target: Target, passes: float) -> None:

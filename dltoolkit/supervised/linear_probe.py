@@ -6,6 +6,9 @@
 __all__ = []
 
 # %% ../../nbs/api/supervised/05_linear_probe.ipynb #9467bcba
+import copy
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -19,12 +22,15 @@ from dltoolkit.errors import InputError
 from dltoolkit.models.factory import head_layers
 from dltoolkit.models.huggingface import logits_of
 from dltoolkit.recipes.recipe import Plan, is_built_in
+from dltoolkit.supervised.batches import training_samples
+from dltoolkit.supervised.features import FeatureCache
 from dltoolkit.supervised.recipe import WholeImageFacts, WholeImageRecipe
 from dltoolkit.training.evaluation import evaluating, splittable
 from dltoolkit.training.task import as_result
 from dltoolkit.training.tuning import TunedTask
+from dltoolkit.training.warm_start import weights_digest
 from dltoolkit.utils.allocator import keeping_memory
-from dltoolkit.utils.distributed import broadcast_, gather, rank
+from dltoolkit.utils.distributed import broadcast_, gather, rank, tf32
 from dltoolkit.utils.messages import say
 from dltoolkit.utils.rng import rng_state
 
@@ -46,9 +52,26 @@ def _linear_head(model: nn.Module) -> str | None:
         return names[0]
     return None
 
-# %% ../../nbs/api/supervised/05_linear_probe.ipynb #deee2b7e
+# %% ../../nbs/api/supervised/05_linear_probe.ipynb #a914bfe4
+def _extractor(
+    recipe: WholeImageRecipe, model: nn.Module, head: str, device: torch.device
+) -> Callable[[Tensor], Tensor]:
+    compute: Any = functools.partial(_features, model, head)
+    if not recipe.pretrained:
+        return compute
+    body = {name: value for name, value in model.state_dict().items() if not name.startswith(f"{head}.")}
+    where = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
+    key = [recipe.model, repr(recipe.model_args), weights_digest(body), where, torch.get_num_threads()]
+    return FeatureCache(compute, key, chunk=min(recipe.micro_batch_size or 32, 4 if device.type == "cpu" else 32))
+
+
 def _all_features(
-    task: TunedTask, head: str, batches: Batches, device: torch.device, most: int | None, advanced: Callable[[], None]
+    task: TunedTask,
+    extract: Callable[[Tensor], Tensor],
+    batches: Batches,
+    device: torch.device,
+    most: int | None,
+    advanced: Callable[[], None],
 ) -> tuple[Tensor, Tensor]:
     """The features and the targets of every sample, in order, on the CPU."""
     parts = []
@@ -56,44 +79,88 @@ def _all_features(
         for whole in batches.epoch(device=device):
             for batch in whole.split(-(-whole.size // (most or whole.size))):
                 advanced()
-                features = _features(task.model, head, batch[0])
-                if features is not None and not batch.is_filler:
-                    parts.append((batch.indices, features.to("cpu", copy=True), batch[1].cpu()))
+                if not batch.is_filler:
+                    parts.append((batch.indices, extract(batch[0]).to("cpu", copy=True), batch[1].cpu()))
     columns = zip(*(part for share in gather(parts) for part in share), strict=True)
     indices, features, targets = map(torch.cat, columns)
     order = indices.argsort()
     return features[order], targets[order]
 
-# %% ../../nbs/api/supervised/05_linear_probe.ipynb #c3d4576c
-def fit_head(task: TunedTask, head: str, features: Tensor, targets: Tensor) -> None:
-    """Set the layer `head` to the minimum of the task's penalised loss over these samples."""
-    layer: Any = task.model.get_submodule(head)
-    mean = features.mean(0) if layer.bias is not None else torch.zeros_like(features[0])
-    spread = features.var(0, correction=0).mean().sqrt().clamp(min=1e-6)
+# %% ../../nbs/api/supervised/05_linear_probe.ipynb #73f39c28
+def _mean_loss(task: TunedTask, features: Tensor, targets: Tensor) -> Tensor:
     numbers = torch.arange(len(features))
-    batch = Batch(((features - mean) / spread, targets), numbers.to(features.device), numbers, len(features))
+    batch = Batch((features, targets), numbers.to(features.device), numbers, len(features))
+    result = as_result(task(batch), batch)
+    weights = torch.ones_like(result.losses) if result.weights is None else result.weights
+    return (result.losses * weights).sum() / weights.sum().clamp(min=1e-12)
+
+
+def _minimise(task: TunedTask, layer: Any, features: Tensor, targets: Tensor, c: float, steps: int) -> None:
     parameters = [parameter for parameter in layer.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.LBFGS(parameters, max_iter=100, history_size=10, line_search_fn="strong_wolfe")
+    optimizer = torch.optim.LBFGS(parameters, max_iter=steps, history_size=10, line_search_fn="strong_wolfe")
 
     def closure() -> Tensor:
         optimizer.zero_grad()
-        result = as_result(task(batch), batch)
-        weights = torch.ones_like(result.losses) if result.weights is None else result.weights
-        loss = (result.losses * weights).sum() / weights.sum() + layer.weight.square().sum() / (2 * len(features))
+        loss = _mean_loss(task, features, targets) + layer.weight.square().sum() / (2 * c * len(features))
         loss.backward(inputs=parameters)
         return loss.detach()
 
-    task.train().head_alone = head
     with torch.enable_grad():
         optimizer.step(closure)
-    task.head_alone = None
     optimizer.zero_grad()
+
+# %% ../../nbs/api/supervised/05_linear_probe.ipynb #7c90441c
+_FOLDS = 4
+_PENALTIES = (0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
+
+
+def _best_penalty(task: TunedTask, layer: Any, features: Tensor, targets: Tensor, folds: Tensor) -> float:
+    held_out = [folds == fold for fold in folds.unique()]
+    if len(held_out) < 2:
+        return 0.1
+    start = copy.deepcopy(layer.state_dict())
+    states, best, least = [start] * len(held_out), _PENALTIES[0], math.inf
+    for c in _PENALTIES:
+        total = 0.0
+        for number, held in enumerate(held_out):
+            layer.load_state_dict(states[number])
+            _minimise(task, layer, features[~held], targets[~held], c, steps=20)
+            states[number] = copy.deepcopy(layer.state_dict())
+            with torch.no_grad():
+                total += _mean_loss(task, features[held], targets[held]).item() * int(held.sum())
+        if total > least:
+            break
+        best, least = c, total
+    layer.load_state_dict(start)
+    return best
+
+
+def _folds(manifest: dict[str, Any]) -> Tensor:
+    """The fold of each training sample. Classes are spread over the folds, and a group stays in one."""
+    samples = training_samples(manifest)
+    groups = [group or at for at, group in enumerate(samples.groups or [None] * len(samples))]
+    in_turn = dict.fromkeys(groups[at] for at in sorted(range(len(samples)), key=lambda at: samples.labels[at]))
+    numbers = {group: number % _FOLDS for number, group in enumerate(in_turn)}
+    return torch.tensor([numbers[group] for group in groups])
+
+
+def fit_head(task: TunedTask, head: str, features: Tensor, targets: Tensor, folds: Tensor) -> float:
+    """Set the layer `head` to the minimum of the task's penalised loss. Returns the C that the `folds` chose."""
+    layer: Any = task.model.get_submodule(head)
+    mean = features.mean(0) if layer.bias is not None else torch.zeros_like(features[0])
+    spread = features.var(0, correction=0).mean().sqrt().clamp(min=1e-6)
+    features = (features - mean) / spread
+    task.train().head_alone = head
+    c = _best_penalty(task, layer, features, targets, folds)
+    _minimise(task, layer, features, targets, c, steps=100)
+    task.head_alone = None
     with torch.no_grad():
         layer.weight /= spread
         if layer.bias is not None:
             layer.bias -= layer.weight @ mean
+    return c
 
-# %% ../../nbs/api/supervised/05_linear_probe.ipynb #b0e697fc
+# %% ../../nbs/api/supervised/05_linear_probe.ipynb #8ce6b68f
 def _shows_same_images(recipe: WholeImageRecipe, plan: Plan[WholeImageFacts]) -> bool:
     is_random = any(getattr(recipe, name) not in (off, None) for name, off in recipe._unaugmented.items())
     has_own_code = recipe.transform or recipe.val_transform or recipe.collate_fn
@@ -105,7 +172,8 @@ def _shows_same_images(recipe: WholeImageRecipe, plan: Plan[WholeImageFacts]) ->
 def _is_fixed_in_training(task: TunedTask, head: str, images: Tensor, features: Tensor) -> bool:
     buffers = [buffer.clone() for buffer in task.buffers()]
     before = _generators(images.device)
-    again = _features(task.train().model, head, images)
+    with tf32(False):  # as `features` were computed
+        again = _features(task.train().model, head, images)
     for buffer, saved in zip(task.buffers(), buffers, strict=False):
         buffer.copy_(saved)
     return again is not None and torch.equal(again, features) and torch.equal(before, _generators(images.device))
@@ -119,7 +187,7 @@ def _trains_only(task: TunedTask, head: str) -> bool:
     own = set(task.model.get_submodule(head).parameters())
     return all(parameter in own for parameter in task.model.parameters() if parameter.requires_grad)
 
-# %% ../../nbs/api/supervised/05_linear_probe.ipynb #9efa4005
+# %% ../../nbs/api/supervised/05_linear_probe.ipynb #5d8291d3
 def with_features(
     recipe: WholeImageRecipe,
     plan: Plan[WholeImageFacts],
@@ -160,15 +228,18 @@ def with_features(
     keeps = all(gather(keeps and len(images) > 1 and _is_fixed_in_training(task, head, images, trial)))
     if not (fits or keeps):
         return batches
-    features, targets = _all_features(task, head, plain, device, recipe.micro_batch_size, advanced)
+    extract = _extractor(recipe, task.model, head, device)
+    features, targets = _all_features(task, extract, plain, device, recipe.micro_batch_size, advanced)
     if fits:
         drawn = torch.cat([share.all_indices for share in train.sampler._shares(epoch=0)])
-        fit_head(task, head, features[drawn].to(device), targets[drawn].to(device))
+        c = fit_head(task, head, *(each[drawn].to(device) for each in (features, targets, _folds(plan.manifest))))
         task.anchor()
-    if not keeps:
+        if rank() == 0:
+            say(f"The last layer is fitted with C={c:g}, chosen by cross-validation on the training images.")
+    if not (keeps or (recipe.eval_only and "eval_only" in plan.facts.get("picked", {}))):
         return batches
     if val:
-        columns = _all_features(task, head, val, device, recipe.micro_batch_size, advanced)
+        columns = _all_features(task, extract, val, device, recipe.micro_batch_size, advanced)
         val = Batches(*columns, batch_size=val.sampler.batch_size)
     task.head_alone = head
     return Batches(features, targets, batch_size=train.sampler.batch_size).drawn_by(train.sampler), val

@@ -35,6 +35,7 @@ from dltoolkit.supervised.defaults import (
     pick_fastnet,
     pick_head_first,
     pick_model,
+    pick_probe,
     pick_rates,
     pick_schedule,
 )
@@ -55,7 +56,7 @@ from dltoolkit.training.lineage import all_trained_on
 from dltoolkit.training.warm_start import starting_file
 from dltoolkit.usercode.packing import is_placeholder
 
-# %% ../../nbs/api/supervised/02_planning.ipynb #f623d65b
+# %% ../../nbs/api/supervised/02_planning.ipynb #93bd4362
 class Found(NamedTuple):
     """A recipe's checked `splits`, its fitted `target`, and the config of an `earlier` run that it starts from."""
 
@@ -91,7 +92,8 @@ def read_data(resolver: Resolver[Any], check: Callable[[Any, Splits], None] | No
     earlier = same_recipe_start(recipe)
     reading = {name: earlier["options"].get(name) for name in ("bands", "full_depth")} if earlier else {}
     if earlier and not recipe.bands and recipe.full_depth is None:
-        reading["full_depth"] = bool(reading["full_depth"])
+        if reading["bands"]:  # or one or three of them might now be read in another way
+            reading["full_depth"] = bool(reading["full_depth"])
         recipe = recipe.replace(**reading | {"bands": reading["bands"] or []})  # the check reads the files with them
         resolver.override(
             "as in the run that it starts from", **{name: value for name, value in reading.items() if value}
@@ -189,7 +191,7 @@ def _data_note(found: Found, spec: InputSpec) -> str:
         what = f"{len(names):,} {'labels' if found.target.multi_label else 'classes'} ({name_some(names, 4)})"
     return f"Data: {what}; {found.sizes()} {f'images of about {spec.side} px' if spec.is_pixels else 'samples'}."
 
-# %% ../../nbs/api/supervised/02_planning.ipynb #946bb186
+# %% ../../nbs/api/supervised/02_planning.ipynb #bed49741
 def plan_inputs(resolver: Resolver[Any], found: Found) -> Plan[WholeImageFacts]:
     """Pick what was left out, for the data that was `found`."""
     splits, target = found.splits, found.target
@@ -199,6 +201,7 @@ def plan_inputs(resolver: Resolver[Any], found: Found) -> Plan[WholeImageFacts]:
         check_alike(resolver.recipe, spec, splits.samples["val"])
     offer = model_offer(target.num_outputs, spec.shape[0] if resolver.recipe.full_depth else None)
     own = trial_model(resolver.recipe.model, resolver.recipe.model_args, offer)
+    pick_probe(resolver, spec, splits, target)
     card = pick_model(resolver, spec, target, own)
     _pick_training(resolver, found, spec, card)
 

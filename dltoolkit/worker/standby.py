@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/worker/05_standby.ipynb #1e7e3889
+# %% ../../nbs/api/worker/05_standby.ipynb #9dfdc684
 import os
 import site
 import socket
@@ -23,7 +23,7 @@ WHEN_IDLE = [
     "dltoolkit.regression.task",
     "torchvision",
     "timm.optim",
-    "dltoolkit.segmentation.builder",
+    "dltoolkit.segmentation.planning",
     "dltoolkit.generative.diffusion.builder",
 ]
 
