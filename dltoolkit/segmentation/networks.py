@@ -19,14 +19,13 @@ from dltoolkit.diffusion.noising import Noiser
 from dltoolkit.errors import InputError, headline
 from dltoolkit.models.unet import UNet, group_norm
 
-# %% ../../nbs/api/segmentation/06_networks.ipynb #d2ab41c5
+# %% ../../nbs/api/segmentation/06_networks.ipynb #5e3ce02d
 def timm_unet(name: str, num_classes: int, pretrained: bool, arguments: dict[str, Any]) -> nn.Module:
     """A U-Net whose encoder is the timm model `name`. `arguments` go to the U-Net, and from there to timm."""
     import segmentation_models_pytorch as smp
 
     with _building(name, pretrained):
-        weights = "imagenet" if pretrained else None
-        return smp.Unet(f"tu-{name}", encoder_weights=weights, classes=num_classes, **arguments)
+        return smp.Unet(f"tu-{name}", encoder_weights=pretrained or None, classes=num_classes, **arguments)
 
 
 @contextmanager

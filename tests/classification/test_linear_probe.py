@@ -1,5 +1,7 @@
 """A head that is fitted first, and features that are computed once."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -32,6 +34,10 @@ def recipe(**options):
     return dl.Classify(**{"data": points(90), "val_data": points(30, 1), "model": Net, "batch_size": 16} | options)
 
 
+def chosen_c(capsys):
+    return float(re.search(r"C=([\d.]+)", "".join(capsys.readouterr()))[1])
+
+
 def scaled_features(model, inputs):
     with torch.no_grad():
         features = model.body(inputs).double().numpy()
@@ -39,23 +45,34 @@ def scaled_features(model, inputs):
 
 
 @pytest.mark.parametrize("options", [{}, {"micro_batch_size": 5, "mixup": 0.5}])
-def test_the_fitted_head_is_scikit_learn_s_logistic_regression(options):
+def test_the_fitted_head_is_scikit_learn_s_logistic_regression(options, capsys):
     model = dl.load(dl.fit(recipe(head_first=True, eval_only=True, **options))).model
     inputs, classes = points(90)
     features = scaled_features(model, inputs)
-    expected = LogisticRegression(tol=1e-9, max_iter=2000).fit(features, classes).predict_proba(features)
+    expected = (
+        LogisticRegression(C=chosen_c(capsys), tol=1e-9, max_iter=2000).fit(features, classes).predict_proba(features)
+    )
     assert model(inputs).softmax(1).detach().numpy() == pytest.approx(expected, abs=5e-3)
 
 
-def test_for_numbers_it_is_ridge_regression():
+def test_for_numbers_it_is_ridge_regression(capsys):
     inputs = points(90)[0]
     targets = 3 * inputs[:, :1] + 10
     fitted = dl.Regress(data=(inputs, targets), val_data=(inputs[:9] + 1, targets[:9]), model=Net, head_first=True)
     trained = dl.load(dl.fit(fitted.replace(eval_only=True)))
     features = scaled_features(trained.model, inputs)
     scaled = ((targets - targets.mean()) / targets.std(correction=0)).numpy()
-    expected = Ridge(alpha=0.5).fit(features, scaled).predict(features)
+    expected = Ridge(alpha=0.5 / chosen_c(capsys)).fit(features, scaled).predict(features)
     assert trained.model(inputs).detach().numpy().ravel() == pytest.approx(expected.ravel(), abs=5e-3)
+
+
+def test_labels_that_are_noise_get_a_stronger_penalty(capsys):
+    inputs, classes = points(90)
+    chosen = []
+    for labels in (classes, points(90, seed=5)[1]):
+        dl.fit(recipe(data=(inputs, labels), head_first=True, eval_only=True))
+        chosen.append(chosen_c(capsys))
+    assert chosen[0] >= 100 * chosen[1]
 
 
 def test_the_fitted_head_stays_best_if_fine_tuning_spoils_it_and_a_resume_is_exact(monkeypatch):
@@ -99,10 +116,15 @@ def test_a_model_that_does_not_end_in_a_linear_layer_is_refused():
 
 
 def test_few_photos_get_it_unless_the_run_is_brief_or_a_paper_s(tmp_path):
-    photos = dl.Classify(data=make_images(tmp_path / "d", {"a": 40, "b": 40}, size=(80, 80)))
+    photos = dl.Classify(data=make_images(tmp_path / "d", {"a": 40, "b": 40}, size=(80, 80)), epochs=5)
     picked = photos.plan().recipe
     assert (picked.head_first, picked.eval_first, picked.head_lr) == (True, True, 1e-3)
-    for options in [{"steps": 1}, {"preset": "domainnet-paper"}, {"pretrained": False}, {"head_first": False}]:
+    for options in [
+        {"epochs": None, "steps": 1},
+        {"preset": "domainnet-paper"},
+        {"pretrained": False},
+        {"head_first": False},
+    ]:
         assert not photos.replace(**options).plan().recipe.head_first
 
 

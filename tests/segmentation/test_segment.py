@@ -91,7 +91,7 @@ def test_the_default_u_net_learns_from_the_command_line_and_scores_alike_on_any_
         "--out",
         "run",
     )
-    if "Cannot build a U-Net" in done.stderr:
+    if "Cannot build a segmenter" in done.stderr:
         unavailable("needs timm/resnet18.a1_in1k from the model hub")
     alone, shared = (json.loads(cli("evaluate", "run", "--json", "--nproc", nproc).stdout) for nproc in (1, 3))
     assert_scores_are_scikit_learn_s(shared, dl.load("run"), data / "val")
@@ -194,6 +194,6 @@ def test_any_encoder_with_several_scales_will_do(data):
     options = {"data": data, "pretrained": False, "image_size": 32, "batch_size": 1}
     assert dl.check(dl.Segment(backbone="test_resnet", **options))["val/loss"] > 0
     with pytest.raises(dl.InputError, match="several scales"):
-        dl.Segment(backbone="test_vit", **options).plan()
+        dl.Segment(backbone="mixer_s32_224", **options).plan()
     with pytest.raises(dl.InputError, match="no option 'label_columns'"):
         dl.Segment(data=data, label_columns=["a"])
