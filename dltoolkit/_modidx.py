@@ -6354,6 +6354,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'dltoolkit/targets/target.py')},
             'dltoolkit.training.budget': { 'dltoolkit.training.budget._evaluation_seconds': ( 'api/training/budget.html#_evaluation_seconds',
                                                                                               'dltoolkit/training/budget.py'),
+                                           'dltoolkit.training.budget._saving_seconds': ( 'api/training/budget.html#_saving_seconds',
+                                                                                          'dltoolkit/training/budget.py'),
                                            'dltoolkit.training.budget._seconds': ( 'api/training/budget.html#_seconds',
                                                                                    'dltoolkit/training/budget.py'),
                                            'dltoolkit.training.budget._step_seconds': ( 'api/training/budget.html#_step_seconds',

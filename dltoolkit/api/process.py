@@ -98,7 +98,7 @@ def _announce(folder: Path | None, kind: str, **fields: Any) -> None:
     if folder and rank() == 0:
         append_event(folder, kind, **fields)
 
-# %% ../../nbs/api/api/03_process.ipynb #b95f5c8e
+# %% ../../nbs/api/api/03_process.ipynb #33ddb507
 def _sized(plan: Plan, make_trainer: Callable[..., Trainer], began: float, folder: Path | None) -> Recipe:
     recipe = plan.recipe
     stored = read_config(folder)["options"] if folder else {}
@@ -107,7 +107,7 @@ def _sized(plan: Plan, make_trainer: Callable[..., Trainer], began: float, folde
 
     budget = 60 * (recipe.minutes or 0)
     trial = make_trainer(observers=[], **_options(recipe) | {"steps": 10**6})
-    step, evaluation = trial_speed(trial, enough=min(budget / 50, 10))
+    step, evaluation = trial_speed(trial, min(budget / 40, 10), folder)
     del trial
     gc.collect()  # or its DistributedDataParallel would go on reducing the gradients
     left = budget - max(gather(time.monotonic() - began)) - evaluation * recipe.eval_first

@@ -89,7 +89,7 @@ def pick_for_vit(resolver: Resolver[Segment], train: Samples, width: int) -> Non
     elif is_trained and not recipe.freeze:
         resolver.pick("a trained ViT needs a low rate", lr_rules=[("^encoder", 2e-5)])
 
-# %% ../../nbs/api/segmentation/04_defaults.ipynb #188e98e2
+# %% ../../nbs/api/segmentation/04_defaults.ipynb #e676b4f8
 def pick_training(resolver: Resolver[Segment], train: Samples) -> None:
     """Pick the size, the augmenting, the length and the rate."""
     resolver.pick("the images' own size, up to 256", image_size=[min(256, side) for side in typical_size(train)])
@@ -101,7 +101,7 @@ def pick_training(resolver: Resolver[Segment], train: Samples) -> None:
     count = crops_per_epoch(recipe, train) if recipe.crop_size else len(patches_of(recipe, train))
     per_epoch = steps_per_epoch(recipe, count)
     if recipe.crop_size and not recipe.epochs:
-        resolver.pick("five epochs of crops, and at least 1,000 steps", steps=max(1000, 5 * per_epoch))
+        resolver.pick("five epochs of crops, and at least 1,500 steps", steps=max(1500, 5 * per_epoch))
     elif not recipe.epochs:
         resolver.pick("ten epochs, and at least 300 steps", steps=max(300, 10 * per_epoch))
     total = resolver.recipe.steps or (recipe.epochs or 1) * per_epoch

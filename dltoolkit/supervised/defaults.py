@@ -43,7 +43,7 @@ class InputSpec:
     def side(self) -> int:
         return min(self.shape[1:], default=0)
 
-# %% ../../nbs/api/supervised/03_defaults.ipynb #05fcbc3e
+# %% ../../nbs/api/supervised/03_defaults.ipynb #85014605
 PROBE_MODEL = "convnext_tiny.fb_in22k"
 _MOST_FOR_A_PROBE = 2000  # training images
 _BESIDE_TRAINING = {
@@ -68,7 +68,11 @@ def pick_probe(resolver: Resolver[WholeImageRecipe], spec: InputSpec, splits: Sp
     if not recipe.minutes:
         resolver.pick("only the last layer is fitted; give minutes to fine-tune too", eval_only=True)
         splits.note("Only the last layer is fitted, on fixed features. To fine-tune the rest too, give minutes.")
-    elif 0 < len(splits.samples.get("val", ())) < 200 and not recipe.monitor_mode:
+        return
+    if not _has_gpus():
+        resolver.pick("on a CPU, the early stages would take most of the time", freeze=[r"^stem\.", r"^stages\.[01]\."])
+        pick_cpu_precision(resolver)
+    if 0 < len(splits.samples.get("val", ())) < 200 and not recipe.monitor_mode:
         resolver.pick("on so few validation images, the loss is the steadiest score", monitor="loss")
 
 # %% ../../nbs/api/supervised/03_defaults.ipynb #2ed0ca2a
@@ -220,7 +224,7 @@ def pick_head_first(resolver: Resolver[WholeImageRecipe], count: int, passes: fl
     if count <= 5000 and is_ours and not is_brief and recipe.replace_head is not False:
         resolver.pick("few images to fine-tune on", head_first=True)
 
-# %% ../../nbs/api/supervised/03_defaults.ipynb #1dfb120d
+# %% ../../nbs/api/supervised/03_defaults.ipynb #b8533458
 def cpu_has_bf16() -> bool:
     """Whether this processor has bfloat16 instructions."""
     return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
@@ -235,10 +239,9 @@ def pick_cpu_precision(resolver: Resolver[Any]) -> None:
         resolver.pick("this processor has it", precision="bf16")
 
 
-def pick_fastnet(resolver: Resolver[WholeImageRecipe], count: int | None, size: tuple[int, int], passes: float) -> None:
-    """Pick fastnet's width, and how it is trained."""
+def pick_fastnet(resolver: Resolver[WholeImageRecipe], seen: float, size: tuple[int, int], is_colour: bool) -> None:
+    """Pick fastnet's width, and how it is trained, for a run that has `seen` that many images by its end."""
     recipe = resolver.recipe
-    seen = (count or 0) * passes
     if "widths" not in recipe.model_args and not recipe.init_from:
         widest = 64 if _has_gpus() else 32
         widths = stage_widths(size, 24 if seen < 250_000 else widest)
@@ -247,6 +250,8 @@ def pick_fastnet(resolver: Resolver[WholeImageRecipe], count: int | None, size: 
         resolver.pick("the usual schedule for fastnet", scheduler="linear")
     if seen >= 50_000:
         pick_cpu_precision(resolver)
+    if is_colour and 50_000 <= seen < 250_000 and family(recipe) == "adamw":
+        resolver.pick("a short run on colour images", weight_decay=0.5)
 
 # %% ../../nbs/api/supervised/03_defaults.ipynb #f7735b56
 def pick_augmentation(resolver: Resolver[WholeImageRecipe], spec: InputSpec, target: Target, passes: float) -> None:

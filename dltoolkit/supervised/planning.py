@@ -112,7 +112,7 @@ def read_data(resolver: Resolver[Any], check: Callable[[Any, Splits], None] | No
     resolver.override("the range of the images' values", bit_depth=splits.bit_depth)
     return Found(splits, target, earlier)
 
-# %% ../../nbs/api/supervised/02_planning.ipynb #d3ad326d
+# %% ../../nbs/api/supervised/02_planning.ipynb #2dcb7de2
 def check_loading(recipe: WholeImageRecipe, splits: Splits, draw: Draw = training_sampler) -> None:
     """Check the options that say how samples are loaded and drawn, and note what they do."""
     check_collated(recipe, splits)
@@ -156,7 +156,7 @@ def _pick_training(resolver: Resolver[Any], found: Found, spec: InputSpec, card:
     if resolver.recipe.head_first:
         resolver.pick("the fitted head may be the best model", eval_first=True)
     if card.name == FASTNET:
-        pick_fastnet(resolver, count, size, passes)
+        pick_fastnet(resolver, (count or 0) * passes, size, is_colour=spec.shape[0] == 3)
     pick_rates(resolver, card, fine_tunes)
 
 # %% ../../nbs/api/supervised/02_planning.ipynb #0b74096d

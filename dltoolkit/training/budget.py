@@ -5,18 +5,21 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/training/13_budget.ipynb #67a682b3
+# %% ../../nbs/api/training/13_budget.ipynb #b03d4611
 import functools
 import math
+import os
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import closing
+from pathlib import Path
 
 import torch
 
 from dltoolkit.training.evaluation import evaluate, evaluating
 from dltoolkit.training.trainer import Trainer, batches_from
-from dltoolkit.utils.distributed import gather
+from dltoolkit.utils.distributed import gather, rank
 
 _VAL_BATCHES = 4
 
@@ -28,7 +31,7 @@ def _seconds(work: Callable[[], object], device: torch.device) -> float:
     torch.zeros(1, device=device).item()
     return max(gather(time.perf_counter() - began))
 
-# %% ../../nbs/api/training/13_budget.ipynb #bb9878ae
+# %% ../../nbs/api/training/13_budget.ipynb #2b5d000f
 def _step_seconds(trainer: Trainer, enough: float) -> float:
     with closing(batches_from(trainer._train, trainer.progress, trainer.device)) as batches:
 
@@ -37,7 +40,7 @@ def _step_seconds(trainer: Trainer, enough: float) -> float:
                 trainer._step(next(batches))
 
         _seconds(functools.partial(train, 1), trainer.device)
-        steps = 2
+        steps = 1
         while (seconds := _seconds(functools.partial(train, steps), trainer.device)) < enough:
             steps *= 2
     return seconds / steps
@@ -55,12 +58,24 @@ def _evaluation_seconds(trainer: Trainer) -> float:
     return seconds
 
 
-def trial_speed(trainer: Trainer, enough: float) -> tuple[float, float]:
+def _saving_seconds(trainer: Trainer, folder: Path | None) -> float:
+    def save() -> None:
+        if folder and rank() == 0:
+            optimizers = [updater.state_dict() for updater in trainer._updaters.values()]
+            with tempfile.TemporaryFile(dir=folder) as file:
+                torch.save([trainer.task.state_dict(), optimizers], file)
+                file.flush()
+                os.fsync(file.fileno())
+
+    return 1.5 * _seconds(save, trainer.device)
+
+
+def trial_speed(trainer: Trainer, enough: float, folder: Path | None) -> tuple[float, float]:
     """The seconds of a step and of an evaluation, from steps that last `enough`. The task keeps its weights."""
     task = trainer.task
     before = {name: tensor.detach().clone() for name, tensor in (*task.named_parameters(), *task.named_buffers())}
     with trainer._training():
-        seconds = _step_seconds(trainer, enough), _evaluation_seconds(trainer)
+        seconds = _step_seconds(trainer, enough), _evaluation_seconds(trainer) + _saving_seconds(trainer, folder)
     for name, tensor in (*task.named_parameters(), *task.named_buffers()):
         if name in before:
             tensor.data = before[name]

@@ -48,7 +48,7 @@ def test_a_resume_keeps_the_steps_on_a_machine_of_another_speed(clock, monkeypat
     recipe = timed(minutes=1, log_every=1)
     whole = dl.fit(recipe)
     assert stopped_at(3, recipe, "cut", monkeypatch).status == "stopped"
-    monkeypatch.setattr("dltoolkit.api.process.trial_speed", lambda trainer, enough: (0.01, 0.01))
+    monkeypatch.setattr("dltoolkit.api.process.trial_speed", lambda *trial: (0.01, 0.01))
     assert same_weights(everything(dl.fit(recipe, out="cut", if_exists="resume")), everything(whole))
 
 
