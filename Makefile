@@ -77,10 +77,10 @@ bench: $(READY)  ## Time dltoolkit beside its peers; ARGS="--help" lists the opt
 	"$(BIN)/python" -m benchmarks.speed --json bench.json $(ARGS)
 
 gpu-check: export HF_HUB_OFFLINE = 1
-gpu-check:  ## Test and time the GPU path within ten minutes, with the packages that are there already
+gpu-check:  ## Time and test the GPU path within ten minutes, with the packages that are there already
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'gpu-check needs a CUDA GPU.')"
-	PYTHONPATH="$(CURDIR):$$PYTHONPATH" timeout 360 $(PYTHON) -m pytest -n 5 --dist loadgroup -m gpu tests/training/test_gpu.py
 	$(PYTHON) -m benchmarks.speed --device cuda --rounds 3 --minutes 3 --json bench.json $(ARGS)
+	PYTHONPATH="$(CURDIR):$$PYTHONPATH" timeout 360 $(PYTHON) -m pytest -n 5 --dist loadgroup -m gpu tests/training/test_gpu.py
 
 $(READY): settings.ini setup.py
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv

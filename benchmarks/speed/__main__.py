@@ -12,7 +12,7 @@ import torch
 
 from dltoolkit.utils.files import write_json
 
-from . import accuracy, diffusion, epoch, frechet, launch, loader, loop, release, scores
+from . import accuracy, bare_loops, diffusion, epoch, frechet, launch, loader, loop, release, scores
 from .timing import Settings, as_text, measure
 
 GROUPS = {
@@ -26,8 +26,11 @@ GROUPS = {
     "diffusion": diffusion.workloads,
     "frechet": frechet.workloads,
     "launch": launch.workloads,
+    "resnet50": bare_loops.on_photos,
+    "fastnet": bare_loops.to_accuracy,
 }
-USUAL = {"cpu": [name for name in GROUPS if name != "epoch-32"], "cuda": ["loop", "epoch-32", "diffusion"]}
+FOR_A_GPU = ["resnet50", "fastnet", "epoch-32"]
+USUAL = {"cpu": [name for name in GROUPS if name not in FOR_A_GPU], "cuda": [*FOR_A_GPU, "loop", "diffusion"]}
 
 
 def main() -> None:
@@ -44,6 +47,7 @@ def main() -> None:
     given = parser.parse_args()
     processor = torch.cuda.get_device_name() if given.device == "cuda" else platform.machine()
     about = {"device": processor, "threads": torch.get_num_threads(), "torch": torch.__version__}
+    torch.backends.cudnn.benchmark = True  # for every entry, as in a launched job
     results = []
     deadline = time.monotonic() + 60 * given.minutes
     with tempfile.TemporaryDirectory() as scratch:

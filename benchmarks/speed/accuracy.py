@@ -34,6 +34,12 @@ def _ours(recipe: dl.Classify, target: float, settings: Settings) -> float:
         run.stop()
 
 
+def linear_share(step: int, total: int) -> float:
+    """The share of the peak rate, as in dltoolkit's linear schedule."""
+    rising = total // 10
+    return (step + 1) / (rising + 1) if step < rising else (total - step) / (total - rising)
+
+
 def _lightning(recipe: dl.Classify, target: float, settings: Settings, is_tuned: bool) -> float:
     from lightning.pytorch.callbacks import EarlyStopping
 
@@ -51,11 +57,7 @@ def _lightning(recipe: dl.Classify, target: float, settings: Settings, is_tuned:
     groups = Classification(model, plan.facts["classes"]).parameter_groups()
     optimizer = make_optimizer(groups, plan.recipe.replace(optimizer_args={"fused": is_tuned}))
     total = plan.recipe.epochs * len(loaders[0])
-
-    def share(step: int) -> float:
-        rising = total // 10
-        return (step + 1) / (rising + 1) if step < rising else (total - step) / (total - rising)
-
+    share = functools.partial(linear_share, total=total)
     schedule = {"scheduler": torch.optim.lr_scheduler.LambdaLR(optimizer, share), "interval": "step"}
     stop = EarlyStopping("accuracy", mode="max", patience=plan.recipe.epochs, stopping_threshold=target - 1e-6)
     module = lightning_module(model, {"optimizer": optimizer, "lr_scheduler": schedule})

@@ -188,7 +188,7 @@ class Predictor(Trained):
 def _transform_of(recipe: Any) -> Any:
     return getattr(recipe, "val_transform", None) or recipe.transform
 
-# %% ../../nbs/api/inference/01_predictor.ipynb #5056229f
+# %% ../../nbs/api/inference/01_predictor.ipynb #ea81a448
 class WholeImagePredictor(Predictor):
     """A loaded run whose model has a few outputs for each image."""
 
@@ -211,7 +211,9 @@ class WholeImagePredictor(Predictor):
             raise InputError(f"{type(self.model).__name__} has no Linear or Conv2d last layer to take features from.")
 
         def keep(_layer: Any, inputs: tuple[Tensor, ...]) -> None:
-            read.append((inputs[0].mean((2, 3)) if inputs[0].ndim == 4 else inputs[0].flatten(1)).cpu())
+            read.append(
+                (inputs[0].mean((2, 3)) if inputs[0].ndim == 4 else inputs[0].flatten(1)).to("cpu", weights[0].dtype)
+            )
 
         with layers[0].register_forward_pre_hook(keep):
             self._outputs(self._items(images))

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/inference/02_scoring.ipynb #fc4e3855
+# %% ../../nbs/api/inference/02_scoring.ipynb #517304d1
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ from dltoolkit.errors import InputError, headline
 from dltoolkit.inference.onnx_export import FromPixels
 from dltoolkit.models.huggingface import logits_of
 from dltoolkit.targets.target import Target
-from dltoolkit.training.evaluation import evaluating
+from dltoolkit.training.evaluation import evaluating, in_precision
 from dltoolkit.utils.rng import fork_rng
 
 # %% ../../nbs/api/inference/02_scoring.ipynb #d950474d
@@ -50,7 +51,7 @@ def views_of(images: Tensor, flip: bool) -> list[Tensor]:
         )
     return views
 
-# %% ../../nbs/api/inference/02_scoring.ipynb #7df2451b
+# %% ../../nbs/api/inference/02_scoring.ipynb #2fb5cd3c
 class Scorer:
     """Runs `model` on new images, as the run with these `facts` and this `transform` did on its own."""
 
@@ -72,6 +73,10 @@ class Scorer:
         """Give a random transform the same draws each time, and leave the caller's generators alone."""
         with fork_rng(0), HeldGenerators(self._transform).seeded(0):
             yield
+
+    def computing(self) -> AbstractContextManager[None]:
+        """Run the block in the run's `eval_precision`."""
+        return in_precision(self.facts["options"].get("eval_precision", "fp32"), self.device)
 
     def read(self, item: Any) -> Tensor:
         """One image as it is."""
@@ -133,9 +138,12 @@ class Scorer:
         extras = [extra_inputs(item, self.facts.get("extra_inputs", [])) for item in items]
         scores = []
         with self.seeded(), evaluating(self.model), ThreadPoolExecutor(threads) as pool:
-            for start in range(0, len(items), size):
-                places = range(start, min(start + size, len(items)))
-                if framed := [each for each in pool.map(prepare, places) if each is not None]:
+            starts = range(0, len(items), size)
+            batches = (pool.map(prepare, range(len(items))[start : start + size]) for start in starts)
+            if in_threads:  # the next batch is decoded while the model computes
+                batches = (batch for batch, _ in itertools.pairwise(itertools.chain(batches, [iter(())])))
+            for start, batch in zip(starts, batches, strict=True):
+                if framed := [each for each in batch if each is not None]:
                     named = to_device(collate_extras(extras[start : start + size]), self.device)
                     call = functools.partial(scoring or self.model, **named)
                     scores.append(self._of_batch(torch.stack(framed).to(self.device), call, tta))
@@ -156,7 +164,9 @@ class Scorer:
     def _of_batch(self, framed: Tensor, scoring: Callable[[Tensor], Tensor], tta: bool) -> Tensor:
         flip = bool(self.facts["options"]["flip"])
         views = views_of(framed, flip) if tta else [framed]
-        outputs = [self.target.activate(logits_of(scoring(self.inputs(view))).cpu()) for view in views]
+        with self.computing():
+            scores = [logits_of(scoring(self.inputs(view))).cpu() for view in views]
+        outputs = [self.target.activate(each.float() if each.dtype == torch.bfloat16 else each) for each in scores]
         if tta and flip:
             outputs[1] = self.target.mirror(outputs[1])
         return self.target.average(torch.stack(outputs)) if tta else outputs[0]

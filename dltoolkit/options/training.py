@@ -12,7 +12,7 @@ from pydantic import Field, model_validator
 
 from dltoolkit.options.declarations import Arguments, Count, NameOrCode, Options, Rates, Seed
 
-# %% ../../nbs/api/options/01_training.ipynb #66e5e55b
+# %% ../../nbs/api/options/01_training.ipynb #2fb6a4ae
 class TrainingOptions(Options):
     """How long and how to train, and when to log, evaluate and save."""
 
@@ -48,6 +48,9 @@ class TrainingOptions(Options):
         "fp32",
         description="fp32, tf32, bf16, or fp16 with loss scaling. By default fp32 on a CPU, and picked for a GPU.",
         json_schema_extra={"is_picked": True},
+    )
+    eval_precision: Literal["fp32", "tf32", "bf16"] = Field(
+        "fp32", description="The precision of evaluation and predict. bf16 is quicker, and moves scores a little."
     )
     sync_batchnorm: bool = Field(False, description="On several GPUs, take BatchNorm's statistics over all of them.")
     find_unused_parameters: bool = Field(

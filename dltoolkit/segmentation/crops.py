@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/segmentation/08_crops.ipynb #5e6a5a3c
+# %% ../../nbs/api/segmentation/08_crops.ipynb #81f0bbeb
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from typing import NamedTuple, cast
 
 import torch
@@ -31,7 +30,7 @@ from dltoolkit.segmentation.task import Segmentation
 from dltoolkit.segmentation.tiles import tile_spans
 from dltoolkit.supervised.features import image_digest
 from dltoolkit.targets.overlays import padded, resized
-from dltoolkit.training.evaluation import evaluating
+from dltoolkit.training.evaluation import evaluating, in_precision
 from dltoolkit.utils.allocator import keeping_memory
 from dltoolkit.utils.distributed import broadcast_, gather, rank, world_size
 
@@ -133,7 +132,7 @@ class _Remembered:
             self._room -= tokens.nbytes
         return tokens
 
-# %% ../../nbs/api/segmentation/08_crops.ipynb #f99ed70c
+# %% ../../nbs/api/segmentation/08_crops.ipynb #4808dd1a
 def with_crops(
     recipe: Segment,
     plan: Plan[SegmentFacts],
@@ -151,7 +150,7 @@ def with_crops(
 
     def tokens_of(image: Tensor) -> Tensor:
         advanced()
-        with torch.autocast(device.type, torch.bfloat16) if recipe.precision == "bf16" else nullcontext():
+        with in_precision("bf16" if recipe.precision == "bf16" else "fp32", device):
             tokens = network.tokens(normalize(image[None].to(device)))
         return tokens.to("cpu", torch.bfloat16, memory_format=torch.channels_last)[0]
 

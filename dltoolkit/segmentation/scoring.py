@@ -33,7 +33,7 @@ def mean_of_views(scoring: Callable[[Tensor], Tensor], flip: bool, images: Tenso
         total += back
     return (total / (1 + len(others))).log()
 
-# %% ../../nbs/api/segmentation/10_scoring.ipynb #be101c54
+# %% ../../nbs/api/segmentation/10_scoring.ipynb #b1eb9e9a
 class MaskScorer(Scorer):
     """Its outputs are masks, as uint8 [H, W]."""
 
@@ -68,14 +68,14 @@ class MaskScorer(Scorer):
 
     def segment(self, item: Any, tta: bool = False) -> Tensor:
         """The mask of one image."""
-        with evaluating(self.model):
+        with evaluating(self.model), self.computing():
             return self._tiling.segment(self._network(tta), self.read(item), self.device)
 
     def probabilities(self, item: Any, tta: bool = False) -> Tensor:
         """Those of each of its pixels, as [classes, H, W] on the host."""
         image = self.read(item)
         whole = torch.empty(len(self.target.names), *image.shape[1:])
-        with evaluating(self.model):
+        with evaluating(self.model), self.computing():
             for part, scores in self._tiling.tiles(self._network(tta), image, self.device):
                 whole[:, *part] = self.target.activate(scores[None])[0].cpu()
         return whole

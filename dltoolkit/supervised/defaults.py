@@ -43,12 +43,13 @@ class InputSpec:
     def side(self) -> int:
         return min(self.shape[1:], default=0)
 
-# %% ../../nbs/api/supervised/03_defaults.ipynb #85014605
+# %% ../../nbs/api/supervised/03_defaults.ipynb #bca626c7
 PROBE_MODEL = "convnext_tiny.fb_in22k"
 _MOST_FOR_A_PROBE = 2000  # training images
 _BESIDE_TRAINING = {
     *DataOptions.model_fields.keys() - {"preset"},
     *("image_size", "resize", "positive_class", "metrics", "monitor", "monitor_mode", "seed", "minutes"),
+    "eval_precision",
     *("workers", "worker_start_method", "micro_batch_size", "deterministic", "stall_minutes", "checkpoint_minutes"),
     *("trackers", "tracker_project", "tracker_name", "track_own_images"),
 }

@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/supervised/05_linear_probe.ipynb #9467bcba
+# %% ../../nbs/api/supervised/05_linear_probe.ipynb #5f70ab60
 import copy
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, cast
@@ -25,7 +24,7 @@ from dltoolkit.recipes.recipe import Plan, is_built_in
 from dltoolkit.supervised.batches import training_samples
 from dltoolkit.supervised.features import FeatureCache
 from dltoolkit.supervised.recipe import WholeImageFacts, WholeImageRecipe
-from dltoolkit.training.evaluation import evaluating, splittable
+from dltoolkit.training.evaluation import evaluating, in_precision, splittable
 from dltoolkit.training.task import as_result
 from dltoolkit.training.tuning import TunedTask
 from dltoolkit.training.warm_start import weights_digest
@@ -52,16 +51,27 @@ def _linear_head(model: nn.Module) -> str | None:
         return names[0]
     return None
 
-# %% ../../nbs/api/supervised/05_linear_probe.ipynb #a914bfe4
+# %% ../../nbs/api/supervised/05_linear_probe.ipynb #9c734cb9
 def _extractor(
     recipe: WholeImageRecipe, model: nn.Module, head: str, device: torch.device
 ) -> Callable[[Tensor], Tensor]:
-    compute: Any = functools.partial(_features, model, head)
+    def compute(images: Tensor) -> Tensor:
+        with in_precision(recipe.eval_precision, device):
+            features = cast(Tensor, _features(model, head, images))
+        return features.to(model.get_submodule(head).get_parameter("weight").dtype)
+
     if not recipe.pretrained:
         return compute
     body = {name: value for name, value in model.state_dict().items() if not name.startswith(f"{head}.")}
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
-    key = [recipe.model, repr(recipe.model_args), weights_digest(body), where, torch.get_num_threads()]
+    key = [
+        recipe.model,
+        repr(recipe.model_args),
+        weights_digest(body),
+        recipe.eval_precision,
+        where,
+        torch.get_num_threads(),
+    ]
     return FeatureCache(compute, key, chunk=min(recipe.micro_batch_size or 32, 4 if device.type == "cpu" else 32))
 
 

@@ -19,7 +19,7 @@ from dltoolkit.recipes.recipe import Recipe, deferred
 if TYPE_CHECKING:
     from dltoolkit.targets.target import Target
 
-# %% ../../nbs/api/supervised/01_recipe.ipynb #93e436ca
+# %% ../../nbs/api/supervised/01_recipe.ipynb #fef40bca
 class TuningOptions(Options):
     """Which parameters train, how fast, and what pulls them back."""
 

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['Evaluation']
 
-# %% ../../nbs/api/training/04_evaluation.ipynb #b68d23cd
+# %% ../../nbs/api/training/04_evaluation.ipynb #781b9a0f
 import copy
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -115,7 +115,18 @@ def evaluating(module: nn.Module) -> Iterator[None]:
         for part, mode in modes:
             part.training = mode
 
-# %% ../../nbs/api/training/04_evaluation.ipynb #cd5ce335
+# %% ../../nbs/api/training/04_evaluation.ipynb #9b7681d3
+@contextmanager
+def in_precision(precision: str, device: torch.device) -> Iterator[None]:
+    """Within `evaluating`, compute the block in "fp32", "tf32" or "bf16"."""
+    with ExitStack() as stack:
+        if precision != "fp32":
+            stack.enter_context(tf32(True))
+        if precision == "bf16":
+            stack.enter_context(torch.autocast(device.type, torch.bfloat16))
+        yield
+
+
 SPLIT_HINT = "A smaller micro_batch_size would need less memory."
 
 
@@ -138,7 +149,7 @@ class Evaluation:
     previews: dict[str, Tensor] = field(default_factory=dict)
     indices: Tensor | None = None
 
-# %% ../../nbs/api/training/04_evaluation.ipynb #2c8d638f
+# %% ../../nbs/api/training/04_evaluation.ipynb #336f9456
 def evaluate(
     task: Task,
     batches: Batches,
@@ -164,7 +175,8 @@ def evaluate(
             if advanced:
                 advanced()
             if not batch.is_filler:
-                result = as_result(task(batch), batch)
+                with in_precision(options.eval_precision if options else "fp32", device):
+                    result = as_result(task(batch), batch)
                 board.update(result)
                 indices.append(batch.indices)
                 for name in list(kept):

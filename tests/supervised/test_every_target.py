@@ -260,3 +260,12 @@ def test_the_command_line_checks_numbers_and_masks(tmp_path):
     table.unlink()
     assert "images with masks" in cli("data", tmp_path).stdout
     assert "disc" in cli("data", tmp_path, "--classes", "none,disc,box").stdout
+
+
+def test_in_bf16_the_loss_moves_a_little_and_scores_are_still_those_of_predict(case):
+    runs = [dl.fit(case.recipe.replace(eval_precision=each), out=each) for each in ("fp32", "bf16")]
+    exact, rounded = (run.history()["val/loss"].iloc[-1] for run in runs)
+    trained = dl.load(runs[1])
+    assert exact != rounded == trained.evaluate()["loss"] and rounded == pytest.approx(exact, rel=0.05)
+    expected = oracle(case, trained.predict(images_of(case.later)), case.later)
+    assert trained.evaluate(data=case.later)[case.metric] == pytest.approx(expected, rel=1e-4)

@@ -1,6 +1,7 @@
-"""Test accuracy and time of the default on small sets of photos, beside another checkout and beside a bare probe.
+"""Test score and time of the defaults on small real sets, beside another checkout and beside a bare probe.
 
-Each set has train/ and test/, or train/ and val/. Each figure is from a new interpreter that has done its imports, with
+Each set has train/ and test/, or train/ and val/. Those hold class folders, which are scored by accuracy, or images/
+and masks/, which are scored by mean IoU. Each figure is from a new interpreter that has done its imports, with
 empty caches and the weights on disk. The time is from the folder to a trained model, without scoring the test set.
 """
 
@@ -13,6 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import segmentation_models_pytorch  # noqa: F401  (so that its import is not timed)
 import timm
 import torch
 from sklearn.linear_model import LogisticRegression
@@ -28,10 +30,17 @@ def held_out(folder: Path) -> Path:
     return folder / ("test" if (folder / "test").is_dir() else "val")
 
 
+def has_masks(folder: Path) -> bool:
+    return (folder / "train/masks").is_dir()
+
+
 def default(folder: Path, **options: float) -> tuple[float, float]:
+    kind, score = (dl.Segment, "miou") if has_masks(folder) else (dl.Classify, "accuracy")
+    val = folder / "val"
+    given = {"val_data": str(val)} if val.is_dir() and val != held_out(folder) else {}
     began = time.perf_counter()
-    run = dl.fit(dl.Classify(data=str(folder / "train"), **options))
-    return time.perf_counter() - began, dl.load(run).evaluate(data=str(held_out(folder)))["accuracy"]
+    run = dl.fit(kind(data=str(folder / "train"), **given, **options))
+    return time.perf_counter() - began, dl.load(run).evaluate(data=str(held_out(folder)))[score]
 
 
 def five_folds(folder: Path) -> tuple[float, None]:
@@ -90,6 +99,8 @@ if __name__ == "__main__":
         print(json.dumps(WAYS[given.inside](given.sets[0])))
         sys.exit()
     for each in given.sets:
-        for name in (name for name in given.ways if given.earlier or name != "earlier"):
+        for name in given.ways:
+            if (name == "earlier" and not given.earlier) or (has_masks(each) and name in ("probe", "folds")):
+                continue
             source = given.earlier.resolve() if name == "earlier" else PROJECT
             print(f"{each.name}, {name}: {measured(name, each, source)}", flush=True)
