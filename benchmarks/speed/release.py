@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import dltoolkit as dl
-from dltoolkit.supervised.defaults import cpu_has_bf16
+from dltoolkit.training.evaluation import cpu_has_bf16
 
 from .timing import OURS, Settings, Workload
 

@@ -51,7 +51,7 @@ def views_of(images: Tensor, flip: bool) -> list[Tensor]:
         )
     return views
 
-# %% ../../nbs/api/inference/02_scoring.ipynb #2fb5cd3c
+# %% ../../nbs/api/inference/02_scoring.ipynb #49269fcb
 class Scorer:
     """Runs `model` on new images, as the run with these `facts` and this `transform` did on its own."""
 
@@ -76,7 +76,7 @@ class Scorer:
 
     def computing(self) -> AbstractContextManager[None]:
         """Run the block in the run's `eval_precision`."""
-        return in_precision(self.facts["options"].get("eval_precision", "fp32"), self.device)
+        return in_precision(self.facts["options"].get("eval_precision", "fp32"), self.model, self.device)
 
     def read(self, item: Any) -> Tensor:
         """One image as it is."""

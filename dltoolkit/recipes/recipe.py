@@ -69,7 +69,7 @@ def is_built_in(kind: type) -> bool:
     """Whether `kind` is one of our recipes itself, and not a subclass of one."""
     return f"{kind.__module__}:{kind.__name__}" in BUILT_IN.values()
 
-# %% ../../nbs/api/recipes/01_recipe.ipynb #f8b2e4be
+# %% ../../nbs/api/recipes/01_recipe.ipynb #cc6d74cb
 class BaseRecipe(Options):
     """Anything that can be launched."""
 
@@ -87,8 +87,8 @@ class BaseRecipe(Options):
         kind: Any = cls if hasattr(cls, "name") else recipe_named(str(named))
         if named not in (None, kind.name):
             raise InputError(f"{path} is for the recipe {named!r}, not {kind.name!r}.")
-        if changes.keys() & set(LENGTHS):  # a new length replaces the old, in any unit
-            options = {name: value for name, value in options.items() if name not in LENGTHS}
+        if changes.keys() & set(LENGTHS):  # a new length replaces the old, in any unit, or that of no steps at all
+            options = {name: value for name, value in options.items() if name not in (*LENGTHS, "eval_only")}
         options |= changes
         if missing := [name for name, value in options.items() if is_placeholder(value)]:
             raise InputError(f"In {path}, {' and '.join(missing)} came from cells. Give each to from_file again.")

@@ -132,7 +132,7 @@ class _Remembered:
             self._room -= tokens.nbytes
         return tokens
 
-# %% ../../nbs/api/segmentation/08_crops.ipynb #4808dd1a
+# %% ../../nbs/api/segmentation/08_crops.ipynb #507f8561
 def with_crops(
     recipe: Segment,
     plan: Plan[SegmentFacts],
@@ -150,7 +150,7 @@ def with_crops(
 
     def tokens_of(image: Tensor) -> Tensor:
         advanced()
-        with in_precision("bf16" if recipe.precision == "bf16" else "fp32", device):
+        with in_precision("bf16" if recipe.precision == "bf16" else "fp32", network, device):
             tokens = network.tokens(normalize(image[None].to(device)))
         return tokens.to("cpu", torch.bfloat16, memory_format=torch.channels_last)[0]
 

@@ -73,14 +73,14 @@ def usual_encoder(recipe: Segment, train: Samples) -> str:
     is_cheap = suits_vit and not _against_crops(recipe.replace(image_size=size), train, _ITS_WIDTH)
     return FROZEN_VIT if recipe.crop_size or (is_cheap and not means_unet) else "resnet18"
 
-# %% ../../nbs/api/segmentation/04_defaults.ipynb #23656e81
+# %% ../../nbs/api/segmentation/04_defaults.ipynb #be9d903a
 def pick_for_vit(resolver: Resolver[Segment], train: Samples, width: int) -> None:
     """Pick the tile, and whether a ViT of that `width` is frozen."""
     resolver.pick("the images' own size, up to 512", image_size=_vit_size(resolver.recipe, train))
     recipe = resolver.recipe
     obstacle = _against_crops(recipe, train, width)
     if recipe.crop_size and obstacle:
-        raise InputError(f"crop_size needs features that are computed once, but {obstacle}.")
+        raise InputError(f"crop_size needs features that are computed once, but {obstacle}. Leave it out.")
     is_trained = recipe.pretrained or recipe.init_from
     wants_frozen = resolver.is_open("freeze") and not _has_tuning_rules(recipe) and is_built_in(type(recipe))
     if recipe.crop_size or (is_trained and wants_frozen and not obstacle):

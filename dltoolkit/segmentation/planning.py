@@ -105,13 +105,13 @@ def _pick_backbone(resolver: Resolver[Segment], train: Samples) -> _Backbone:
         raise InputError("noise_steps is for a backbone that is a diffusion run.")
     return backbone
 
-# %% ../../nbs/api/segmentation/03_planning.ipynb #49436a65
+# %% ../../nbs/api/segmentation/03_planning.ipynb #ab6bb4e2
 def _pick_for(resolver: Resolver[Segment], encoder: str | None, train: Samples) -> None:
     has_vit = encoder is not None and is_vit(encoder)
     if encoder and has_vit:
         pick_for_vit(resolver, train, vit_width(encoder))
     elif resolver.recipe.crop_size:
-        raise InputError("crop_size is for a backbone that is a plain ViT. For other networks, give image_size.")
+        raise InputError("crop_size is for a backbone that is a plain ViT. For other networks, leave it out.")
     elif encoder and (card := model_card(encoder)).has_fixed_size:
         resolver.pick("the size that the backbone was made for", image_size=card.size)
     pick_training(resolver, train)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/supervised/03_defaults.ipynb #956fdba5
+# %% ../../nbs/api/supervised/03_defaults.ipynb #799ec6da
 import dataclasses
 import math
 from dataclasses import dataclass
@@ -27,6 +27,7 @@ from dltoolkit.supervised.recipe import WholeImageRecipe
 from dltoolkit.targets.classes import Classes
 from dltoolkit.targets.numbers import Numbers
 from dltoolkit.targets.target import Target
+from dltoolkit.training.evaluation import cpu_has_bf16
 from dltoolkit.training.optim import DEFAULT_WEIGHT_DECAY, family
 
 SMALL = 64  # pixels; images up to this size suit our own networks
@@ -43,7 +44,7 @@ class InputSpec:
     def side(self) -> int:
         return min(self.shape[1:], default=0)
 
-# %% ../../nbs/api/supervised/03_defaults.ipynb #bca626c7
+# %% ../../nbs/api/supervised/03_defaults.ipynb #8ccd177a
 PROBE_MODEL = "convnext_tiny.fb_in22k"
 _MOST_FOR_A_PROBE = 2000  # training images
 _BESIDE_TRAINING = {
@@ -66,9 +67,9 @@ def pick_probe(resolver: Resolver[WholeImageRecipe], spec: InputSpec, splits: Sp
     resolver.pick("any part of an image may matter", resize="squeeze")
     if isinstance(target, Classes):
         resolver.pick("for any fine-tuning, with no part cropped away", augment="shift")
+    pick_cpu_precision(resolver, "eval_precision")
     if not recipe.minutes:
         resolver.pick("only the last layer is fitted; give minutes to fine-tune too", eval_only=True)
-        splits.note("Only the last layer is fitted, on fixed features. To fine-tune the rest too, give minutes.")
         return
     if not _has_gpus():
         resolver.pick("on a CPU, the early stages would take most of the time", freeze=[r"^stem\.", r"^stages\.[01]\."])
@@ -225,19 +226,14 @@ def pick_head_first(resolver: Resolver[WholeImageRecipe], count: int, passes: fl
     if count <= 5000 and is_ours and not is_brief and recipe.replace_head is not False:
         resolver.pick("few images to fine-tune on", head_first=True)
 
-# %% ../../nbs/api/supervised/03_defaults.ipynb #b8533458
-def cpu_has_bf16() -> bool:
-    """Whether this processor has bfloat16 instructions."""
-    return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
-
-
-def pick_cpu_precision(resolver: Resolver[Any]) -> None:
-    """Pick bf16 if the job trains on this machine's processor, which has it, with a loss and an optimiser of ours."""
+# %% ../../nbs/api/supervised/03_defaults.ipynb #9c966f65
+def pick_cpu_precision(resolver: Resolver[Any], option: str = "precision") -> None:
+    """Pick bf16 as that `option` if the job is on this machine's processor, which has it, with our own loss."""
     recipe, where = resolver.recipe, PLACEMENT.get()
     is_here = where is not None and where.pool[0] == "cpu" and where.nnodes == 1 and where.slurm is None
     has_our_loss = "loss" in type(recipe).model_fields and not callable(recipe.loss)
     if is_here and has_our_loss and family(recipe) in ("adamw", "sgd") and cpu_has_bf16():
-        resolver.pick("this processor has it", precision="bf16")
+        resolver.pick("this processor has it", **{option: "bf16"})
 
 
 def pick_fastnet(resolver: Resolver[WholeImageRecipe], seen: float, size: tuple[int, int], is_colour: bool) -> None:

@@ -51,12 +51,12 @@ def _linear_head(model: nn.Module) -> str | None:
         return names[0]
     return None
 
-# %% ../../nbs/api/supervised/05_linear_probe.ipynb #9c734cb9
+# %% ../../nbs/api/supervised/05_linear_probe.ipynb #ee5e2b4d
 def _extractor(
     recipe: WholeImageRecipe, model: nn.Module, head: str, device: torch.device
 ) -> Callable[[Tensor], Tensor]:
     def compute(images: Tensor) -> Tensor:
-        with in_precision(recipe.eval_precision, device):
+        with in_precision(recipe.eval_precision, model, device):
             features = cast(Tensor, _features(model, head, images))
         return features.to(model.get_submodule(head).get_parameter("weight").dtype)
 

@@ -112,7 +112,7 @@ def read_data(resolver: Resolver[Any], check: Callable[[Any, Splits], None] | No
     resolver.override("the range of the images' values", bit_depth=splits.bit_depth)
     return Found(splits, target, earlier)
 
-# %% ../../nbs/api/supervised/02_planning.ipynb #2dcb7de2
+# %% ../../nbs/api/supervised/02_planning.ipynb #89a9738e
 def check_loading(recipe: WholeImageRecipe, splits: Splits, draw: Draw = training_sampler) -> None:
     """Check the options that say how samples are loaded and drawn, and note what they do."""
     check_collated(recipe, splits)
@@ -155,6 +155,9 @@ def _pick_training(resolver: Resolver[Any], found: Found, spec: InputSpec, card:
         pick_head_first(resolver, count, passes)
     if resolver.recipe.head_first:
         resolver.pick("the fitted head may be the best model", eval_first=True)
+    if resolver.recipe.head_first and resolver.recipe.eval_only:
+        cure = "give minutes" if "eval_only" in resolver.reasons else "set eval_only=False"
+        found.splits.note(f"Only the last layer is fitted, on fixed features. To fine-tune the rest too, {cure}.")
     if card.name == FASTNET:
         pick_fastnet(resolver, (count or 0) * passes, size, is_colour=spec.shape[0] == 3)
     pick_rates(resolver, card, fine_tunes)

@@ -115,15 +115,27 @@ def evaluating(module: nn.Module) -> Iterator[None]:
         for part, mode in modes:
             part.training = mode
 
-# %% ../../nbs/api/training/04_evaluation.ipynb #9b7681d3
+# %% ../../nbs/api/training/04_evaluation.ipynb #8daaf87f
+def cpu_has_bf16() -> bool:
+    """Whether this processor has bfloat16 instructions."""
+    return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
+def _unrounded(layer: nn.Module, inputs: tuple[Tensor, ...], _output: Tensor) -> Tensor:
+    with torch.autocast(inputs[0].device.type, enabled=False):
+        return layer.forward(inputs[0].to(next(layer.parameters()).dtype))
+
+
 @contextmanager
-def in_precision(precision: str, device: torch.device) -> Iterator[None]:
-    """Within `evaluating`, compute the block in "fp32", "tf32" or "bf16"."""
+def in_precision(precision: str, model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Within `evaluating`, let `model` compute in "fp32", "tf32" or "bf16"."""
     with ExitStack() as stack:
         if precision != "fp32":
             stack.enter_context(tf32(True))
-        if precision == "bf16":
+        if precision == "bf16" and (device.type != "cpu" or cpu_has_bf16()):
             stack.enter_context(torch.autocast(device.type, torch.bfloat16))
+            for last in [layer for layer in model.modules() if type(layer) in (nn.Linear, nn.Conv2d)][-1:]:
+                stack.enter_context(last.register_forward_hook(_unrounded, prepend=True))
         yield
 
 
@@ -149,7 +161,7 @@ class Evaluation:
     previews: dict[str, Tensor] = field(default_factory=dict)
     indices: Tensor | None = None
 
-# %% ../../nbs/api/training/04_evaluation.ipynb #336f9456
+# %% ../../nbs/api/training/04_evaluation.ipynb #39cab6dc
 def evaluate(
     task: Task,
     batches: Batches,
@@ -175,7 +187,7 @@ def evaluate(
             if advanced:
                 advanced()
             if not batch.is_filler:
-                with in_precision(options.eval_precision if options else "fp32", device):
+                with in_precision(options.eval_precision if options else "fp32", task.plain_model(), device):
                     result = as_result(task(batch), batch)
                 board.update(result)
                 indices.append(batch.indices)

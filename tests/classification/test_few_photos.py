@@ -30,7 +30,7 @@ def computed(monkeypatch):
 
 def test_a_second_run_reads_the_features_and_ends_the_same(photos, computed):
     first = dl.fit(photos, out="first")
-    assert (first.status.state, first.status.step) == ("finished", 0) and sum(computed) >= 20
+    assert (first.status, first.history()["step"].max()) == ("finished", 0) and sum(computed) >= 20
     assert dl.load(first).evaluate()["loss"] == pytest.approx(first.history()["val/loss"].iloc[-1], rel=1e-3)
     computed.clear()
     assert same_weights(weights(dl.fit(photos, out="second")), weights(first))
@@ -50,6 +50,12 @@ def test_a_resume_with_a_length_goes_on_to_fine_tune(photos):
     before = weights(dl.fit(photos, out="run"))
     tuned = dl.Run("run").resume(epochs=1).wait()
     assert 0 < (weights(tuned)["conv1.weight"] - before["conv1.weight"]).abs().max() < 0.01
+
+
+def test_its_config_repeats_it_and_with_a_length_fine_tunes(photos):
+    config = (first := dl.fit(photos, out="first")).path / "config.json"
+    assert same_weights(weights(dl.fit(dl.Classify.from_file(config), out="again")), weights(first))
+    assert dl.fit(dl.Classify.from_file(config, steps=2), out="tuned").history()["step"].max() == 2
 
 
 def test_a_resumed_frozen_body_gives_its_own_features(photos, monkeypatch):

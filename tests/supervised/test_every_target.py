@@ -19,6 +19,7 @@ from sklearn import metrics
 from torch import nn
 
 import dltoolkit as dl
+from dltoolkit.training.evaluation import cpu_has_bf16
 
 KINDS = ["classes", "labels", "numbers", "masks", "keypoints"]
 
@@ -266,6 +267,8 @@ def test_in_bf16_the_loss_moves_a_little_and_scores_are_still_those_of_predict(c
     runs = [dl.fit(case.recipe.replace(eval_precision=each), out=each) for each in ("fp32", "bf16")]
     exact, rounded = (run.history()["val/loss"].iloc[-1] for run in runs)
     trained = dl.load(runs[1])
-    assert exact != rounded == trained.evaluate()["loss"] and rounded == pytest.approx(exact, rel=0.05)
+    assert (exact != rounded) == cpu_has_bf16() and rounded == trained.evaluate()["loss"] == pytest.approx(
+        exact, rel=0.05
+    )
     expected = oracle(case, trained.predict(images_of(case.later)), case.later)
     assert trained.evaluate(data=case.later)[case.metric] == pytest.approx(expected, rel=1e-4)
