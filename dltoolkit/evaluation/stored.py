@@ -72,7 +72,7 @@ def kept_predictions(run: Run, target: Target, split: str, kept: dict[str, Tenso
     samples = Samples.from_manifest(read_json(run.path / MANIFEST)[split]).numbered(len(kept["_rows"]))
     return Predictions(target, samples.subset(kept["_rows"].tolist()), target.from_kept(kept))
 
-# %% ../../nbs/api/evaluation/09_stored.ipynb #c5e33c6b
+# %% ../../nbs/api/evaluation/09_stored.ipynb #363cc62f
 def _kept_validation(run: Run, step: int) -> dict[str, Tensor]:
     """That at `step`, or else the latest."""
     if kept := kept_arrays(run, "val", step):
@@ -92,7 +92,8 @@ def stored_report(run: Run) -> Report:
         raise InputError(f"This run {why}. dl.load(run).report() makes its whole report.")
 
     predictions = kept_predictions(run, target, "val", kept)
-    about = {"split": "val", "step": step, "chose_checkpoint": step == best and scored_checkpoint(run.path) == "best"}
+    had_choice = scored_checkpoint(run.path) == "best" and not run.config["options"].get("eval_only")
+    about = {"split": "val", "step": step, "chose_checkpoint": step == best and had_choice}
     if "exits" in (whole := whole_scores(run.path, step)):
         about = whole | about
     if isinstance(target, Labels):

@@ -86,7 +86,7 @@ def _given_model(model: Any, config: dict[str, Any], checkpoint: dict[str, Any],
         ) from None
     return model
 
-# %% ../../nbs/api/recipes/05_trained.ipynb #5f74563d
+# %% ../../nbs/api/recipes/05_trained.ipynb #0068697b
 def _structure(model: nn.Module) -> str:
     """A digest of a model's layers, their plain settings and their hooks."""
 
@@ -135,7 +135,8 @@ class Trained:
         self._trusted = run.path if is_excused(run.path) else None
         self._is_averaged = ema or "ema" not in checkpoint
         self._is_best = "updaters" not in checkpoint and self.step == (read_status(run.path).best or {}).get("step")
-        self._was_chosen = self._is_best or self._facts["options"].get("patience") is not None
+        had_choice = not self._facts["options"].get("eval_only")
+        self._was_chosen = had_choice and (self._is_best or self._facts["options"].get("patience") is not None)
         self._given = None if model is None else _given_model(model, self._facts, checkpoint, ema).to(device).eval()
         if plan:
             self.plan = plan

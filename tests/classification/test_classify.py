@@ -72,7 +72,7 @@ def test_a_timm_model_takes_its_arguments_and_loads_without_dltoolkit():
 
 def test_photos_get_a_pretrained_model_with_its_own_preprocessing(tmp_path):
     root = make_images(tmp_path / "d", {"a": 3, "b": 3}, size=(120, 100))
-    plan = dl.Classify(data=root).plan()
+    plan = dl.Classify(data=root, epochs=5).plan()
     assert (plan.recipe.pretrained, plan.recipe.augment, plan.recipe.image_size) == (True, "crop", 224)
     assert "model='resnet18.a1_in1k'" in plan.notes[-1]
     other = dl.Classify(data=root, model="vit_tiny_patch16_224", lr=0.5).plan()

@@ -58,6 +58,12 @@ def test_its_config_repeats_it_and_with_a_length_fine_tunes(photos):
     assert dl.fit(dl.Classify.from_file(config, steps=2), out="tuned").history()["step"].max() == 2
 
 
+def test_a_probe_chose_no_checkpoint_and_is_a_start_for_fine_tuning(photos):
+    probe = dl.fit(photos)
+    assert not dl.load(probe).evaluate()["chose_checkpoint"]
+    assert photos.replace(init_from=probe).plan().recipe.lr == 1e-4
+
+
 def test_a_resumed_frozen_body_gives_its_own_features(photos, monkeypatch):
     frozen = photos.replace(freeze="^(?!fc)", augment="none", flip=False, epochs=3, head_first=False, log_every=1)
     whole = dl.fit(frozen)
