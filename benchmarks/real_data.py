@@ -43,6 +43,12 @@ def default(folder: Path, **options: float) -> tuple[float, float]:
     return time.perf_counter() - began, dl.load(run).evaluate(data=str(held_out(folder)))[score]
 
 
+def launched(folder: Path) -> tuple[float, None]:
+    began = time.perf_counter()
+    dl.launch(dl.Classify(data=str(folder / "train"))).wait()
+    return time.perf_counter() - began, None
+
+
 def five_folds(folder: Path) -> tuple[float, None]:
     began = time.perf_counter()
     dl.cross_validate(dl.Classify(data=str(folder / "train")), folds=5, out="folds").wait()
@@ -57,9 +63,10 @@ def probe(folder: Path) -> tuple[float, float]:
     prepare = v2.Compose([v2.Resize((224, 224)), v2.ToImage(), v2.ToDtype(torch.float32, scale=True), scaling])
 
     @torch.inference_mode()
+    @torch.autocast("cpu", enabled=bool(torch.cpu.get_capabilities().get("avx512_bf16")))
     def features(split: Path) -> tuple[torch.Tensor, list[int]]:
         images = datasets.ImageFolder(split, prepare)
-        tokens = (model.forward_features(batch) for batch, _ in torch.utils.data.DataLoader(images, 8))
+        tokens = (model.forward_features(batch).float() for batch, _ in torch.utils.data.DataLoader(images, 8))
         return torch.cat([torch.cat([each[:, 0], each[:, 1:].mean(1)], 1) for each in tokens]), images.targets
 
     train, classes = features(folder / "train")
@@ -74,6 +81,7 @@ WAYS = {
     "default": default,
     "earlier": default,
     "probe": probe,
+    "launched": launched,
     "folds": five_folds,
     "minutes": lambda folder: default(folder, minutes=5),
 }
@@ -92,7 +100,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sets", nargs="+", type=lambda path: Path(path).resolve())
     parser.add_argument("--earlier", type=Path, help="A checkout of an earlier release.")
-    parser.add_argument("--ways", nargs="+", choices=WAYS, default=["default", "earlier", "probe", "folds"])
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=["default", "earlier", "probe", "launched", "folds"])
     parser.add_argument("--inside", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.inside:
@@ -100,7 +108,9 @@ if __name__ == "__main__":
         sys.exit()
     for each in given.sets:
         for name in given.ways:
-            if (name == "earlier" and not given.earlier) or (has_masks(each) and name in ("probe", "folds")):
+            if (name == "earlier" and not given.earlier) or (
+                has_masks(each) and name in ("probe", "launched", "folds")
+            ):
                 continue
             source = given.earlier.resolve() if name == "earlier" else PROJECT
             print(f"{each.name}, {name}: {measured(name, each, source)}", flush=True)
