@@ -112,7 +112,7 @@ def read_data(resolver: Resolver[Any], check: Callable[[Any, Splits], None] | No
     resolver.override("the range of the images' values", bit_depth=splits.bit_depth)
     return Found(splits, target, earlier)
 
-# %% ../../nbs/api/supervised/02_planning.ipynb #54522067
+# %% ../../nbs/api/supervised/02_planning.ipynb #b2534cdd
 def check_loading(recipe: WholeImageRecipe, splits: Splits, draw: Draw = training_sampler) -> None:
     """Check the options that say how samples are loaded and drawn, and note what they do."""
     check_collated(recipe, splits)
@@ -136,7 +136,7 @@ def _pick_start(resolver: Resolver[Any], found: Found) -> None:
 def _pick_training(resolver: Resolver[Any], found: Found, spec: InputSpec, card: ModelCard) -> None:
     recipe = resolver.recipe
     is_other_task = found.earlier.get("classes") != list(found.target.names)
-    is_untuned = found.earlier and found.earlier["options"]["eval_only"]  # a probe's body is still the published one
+    is_untuned = found.earlier and found.earlier["options"].get("eval_only")  # such as a linear probe
     fine_tunes = bool(
         recipe.pretrained or (recipe.init_from and not recipe.init_only and (is_other_task or is_untuned))
     )
