@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/data/05_augment.ipynb #112452f1
+# %% ../../nbs/api/data/05_augment.ipynb #c0fe85a7
 import math
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from dltoolkit.data.batches import Batch, to_device
+from dltoolkit.data.trivial_augment import trivially_augmented
 from dltoolkit.options.declarations import Size, sides
 from dltoolkit.utils.rng import uniform
 
@@ -123,20 +124,6 @@ def square_mask(images: Tensor, centres: Tensor, side: float) -> Tensor:
 def random_cutout(images: Tensor, seeds: Tensor, side: float = 0.25, grey: int = 128) -> Tensor:
     """Each image with a grey square somewhere on it."""
     return images.masked_fill(square_mask(images, uniform(seeds, 2, "cutout"), side), grey)
-
-# %% ../../nbs/api/data/05_augment.ipynb #9271f05e
-def trivially_augmented(images: Tensor, seeds: Tensor) -> Tensor:
-    """Each image after torchvision's `TrivialAugmentWide`, as uint8."""
-    from torchvision.transforms import InterpolationMode, v2
-
-    operation = v2.TrivialAugmentWide(interpolation=InterpolationMode.BILINEAR, fill=128)
-    pixels = images.round().byte() if images.is_floating_point() else images
-    results = []
-    with torch.random.fork_rng(devices=[]):
-        for image, seed in zip(pixels, seeds.tolist(), strict=True):
-            torch.default_generator.manual_seed(seed)
-            results.append(operation(image))
-    return torch.stack(results)
 
 # %% ../../nbs/api/data/05_augment.ipynb #1bd5295c
 CROPPING = ("crop", "inception", "imagenet", "trivial")  # these start from a squeezed image, not a framed one

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/generative/05_data.ipynb #cf05c4ab
+# %% ../../nbs/api/generative/05_data.ipynb #6b09c319
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ from dltoolkit.data.augment import random_flip
 from dltoolkit.data.batches import Batch, Batches
 from dltoolkit.data.cache import file_stamps, kept_images
 from dltoolkit.data.checking import check_splits, settle_problems
-from dltoolkit.data.datasets import DatasetBatches, is_fixed, planned_dataset
+from dltoolkit.data.datasets import DatasetBatches, is_fixed, loading_options, planned_dataset
 from dltoolkit.data.images import ImageReader, centre, in_channels
 from dltoolkit.data.inputs import Items, extra_keys
 from dltoolkit.data.items import checked_label
@@ -107,7 +107,7 @@ def preprocessing_of(recipe: ImageRecipe) -> Preprocessing:
 def _framed(preprocessing: Preprocessing, images: Tensor) -> Tensor:
     return in_channels(preprocessing.frame(images), preprocessing.channels)
 
-# %% ../../nbs/api/generative/05_data.ipynb #8bbede1f
+# %% ../../nbs/api/generative/05_data.ipynb #90283454
 def batch_order(recipe: ImageRecipe, training: bool) -> dict[str, Any]:
     """Batches for validation have the same seeds in every run, and so the same noise."""
     return {"batch_size": recipe.batch_size, "shuffle": training, "seed": recipe.seed if training else 0}
@@ -171,7 +171,7 @@ def pixel_batches(
         items: Any = Items(read, samples.labels, None, view, preprocessing.channels)
         if "option" in samples.source and recipe._needs_classes():
             items = _DrawnPairs(recipe, samples, items, plan.facts["classes"], training)
-        batches = DatasetBatches(items, **order, workers=recipe.workers, worker_start_method=recipe.worker_start_method)
+        batches = DatasetBatches(items, **order, **loading_options(recipe))
     return weighted(batches, recipe, samples, training)
 
 # %% ../../nbs/api/generative/05_data.ipynb #903dba17

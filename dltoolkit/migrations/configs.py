@@ -9,7 +9,7 @@ __all__ = []
 import re
 from typing import Any
 
-# %% ../../nbs/api/migrations/02_configs.ipynb #59d74f68
+# %% ../../nbs/api/migrations/02_configs.ipynb #f0dacba2
 def stored_options(config: dict[str, Any]) -> dict[str, Any]:
     """The options of the run with this `config`."""
     options = dict(config["options"])
@@ -19,6 +19,8 @@ def stored_options(config: dict[str, Any]) -> dict[str, Any]:
             options["legacy_files"] = True
         if "data_reader" not in config:
             options["legacy_pixels"] = True
+    if "l2_to_0" in options:
+        options.setdefault("legacy_groups", True)
     return options
 
 # %% ../../nbs/api/migrations/02_configs.ipynb #b05ee57d

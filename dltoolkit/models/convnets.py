@@ -70,7 +70,7 @@ def _whitening(channels: int) -> nn.Sequential:
     filters.weight.copy_(torch.cat([basis, -basis]).view_as(filters.weight))
     return nn.Sequential(filters, nn.BatchNorm2d(8 * channels, eps=5e-4, momentum=0.4, affine=False), nn.ReLU())
 
-# %% ../../nbs/api/models/01_convnets.ipynb #01df1d3d
+# %% ../../nbs/api/models/01_convnets.ipynb #eba0e523
 def _identity_layer(inputs: int, outputs: int, pool: bool) -> nn.Sequential:
     convolution = nn.Conv2d(inputs, outputs, kernel_size=3, padding=1, bias=False)
     nn.init.dirac_(convolution.weight[:inputs])
@@ -122,7 +122,7 @@ class FastNet(nn.Module):
 
     def shifts(self) -> list[nn.Parameter]:
         """The norms' biases, which train at a higher rate."""
-        return [layer.bias for layer in self.features.modules() if isinstance(layer, nn.BatchNorm2d)]
+        return [layer.bias for layer in self.features.modules() if isinstance(layer, nn.BatchNorm2d | nn.SyncBatchNorm)]
 
 # %% ../../nbs/api/models/01_convnets.ipynb #6b90d3c9
 FIXUP_DEPTHS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}

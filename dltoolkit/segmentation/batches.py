@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/segmentation/05_batches.ipynb #aa427d1a
+# %% ../../nbs/api/segmentation/05_batches.ipynb #66f5c807
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ from torch import Tensor
 from dltoolkit.data.augment import random_lighting
 from dltoolkit.data.batches import Batch, Batches
 from dltoolkit.data.cache import MEMORY_LIMIT, cache_cap, file_stamps
-from dltoolkit.data.datasets import DatasetBatches, is_fixed
+from dltoolkit.data.datasets import DatasetBatches, is_fixed, loading_options
 from dltoolkit.data.images import ImageReader, in_channels
 from dltoolkit.data.masks.checking import mask_records, open_pairs
 from dltoolkit.data.masks.coding import IGNORED, MaskCoding
@@ -117,7 +117,7 @@ class _Scenes:
 def _as_scenes(scenes: list[Scene]) -> dict[str, list[Scene]]:
     return {"scenes": scenes}
 
-# %% ../../nbs/api/segmentation/05_batches.ipynb #6eeb500f
+# %% ../../nbs/api/segmentation/05_batches.ipynb #3f335031
 def pair_reader(recipe: Segment, plan: Plan[SegmentFacts], samples: Samples) -> Callable[[int], _Pair]:
     """A function from a sample's number to its image, with the model's channels, and its classes."""
     read = open_pairs(dict(recipe), samples, MaskCoding(**plan.facts["mask_coding"]))
@@ -166,11 +166,8 @@ def segment_batches(recipe: Segment, plan: Plan[SegmentFacts], split: str, train
             read = list(pool.map(read, range(len(samples)))).__getitem__
         if workers is None and not (training and recipe.transform):
             workers = 0
-    loading: dict[str, Any] = {
-        "batch_size": recipe.batch_size if training else world_size(),
-        "workers": workers,
-        "worker_start_method": recipe.worker_start_method,
-    }
+    loading = loading_options(recipe) | {"workers": workers}
+    loading["batch_size"] = recipe.batch_size if training else world_size()
     if not training:
         return DatasetBatches(_Scenes(read, len(samples)), collate_fn=_as_scenes, **loading)
 

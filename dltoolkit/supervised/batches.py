@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/supervised/04_batches.ipynb #d5b68095
+# %% ../../nbs/api/supervised/04_batches.ipynb #343d3abc
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from torch.utils.data import Subset
 from dltoolkit.data.augment import CROPPING, augmented, is_flipped
 from dltoolkit.data.batches import Batch, Batches
 from dltoolkit.data.cache import kept_images
-from dltoolkit.data.datasets import DatasetBatches, is_fixed
+from dltoolkit.data.datasets import DatasetBatches, is_fixed, loading_options
 from dltoolkit.data.images import ImageReader
 from dltoolkit.data.inputs import Items
 from dltoolkit.data.items import DrawnItems, ItemReader, collate, collate_by, dataset_behind, read_inputs
@@ -92,7 +92,7 @@ class _Preparation:
         framing = self.preprocessing
         return framing and (framing.squeeze if self.augment in CROPPING else framing.frame)
 
-# %% ../../nbs/api/supervised/04_batches.ipynb #655cba85
+# %% ../../nbs/api/supervised/04_batches.ipynb #1a85a7fc
 class _Loading:
     """The loading of one split of `plan`."""
 
@@ -151,7 +151,7 @@ class _Loading:
         if "option" in self.own.source:
             own, rows = dataset_behind(dict(recipe), self.own), list(map(int, self.own.ids))
             dataset = Subset(own, rows) if recipe.collate_fn else DrawnItems(own, rows, self._item_reader(own))
-        workers: dict[str, Any] = {"workers": recipe.workers, "worker_start_method": recipe.worker_start_method}
+        workers = loading_options(recipe)
         return DatasetBatches(dataset, **self.order, transform=self.prepare, collate_fn=self._collating(), **workers)
 
     def _item_reader(self, dataset: Any) -> ItemReader:

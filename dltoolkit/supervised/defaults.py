@@ -182,7 +182,7 @@ def pick_rates(resolver: Resolver[WholeImageRecipe], card: ModelCard, fine_tunes
         resolver.pick("the usual rate for a new head", head_lr=_HEAD_RATES[optimizer])
     resolver.pick("the usual decay for the optimiser", weight_decay=DEFAULT_WEIGHT_DECAY.get(family(recipe)))
 
-# %% ../../nbs/api/supervised/03_defaults.ipynb #c0930a13
+# %% ../../nbs/api/supervised/03_defaults.ipynb #29b4279d
 def pick_schedule(resolver: Resolver[WholeImageRecipe], count: int | None, size: int, fine_tunes: bool) -> float:
     """Pick the length and the batch size for `count` images. Returns how many passes over them that makes."""
     if count is None:
@@ -191,6 +191,8 @@ def pick_schedule(resolver: Resolver[WholeImageRecipe], count: int | None, size:
     recipe = resolver.recipe
     if recipe.batch_size:
         batch_size = recipe.batch_size
+    elif size > SMALL and _has_gpus() and count >= 10_000:  # a batch of 32 would leave a large GPU half idle
+        batch_size = 64 if count < 40_000 else 128
     elif count < 1000 or size > SMALL:
         batch_size = 32
     elif count < 10_000:

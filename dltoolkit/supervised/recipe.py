@@ -97,7 +97,7 @@ class InputOptions(Options):
     )
     val_transform: Code = Field(None, description="The same for evaluation and prediction; by default, transform.")
 
-# %% ../../nbs/api/supervised/01_recipe.ipynb #100c10f5
+# %% ../../nbs/api/supervised/01_recipe.ipynb #6a976350
 class WholeImageRecipe(InputOptions, SampleOptions, LoaderOptions, SupervisedRecipe):
     """A supervised recipe whose model gives a few values for each image."""
 
@@ -126,6 +126,11 @@ class WholeImageRecipe(InputOptions, SampleOptions, LoaderOptions, SupervisedRec
     )
     layer_decay: float | None = Field(
         None, gt=0, le=1, description="Each layer's rate as a share of the next one's, such as 0.75."
+    )
+    legacy_groups: bool = Field(
+        False,
+        description="Group the parameters for the optimiser as earlier releases did. Their runs have this.",
+        json_schema_extra={"is_hidden": True},
     )
 
     @model_validator(mode="after")

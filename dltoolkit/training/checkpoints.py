@@ -78,7 +78,7 @@ def _on_cpu(value: Any) -> Any:
         return value.tolist()
     return without_spare_storage(value.cpu()) if isinstance(value, torch.Tensor) else value
 
-# %% ../../nbs/api/training/08_checkpoints.ipynb #2d684122
+# %% ../../nbs/api/training/08_checkpoints.ipynb #84230039
 @dataclass
 class Checkpointer:
     """Saves a trainer's parts in `folder`, or nowhere if that is None. Every process must call its methods."""
@@ -120,7 +120,8 @@ class Checkpointer:
         if self.folder is None or not names:
             return
         # The last step's loss was taken before its update, so it cannot vouch for these weights.
-        if not all(gather(all(parameter.isfinite().all() for parameter in self.task.parameters()))):
+        are_finite = torch.stack([parameter.isfinite().all() for parameter in self.task.parameters()])
+        if not all(gather(bool(are_finite.all()))):
             raise diverged(f"The weights were not finite after step {self.task.progress.step:,}")
         if rank() == 0:
             if self.average:

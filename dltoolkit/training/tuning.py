@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/training/15_tuning.ipynb #12580166
+# %% ../../nbs/api/training/15_tuning.ipynb #c0c46295
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any, Self
 
 import torch
@@ -22,7 +23,7 @@ from dltoolkit.options.declarations import Options
 from dltoolkit.training.task import Task
 from dltoolkit.training.warm_start import WarmStart, Weights, warm_start
 
-# %% ../../nbs/api/training/15_tuning.ipynb #f6fb6ab4
+# %% ../../nbs/api/training/15_tuning.ipynb #8a43dc9f
 @dataclass(frozen=True)
 class Tuning:
     """The options of these names."""
@@ -34,6 +35,7 @@ class Tuning:
     head_lr: float | None = None
     freeze_bn_stats: bool = False
     layer_decay: float | None = None
+    legacy_groups: bool = False
 
     @property
     def has_rules(self) -> bool:
@@ -95,7 +97,7 @@ def _layer_scales(model: nn.Module, decay: float) -> dict[nn.Parameter, float]:
     groups = param_groups_layer_decay(model, layer_decay=decay)
     return {parameter: group["lr_scale"] for group in groups for parameter in group["params"]}
 
-# %% ../../nbs/api/training/15_tuning.ipynb #dccaabb8
+# %% ../../nbs/api/training/15_tuning.ipynb #1536cc1d
 IMAGES = "(images)"  # their key, in a batch's inputs that have further ones by name
 
 
@@ -168,8 +170,11 @@ class TunedTask(Task):
         )
 
     def undecayed(self) -> set[str]:
-        """timm's transformers name the embeddings that should not decay."""
-        return getattr(self.model, "no_weight_decay", set)()
+        """timm's transformers name the embeddings that should not decay, some of them with wildcards."""
+        patterns = set(getattr(self.model, "no_weight_decay", set)())
+        if self.tuning.legacy_groups:
+            return patterns
+        return {name for name, _ in self.model.named_parameters() if any(fnmatchcase(name, each) for each in patterns)}
 
     def has_idle_layer_decay(self) -> bool:
         """Whether `layer_decay` is set, but timm takes the whole model for one layer."""
@@ -180,7 +185,8 @@ class TunedTask(Task):
         """For each parameter that has a rate of its own: why, and its group's setting."""
         scalars = self.model.scalars() if isinstance(self.model, FixupResNet) else []
         rules = dict.fromkeys(scalars, ("Fixup scalar", "lr_scale", 0.1))
-        if isinstance(self.model, FastNet):
+        is_synchronized = any(isinstance(layer, nn.SyncBatchNorm) for layer in self.model.modules())
+        if isinstance(self.model, FastNet) and not (is_synchronized and self.tuning.legacy_groups):
             rules |= dict.fromkeys(self.model.shifts(), ("fastnet bias", "lr_scale", 8))
         if self.tuning.layer_decay:
             for parameter, scale in _layer_scales(self.model, self.tuning.layer_decay).items():

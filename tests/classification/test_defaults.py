@@ -1,5 +1,7 @@
 """What is picked for small images and for photos, and the options that make training quicker."""
 
+import json
+
 import pytest
 import torch
 from helpers import everything, make_images, same_weights, stopped_at, weights
@@ -7,9 +9,10 @@ from PIL import Image, JpegImagePlugin
 from sklearn.datasets import load_sample_image
 
 import dltoolkit as dl
-from dltoolkit.data.augment import trivially_augmented
+from dltoolkit.data.trivial_augment import trivially_augmented
 from dltoolkit.recipes.resolver import planning_for
 from dltoolkit.runs.devices import Placement
+from dltoolkit.training.optim import make_optimizer
 from dltoolkit.utils.files import write_json
 
 CPU = Placement(1, "cpu", ["cpu"])
@@ -81,6 +84,58 @@ def test_trivial_augment_follows_each_image_s_seed_alone():
     whole = trivially_augmented(images, seeds)
     assert torch.equal(whole[20:], trivially_augmented(images[20:], seeds[20:]))
     assert len(whole.unique(dim=0)) > 15 and torch.equal(before, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("shape", [(3, 24, 40), (1, 33, 20)])
+def test_trivial_augment_is_torchvision_s(shape):
+    from torchvision.transforms import InterpolationMode, v2
+
+    images = torch.randint(20, 256, (1500, *shape), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    theirs = v2.TrivialAugmentWide(interpolation=InterpolationMode.BILINEAR, fill=128)
+    whole = trivially_augmented(images, torch.arange(1500))
+    for seed, ours in enumerate(whole):
+        torch.manual_seed(seed)
+        assert (ours.int() - theirs(images[seed]).int()).abs().max() <= 1, seed
+    alone = [trivially_augmented(images[seed : seed + 1], torch.tensor([seed])) for seed in range(150)]
+    assert torch.equal(torch.cat(alone), whole[:150])
+
+
+def rates_and_decays(task):
+    groups = make_optimizer(task.parameter_groups(), dl.Classify(data="digits", lr=1, weight_decay=0.1)).param_groups
+    settings = {parameter: (group["lr"], group["weight_decay"]) for group in groups for parameter in group["params"]}
+    return {name: settings[parameter] for name, parameter in task.model.named_parameters() if parameter in settings}
+
+
+def test_fastnet_s_biases_keep_their_rate_when_batchnorm_is_synchronized():
+    from timm.layers import convert_sync_batchnorm
+
+    plan = dl.Classify(data=noise(40, 24), model="fastnet").plan()
+    task = plan.recipe.build_task(plan, fresh=True)
+    before = rates_and_decays(task)
+    assert (8, 0) in before.values() and rates_and_decays(convert_sync_batchnorm(task)) == before
+
+
+def test_what_is_spared_from_decay_is_what_timm_spares():
+    from timm.optim import param_groups_weight_decay
+
+    plan = dl.Classify(data=noise(40, 32), model="xcit_nano_12_p16_224", model_args={"depth": 1}).plan()
+    task = plan.recipe.build_task(plan, fresh=True)
+    groups = param_groups_weight_decay(task.model, 0.1, no_weight_decay_list=task.model.no_weight_decay())
+    decays = {parameter: group["weight_decay"] for group in groups for parameter in group["params"]}
+    ours = rates_and_decays(task)
+    assert all(ours[name][1] == decays[parameter] for name, parameter in task.model.named_parameters())
+
+
+def test_a_run_from_before_wildcards_resumes_with_its_own_groups(monkeypatch):
+    recipe = dl.Classify(data=noise(40, 32), model="xcit_nano_12_p16_224", model_args={"depth": 1}, steps=3)
+    earlier = recipe.replace(legacy_groups=True, log_every=1)
+    run = stopped_at(1, earlier, "cut", monkeypatch)
+    config = run.config
+    for part in ("options", "launched_with", "given"):
+        del config[part]["legacy_groups"]
+    (run.path / "config.json").write_text(json.dumps(config))
+    resumed = dl.fit(recipe.replace(log_every=1), out="cut", if_exists="resume")
+    assert same_weights(everything(resumed), everything(dl.fit(earlier)))
 
 
 def test_layer_decay_halves_the_rate_from_block_to_block():

@@ -198,6 +198,6 @@ def test_any_failure_of_a_download_is_named(monkeypatch, tmp_path):
 def test_under_torchrun_a_process_takes_its_share_of_the_cores(monkeypatch, tmp_path):
     monkeypatch.setattr("dltoolkit.runs.devices.core_count", lambda: 48)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    assert dl.data.DatasetBatches(range(999), batch_size=1)._loader.num_workers == 22
+    assert dl.data.DatasetBatches(range(999), batch_size=1)._new_loader().num_workers == 22
     plan = dl.Classify(data=make_images(tmp_path / "data", {"a": 5, "b": 5})).plan()
     assert plan.recipe.build_batches(plan, "train", training=True).columns[0]._pixels._threads == 24
