@@ -8,7 +8,7 @@ __all__ = ['Autoencoder', 'Classify', 'Custom', 'Diffusion', 'ExitHeads', 'Funct
            'Segment', 'SpikingDiffusion', 'Supervised', 'Sweep', 'Target', 'Task', 'Trained', 'Trainer', 'check',
            'compare', 'cross_validate', 'current_job', 'fid', 'find_lr', 'fit', 'inspect_data', 'interpolate', 'launch',
            'list_runs', 'load', 'parameter_table', 'prune_checkpoints', 'save_html', 'save_statistics', 'select',
-           'sweep', 'watch']
+           'sweep', 'tune', 'watch']
 
 # %% ../nbs/api/00_index.ipynb #38ea4e91
 import importlib
@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
-# %% ../nbs/api/00_index.ipynb #b1bcd8b8
+# %% ../nbs/api/00_index.ipynb #447d6f58
 if TYPE_CHECKING:
     from dltoolkit.api.comparing import compare
     from dltoolkit.api.cross_validating import cross_validate
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from dltoolkit.api.pruning import prune_checkpoints
     from dltoolkit.api.sweep import Sweep
     from dltoolkit.api.sweeping import sweep
+    from dltoolkit.api.tuning import tune
     from dltoolkit.classification.recipe import Classify, ExitHeads
     from dltoolkit.errors import InputError, JobError
     from dltoolkit.generative.fid import fid, save_statistics
@@ -100,10 +101,11 @@ _all_ = [
     "save_statistics",
     "select",
     "sweep",
+    "tune",
     "watch",
 ]
 
-# %% ../nbs/api/00_index.ipynb #b74a4b96
+# %% ../nbs/api/00_index.ipynb #4b9629ad
 _HOMES = {
     "Autoencoder": "generative.recipe",
     "Classify": "classification.recipe",
@@ -150,6 +152,7 @@ _HOMES = {
     "save_statistics": "generative.fid",
     "select": "generative.selection",
     "sweep": "api.sweeping",
+    "tune": "api.tuning",
     "watch": "panels.snapshot",
 }
 _PACKAGES = ["data", "diffusion", "metrics"]

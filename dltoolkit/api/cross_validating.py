@@ -5,13 +5,11 @@
 # %% auto #0
 __all__ = ['cross_validate']
 
-# %% ../../nbs/api/api/13_cross_validating.ipynb #eede5932
+# %% ../../nbs/api/api/13_cross_validating.ipynb #75bcfeac
 import numbers
 import os
 from collections.abc import Iterable
 from typing import Any
-
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from dltoolkit.api.sweep import Sweep
 from dltoolkit.api.sweeping import sweep
@@ -25,8 +23,10 @@ from dltoolkit.runs.slurm import SlurmOptions
 from dltoolkit.utils.files import write_json, writing_in
 from dltoolkit.utils.messages import say
 
-# %% ../../nbs/api/api/13_cross_validating.ipynb #451e5e90
+# %% ../../nbs/api/api/13_cross_validating.ipynb #07bd36f4
 def _check_blind(recipe: Recipe) -> None:
+    from torch.optim.lr_scheduler import ReduceLROnPlateau
+
     on_plateau = recipe.scheduler is ReduceLROnPlateau or str(recipe.scheduler).lower().endswith("reducelronplateau")
     if recipe.patience or on_plateau or recipe.scheduler_interval == "metric":
         option = "patience" if recipe.patience else "this scheduler"

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/api/01_preparing.ipynb #f54c6724
+# %% ../../nbs/api/api/01_preparing.ipynb #364670f7
 import dataclasses
 import importlib.metadata
 import multiprocessing
@@ -30,7 +30,7 @@ from dltoolkit.runs.folder import keep_inputs, write_code, write_run
 from dltoolkit.runs.named_files import NAMED_FILES, NamedFiles, record_files
 from dltoolkit.runs.status import STATUS, has_begun, read_status
 from dltoolkit.usercode.fingerprint import first_fingerprint
-from dltoolkit.usercode.packing import Fingerprints, PackedCode, pack, sign_code
+from dltoolkit.usercode.packing import Fingerprints, PackedCode, pack, repack, sign_code
 from dltoolkit.usercode.pickling import cannot_travel, loads_as_a_job_would
 from dltoolkit.usercode.sources import local_file
 from dltoolkit.utils.files import full_path, write_json, writing_in
@@ -97,7 +97,7 @@ def _with_precision(plan: Plan, given: Recipe, where: Placement | None) -> Plan:
     recipe = plan.recipe.replace(precision=precision)
     return dataclasses.replace(plan, recipe=recipe, facts=facts, notes=[*plan.notes, note])
 
-# %% ../../nbs/api/api/01_preparing.ipynb #8b02531f
+# %% ../../nbs/api/api/01_preparing.ipynb #0903d4da
 @dataclass(frozen=True)
 class Prepared:
     """A plan, the options that were `given` for it, and its `objects` with their parcel if it has any."""
@@ -181,13 +181,13 @@ def planned(recipe: Recipe) -> Plan:
     return _checked(recipe)[0].plan()
 
 
-def _prepare_loop(loop: Loop, must_travel: bool) -> Prepared:
+def _prepare_loop(loop: Loop, must_travel: bool, code: Path | None) -> Prepared:
     from dltoolkit.utils.rng import fork_rng
 
     plan = loop.plan()
     resolved = cast(Loop, plan.recipe)
     with fork_rng(0), keeping_registry():
-        packed = resolved._pack(must_travel)
+        packed = repack(resolved._objects(), code) if code else resolved._pack(must_travel)
     if packed.pickled and must_travel:
         _as_a_job_loads(packed.pickled, dict(resolved))
     warn_of_servers(packed)
@@ -202,15 +202,17 @@ def _as_a_job_loads(pickled: bytes, objects: dict[str, Any]) -> dict[str, Any]:
         raise cannot_travel(objects, error) from None
 
 
-def prepare(given: Any, must_travel: bool, where: Placement | None = None, earlier: Any = None) -> Prepared:
+def prepare(
+    given: Any, must_travel: bool, where: Placement | None = None, earlier: Any = None, code: Path | None = None
+) -> Prepared:
     """Check, pack and plan a recipe. If it `must_travel`, its objects have to be fit to send to other processes.
 
-    `earlier` is a folder that may hold its run already.
+    `earlier` is a folder that may hold its run already. `code` is a folder that its objects were unpacked from.
     """
     if getattr(multiprocessing.current_process(), "_inheriting", False):  # a worker of a loader of the user's own
         raise InputError("A worker is running your script again. Put its training under `if __name__ == '__main__':`.")
     if isinstance(given := as_recipe(given), Loop):
-        return _prepare_loop(given, must_travel)
+        return _prepare_loop(given, must_travel, code)
     from dltoolkit.api.leaks import check_leaks, own_datasets
     from dltoolkit.data.origins import files_behind
     from dltoolkit.utils.rng import fork_rng
@@ -220,7 +222,7 @@ def prepare(given: Any, must_travel: bool, where: Placement | None = None, earli
     packed = None
     if objects:
         with fork_rng(0), keeping_registry():  # packing imports the local modules again
-            packed = pack(objects, must_travel, dict(recipe))
+            packed = repack(objects, code) if code else pack(objects, must_travel, dict(recipe))
     if packed and packed.pickled and must_travel:
         copies = _as_a_job_loads(packed.pickled, objects)
         # Planning reads samples, which may open a dataset's files or fill its cache. Let that happen to a copy.

@@ -5,20 +5,17 @@
 # %% auto #0
 __all__ = ['sweep']
 
-# %% ../../nbs/api/api/08_sweeping.ipynb #787155f7
-import itertools
-import json
-import math
+# %% ../../nbs/api/api/08_sweeping.ipynb #0a1a7059
 import os
-import re
 import time
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from dltoolkit.api.differences import differences
+from dltoolkit.api.grids import folder_names, grid_points, shown_points
 from dltoolkit.api.preparing import Prepared, prepare
 from dltoolkit.api.sweep import Sweep
 from dltoolkit.errors import InputError
@@ -41,78 +38,32 @@ from dltoolkit.runs.folder import (
     shown_options,
 )
 from dltoolkit.runs.launcher import check_launch, enqueue
-from dltoolkit.runs.leaderboard import MOST_RUNS, following_options, setting_key, sweep_placement
+from dltoolkit.runs.leaderboard import following_options, stored_placement, sweep_placement, value_at, varied_names
 from dltoolkit.runs.slurm import SlurmOptions
 from dltoolkit.runs.status import has_begun
-from dltoolkit.usercode.packing import is_placeholder, placeholder
-from dltoolkit.usercode.parts import is_plain
+from dltoolkit.usercode.packing import is_placeholder
 from dltoolkit.utils.files import full_path, write_json, writing_in
 from dltoolkit.utils.messages import say
 
-# %% ../../nbs/api/api/08_sweeping.ipynb #a9bffbc3
-def _points(grid: Any) -> list[dict[str, Any]]:
-    if not isinstance(grid, Mapping) or not grid:
-        raise InputError("grid should map options to their values, as in grid={'lr': [0.01, 0.001], 'seed': [0, 1]}.")
-    axes = {}
-    for name, values in grid.items():
-        if name in ("nproc", "devices", "out", "monitor", "monitor_mode") or not isinstance(name, str):
-            raise InputError(f"grid cannot vary {name!r}: it takes the recipe's options, and one score ranks all runs.")
-        is_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
-        axes[name] = (
-            list(itertools.islice(values.tolist() if hasattr(values, "tolist") else values, MOST_RUNS + 1))
-            if is_list
-            else []
-        )
-        if not axes[name]:
-            raise InputError(f"grid has {values!r:.60} for {name}, which should be a list of one value or more.")
-        axes[name] = [value.item() if getattr(value, "ndim", None) == 0 else value for value in axes[name]]
-    if math.prod(map(len, axes.values())) > MOST_RUNS:
-        raise InputError(f"A sweep may have up to {MOST_RUNS} runs, and this grid has more. Split it into several.")
-    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+# %% ../../nbs/api/api/08_sweeping.ipynb #390d465f
+def swept_recipe(given: Any) -> BaseRecipe:
+    """The recipe of a sweep or a search, if one can be launched from here."""
+    check_launch()
+    if not isinstance(recipe := as_recipe(given), BaseRecipe):
+        raise InputError(f"Expected a recipe, such as dl.Classify(data='digits'), or a function, not {recipe!r:.80}.")
+    return recipe
 
 
-def _distinct(names: list[str]) -> list[str]:
-    folded = [name.casefold() for name in names]
-    return [
-        f"{name}~{folded[:at].count(folded[at]) + 1}" if folded[at] in folded[:at] else name
-        for at, name in enumerate(names)
-    ]
+def sweep_folder(out: str | os.PathLike[str] | None, kind: str) -> Path:
+    """Make the folder of a "sweep" or a "search", unless `out` holds something else."""
+    folder = new_folder(full_path(f"runs/{kind}-{time.strftime('%Y%m%d-%H%M%S')}")) if out is None else full_path(out)
+    earlier_record(folder, kind == "search")  # before a lock file is put in someone else's folder
+    make_folder(folder)
+    return folder
 
 
-def _shown(grid: Mapping[str, Any], points: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """`points` as plain data. Objects of one name, such as lambdas, are numbered."""
-    labels: dict[int, str] = {}
-    for name in grid:
-        objects = {id(point[name]): point[name] for point in points if not is_plain(point[name])}
-        names = [
-            os.fspath(each) if isinstance(each, os.PathLike) else placeholder(each)["$code"]
-            for each in objects.values()
-        ]
-        labels |= dict(zip(objects, _distinct(names), strict=True))
-    return [{name: labels.get(id(value), value) for name, value in point.items()} for point in points]
-
-
-def _folder_names(shown: list[dict[str, Any]], earlier: Iterable[dict[str, Any]] = ()) -> list[str]:
-    """A name for each point. One that is among the `earlier` entries keeps the name that it has."""
-
-    def word(value: Any) -> str:
-        text = value if isinstance(value, str) else json.dumps(value)
-        return re.sub(r"[^\w.~+-]+", "_", text, flags=re.ASCII).strip("_")[-30:]
-
-    names: dict[str, str] = {}
-    taken = set()
-    for entry in earlier:
-        names.setdefault(setting_key(entry["values"]), entry["name"])
-        taken.add(entry["name"].casefold())
-    for point in (point for point in shown if setting_key(point) not in names):
-        plain = ",".join(f"{name}={word(value)}" for name, value in point.items())[:150]
-        numbered = itertools.chain([plain], (f"{plain}~{number}" for number in itertools.count(2)))
-        names[setting_key(point)] = name = next(name for name in numbered if name.casefold() not in taken)
-        taken.add(name.casefold())
-    return [names[setting_key(point)] for point in shown]
-
-# %% ../../nbs/api/api/08_sweeping.ipynb #fb5e13b9
-def _earlier_record(folder: Path, grid: Mapping[str, Any]) -> dict[str, Any]:
+def earlier_record(folder: Path, is_search: bool = False) -> dict[str, Any]:
+    """The `sweep.json` of `folder`, or an empty one if the folder is new."""
     if not (folder / SWEEP).exists():
         if folder.is_file() or (folder.is_dir() and any(entry.name[0] != "." for entry in folder.iterdir())):
             raise InputError(
@@ -120,8 +71,8 @@ def _earlier_record(folder: Path, grid: Mapping[str, Any]) -> dict[str, Any]:
             )
         return {"runs": [], "options": {}}
     record = Sweep(folder)._record()
-    if set(axes := record["runs"][0]["values"]) != set(grid):
-        raise InputError(f"{folder} holds a sweep over {', '.join(axes)}. Choose another `out`.")
+    if ("search" in record) != is_search:
+        raise InputError(f"{folder} holds a {'grid' if is_search else 'search'}. Choose another `out`.")
     return record
 
 
@@ -129,7 +80,7 @@ def _check_same_run(folder: Path, prepared: Prepared) -> None:
     if reasons := differences(folder, prepared).reasons:
         raise InputError(f"{folder} holds a different run: {'; '.join(reasons)}. Choose another `out`.")
 
-# %% ../../nbs/api/api/08_sweeping.ipynb #0c32b69e
+# %% ../../nbs/api/api/08_sweeping.ipynb #2d6fe23f
 def _check_extension(
     folder: Path, record: dict[str, Any], recipe: BaseRecipe, fixed: dict[str, Any], jobs: dict[str, Prepared]
 ) -> None:
@@ -149,12 +100,17 @@ def _check_extension(
             if not (folder / entry["name"] / CONFIG).exists():
                 continue
             options = shown_options(read_config(folder / entry["name"]))
-            if not any(is_placeholder(options.get(name)) for name in entry["values"]):
+            if not any(is_placeholder(value_at(options, name)) for name in entry["values"]):
                 _check_same_run(folder / entry["name"], prepare(recipe._varied(entry["values"]), must_travel=True))
                 return
 
 
-def _fixed_options(recipe: BaseRecipe, grid: Mapping[str, Any]) -> dict[str, Any]:
+def _check_same_options(folder: Path, record: dict[str, Any], names: list[str]) -> None:
+    if (earlier := varied_names(entry["values"] for entry in record["runs"])) and set(earlier) != set(names):
+        raise InputError(f"{folder} holds a sweep over {', '.join(earlier)}. Choose another `out`.")
+
+
+def _fixed_options(recipe: BaseRecipe, grid: list[str]) -> dict[str, Any]:
     """The options that all runs share. A grid over one kind of length sets the other aside."""
     varied = {*grid, *LENGTHS} if set(LENGTHS) & set(grid) else set(grid)
     options = {name: value for name, value in recipe._stored().items() if name not in varied}
@@ -181,10 +137,10 @@ def _warn_of_other_sets(shown: list[dict[str, Any]], prepared: list[Prepared]) -
             )
             return
 
-# %% ../../nbs/api/api/08_sweeping.ipynb #6eee5f98
+# %% ../../nbs/api/api/08_sweeping.ipynb #05160806
 def sweep(
     recipe: BaseRecipe | Callable[..., Any],
-    grid: Mapping[str, Iterable[Any]],
+    grid: Mapping[str, Iterable[Any]] | Sequence[Mapping[str, Any]],
     *,
     out: str | os.PathLike[str] | None = None,
     nproc: int = 1,
@@ -194,41 +150,36 @@ def sweep(
 ) -> Sweep:
     """Queue a run of `recipe` for each combination of the values in `grid`, and return without waiting.
 
-    For a function, `grid` may name its arguments, and for a script, its flags.
+    `grid` may also be a list of settings, with a run for each. It names options, entries in them such as
+    `model_args.width`, a function's arguments, or a script's flags.
     Each run has `nproc` processes, on any of `devices`. At most `max_jobs` run at once: by default as many as the GPUs
     allow, or on a CPU one for each two cores that a process can have, up to 4. With `slurm`, as for `launch`, each
     run is a Slurm job, and by default the cluster decides how many run.
     """
-    check_launch()
-    recipe = as_recipe(recipe)
-    if not isinstance(recipe, BaseRecipe):
-        raise InputError(f"Expected a recipe, such as dl.Classify(data='digits'), or a function, not {recipe!r:.80}.")
+    recipe = swept_recipe(recipe)
     where, most = sweep_placement(nproc, devices, max_jobs, slurm)
-    points = _points(grid)
+    points = grid_points(grid)
     recipes = [recipe._varied(point) for point in points]
-    shown = _shown(grid, [each._taken(point) for each, point in zip(recipes, points, strict=True)])
+    shown = shown_points([each._taken(point) for each, point in zip(recipes, points, strict=True)])
     if repeated := [point for at, point in enumerate(shown) if point in shown[:at]]:
         raise InputError(f"grid gives {repeated[0]} twice. For repeats of a setting, add seeds.")
     if where.slurm is None:
         STANDBYS.warm_up(where.nproc * most)
     planned = [prepare(each, must_travel=True, where=where) for each in recipes]
     _warn_of_other_sets(shown, planned)
-    fixed = _fixed_options(recipe, grid)
+    fixed = _fixed_options(recipe, varied_names(points))
 
-    folder = new_folder(full_path(f"runs/sweep-{time.strftime('%Y%m%d-%H%M%S')}")) if out is None else full_path(out)
-    _earlier_record(folder, grid)  # before a lock file is put in someone else's folder
-    make_folder(folder)
+    folder = sweep_folder(out, "sweep")
     with launch_lock(folder), writing_in(folder), ExitStack() as held:
-        record = _earlier_record(folder, grid)
-        prepared = dict(zip(_folder_names(shown, record["runs"]), planned, strict=True))
+        record = earlier_record(folder)
+        _check_same_options(folder, record, varied_names(points))
+        prepared = dict(zip(folder_names(shown, record["runs"]), planned, strict=True))
         _check_extension(folder, record, recipe, fixed, prepared)
         entries = [{"name": name, "values": values} for name, values in zip(prepared, shown, strict=True)]
         entries += [entry for entry in record["runs"] if entry["name"] not in prepared]
         if record["runs"]:  # an earlier release's record need not gain the options that were added since
             fixed = {name: fixed.get(name, value) for name, value in record["options"].items()}
-        settings = {"options": fixed, "nproc": nproc, "devices": where.devices, "max_jobs": max_jobs}
-        if where.slurm is not None:
-            settings["slurm"] = where.slurm
+        settings = {"options": fixed} | stored_placement(nproc, where, max_jobs)
         if "checkpoint" in record:
             settings["checkpoint"] = record["checkpoint"]
         write_json(folder / SWEEP, {"format": FORMAT, "runs": entries} | settings)

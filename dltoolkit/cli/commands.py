@@ -5,21 +5,20 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/cli/01_commands.ipynb #c9361453
-import csv
+# %% ../../nbs/api/cli/01_commands.ipynb #d8212402
 import inspect
-import math
 import shlex
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from dltoolkit.api.sweep import Sweep
+from dltoolkit.cli.searching import follow_sweep, see_sweep_through
+from dltoolkit.cli.tables import print_predictions, scores_text, table
 from dltoolkit.errors import InputError
-from dltoolkit.reports.text import for_csv, prediction_cells
 from dltoolkit.runs.devices import outside_rank
 from dltoolkit.runs.folder import CONFIG, SWEEP, scored_checkpoint, scored_step
 from dltoolkit.runs.housekeeping import checked_tags
@@ -32,46 +31,7 @@ from dltoolkit.utils.files import to_json
 from dltoolkit.utils.messages import say
 from dltoolkit.utils.own_files import write_own_files
 
-# %% ../../nbs/api/cli/01_commands.ipynb #0f22d022
-def table(rows: Sequence[Sequence[Any]]) -> str:
-    """`rows` in aligned columns, with four decimals and a dash for what is undefined."""
-    cells = [[_cell(value) for value in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-
-
-def _cell(value: Any) -> str:
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return "-"
-    if isinstance(value, list):
-        value = ", ".join(map(str, value)) or "-"
-    text = f"{value:.4f}" if isinstance(value, float) else str(value)
-    return text if text.isprintable() else ascii(text)
-
-
-def scores_text(scores: dict[str, Any]) -> str:
-    """An evaluation's scores, then its lists of rows, such as one for each exit, then a row for each class."""
-    tables = {
-        name: rows for name, rows in scores.items() if isinstance(rows, list) and rows and isinstance(rows[0], dict)
-    }
-    text = table(
-        [[name, value] for name, value in scores.items() if not isinstance(value, dict) and name not in tables]
-    )
-    for rows in tables.values():
-        text += "\n\n" + table([list(rows[0]), *(list(row.values()) for row in rows)])
-    if by_class := scores.get("per_class"):
-        header = ["class", *next(iter(by_class.values()))]
-        text += "\n\n" + table([header, *([name, *values.values()] for name, values in by_class.items())])
-    return text
-
-# %% ../../nbs/api/cli/01_commands.ipynb #00860b5c
-def print_predictions(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """Print CSV whose rows are a path, and then names and numbers."""
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(map(for_csv, header))
-    writer.writerows(prediction_cells(*row) for row in rows)
-
-# %% ../../nbs/api/cli/01_commands.ipynb #34a101a4
+# %% ../../nbs/api/cli/01_commands.ipynb #3c4fe8e4
 def train(recipe: str, config: str | None, detach: bool, **flags: Any) -> None:
     """Train a recipe."""
     from dltoolkit.api.launching import launch
@@ -94,7 +54,14 @@ def run(script: str, args: list[str], detach: bool, **flags: Any) -> None:
 
 
 def resume(run: str, detach: bool, **changes: Any) -> None:
-    """Go on with a run from its last checkpoint."""
+    """Go on with a run from its last checkpoint, or with a sweep or a search."""
+    is_sweep = Path(run, SWEEP).expanduser().exists()
+    for name in changes:
+        if name not in ("nproc", "devices", "slurm") and is_sweep != (name in ("trials", "minutes", "max_jobs")):
+            raise InputError(f"--{name.replace('_', '-')} is not for a {'sweep or a search' if is_sweep else 'run'}.")
+    if is_sweep:
+        see_sweep_through(Sweep(run).resume(**changes), detach)
+        return
     _see_through(Run(run).resume(**changes), detach)
 
 
@@ -115,7 +82,7 @@ def _see_through(run: Run, detach: bool) -> None:
         sys.stdout.flush()
         raise SystemExit(3)  # so that `train && evaluate` does not score half a run
 
-# %% ../../nbs/api/cli/01_commands.ipynb #0e9a86c9
+# %% ../../nbs/api/cli/01_commands.ipynb #67ff4bfa
 def _report(run: Run) -> None:
     from dltoolkit.runs.curves import to_png
     from dltoolkit.runs.history import History
@@ -138,7 +105,10 @@ def _report(run: Run) -> None:
 
 
 def watch(run: str) -> None:
-    """Follow a run, or sampling into a folder, until it ends. Ctrl-C leaves it running."""
+    """Follow a run, a sweep, a search or sampling into a folder, until it ends. Ctrl-C leaves it running."""
+    if Path(run, SWEEP).expanduser().exists():
+        follow_sweep(Sweep(run))
+        return
     if job := _sampling_job(run):
         follow_sampling(job)
         _report_sampling(job.wait(), run)

@@ -5,20 +5,20 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/cli/04_housekeeping.ipynb #cf679928
+# %% ../../nbs/api/cli/04_housekeeping.ipynb #c5fe0581
 import sys
 from pathlib import Path
 
-from dltoolkit.cli.commands import table
+from dltoolkit.cli.tables import table
 from dltoolkit.errors import InputError, name_some
-from dltoolkit.runs.folder import CONFIG
+from dltoolkit.runs.folder import CONFIG, SEARCH
 from dltoolkit.runs.housekeeping import checked_tags, describe_size
 from dltoolkit.runs.run import Run, list_runs, short_path
 from dltoolkit.runs.status import read_status
 from dltoolkit.runs.trusting import trust_run
 from dltoolkit.utils.messages import say
 
-# %% ../../nbs/api/cli/04_housekeeping.ipynb #cb16c2f5
+# %% ../../nbs/api/cli/04_housekeeping.ipynb #9e5a70fa
 def note(run: str, text: str | None) -> None:
     """Print a run's note, or replace it."""
     if text is None:
@@ -58,6 +58,7 @@ def trust(folders: list[str]) -> None:
         if not (found := [Run(folder)] if is_run else list_runs(folder)):
             raise InputError(f"There are no runs in {folder}.")
         runs += found
+        runs += [Run(search) for run in found if (search := run.path.parent / SEARCH).exists() and not is_run]
     for run in dict.fromkeys(runs):
         print(f"{short_path(run)}: {'trusted' if trust_run(run.path) else 'has no code'}")
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/cli/02_parser.ipynb #43164cbf
+# %% ../../nbs/api/cli/02_parser.ipynb #79a2aa44
 import argparse
 import functools
 import itertools
@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any, NoReturn, get_args
 
 from dltoolkit.api.claiming import IfExists
-from dltoolkit.cli import commands, housekeeping
+from dltoolkit.cli import commands, housekeeping, searching
 from dltoolkit.errors import InputError, suggestion
 from dltoolkit.loops.recipe import Script
 from dltoolkit.options.data import DataOptions
@@ -48,14 +48,65 @@ class _Parser(argparse.ArgumentParser):
             name = str(action.metavar or action.dest).lower()
             raise InputError(f"There is no {name} {value!r}. {suggestion(value, action.choices)}")
 
-# %% ../../nbs/api/cli/02_parser.ipynb #03adef5c
-def _job_flags(parser: argparse.ArgumentParser) -> None:
+# %% ../../nbs/api/cli/02_parser.ipynb #627ff768
+def _budget_flags(parser: argparse.ArgumentParser) -> None:
+    add = functools.partial(parser.add_argument, default=argparse.SUPPRESS)
+    add("--trials", type=int, help="A search's total number of trials. Default: 30, unless it has --minutes.")
+    add("--minutes", type=float, help="A search's total time.")
+    add("--max-jobs", type=int, help="The most runs of a search or a sweep to have going at once.")
+
+
+def _search_flags(parser: argparse.ArgumentParser) -> None:
+    forms = "lr=1e-5:1e-2:log, epochs=3:12 or model=resnet18,resnet34"
+    about = f"An option to search, as in {forms}. Repeat it for each. A recipe has a default space."
+    parser.add_argument("--space", action="append", default=[], metavar="NAME=VALUES", help=about)
+    parser.add_argument("--out", help="The search's folder; by default a new one under runs/.")
+    _budget_flags(parser)
+    _job_flags(parser, has_machines=False)
+
+
+def _recipe_parsers(parser: argparse.ArgumentParser, without: list[str]) -> tuple[Any, list[argparse.ArgumentParser]]:
+    """Give `parser` a sub-command for each recipe. Returns the group that holds them, and their parsers."""
+    recipes = parser.add_subparsers(dest="recipe", metavar="RECIPE", required=True)
+    parsers = []
+    for recipe in (recipe for recipe in map(recipe_named, BUILT_IN) if recipe._on_command_line):
+        added = recipes.add_parser(
+            recipe.name, help=summary(recipe), description=summary(recipe), usage="%(prog)s [--OPTION VALUE ...]"
+        )
+        add_flags(added, recipe, without)
+        added.add_argument(
+            "--config", metavar="FILE", help="Options in YAML or JSON, or a run's config.json. Flags override it."
+        )
+        parsers.append(added)
+    return recipes, parsers
+
+
+def _script_flags(parser: argparse.ArgumentParser, name: str) -> None:
+    add_flags(parser, Script, without=["path", "args"])
+    parser.add_argument(name, metavar="SCRIPT", help="A Python file. All that follows it is its own.")
+    parser.add_argument("args", metavar="ARGS", nargs=argparse.REMAINDER, help="{run} stands for the run's folder.")
+
+
+def _training_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
+    _, trains = _recipe_parsers(command(commands.train, takes_run=False), without=[])
+    _script_flags(run := command(commands.run, takes_run=False), "script")
+    for each in (*trains, run):
+        _folder_flags(each)
+        _job_flags(each)
+    recipes, tunes = _recipe_parsers(command(searching.tune, takes_run=False), without=["minutes"])
+    _script_flags(script := recipes.add_parser("script", help=summary(Script), description=summary(Script)), "path")
+    for each in (*tunes, script):
+        _search_flags(each)
+
+
+def _job_flags(parser: argparse.ArgumentParser, has_machines: bool = True) -> None:
     add = functools.partial(parser.add_argument, default=argparse.SUPPRESS)
     add("--nproc", type=int, help="Processes on this machine: one for each GPU, or sharing the CPU.")
     add("--devices", help="auto, cpu, cuda, mps, or GPU numbers such as 0,2.")
-    add("--nnodes", type=int, help="Machines. Run the same command on each.")
-    add("--rdzv-endpoint", metavar="HOST:PORT", help="Where several machines meet: an address of one of them.")
-    add("--max-restarts", type=int, help="Restarts after a lost process. Default: 3 on several machines, else 0.")
+    if has_machines:
+        add("--nnodes", type=int, help="Machines. Run the same command on each.")
+        add("--rdzv-endpoint", metavar="HOST:PORT", help="Where several machines meet: an address of one of them.")
+        add("--max-restarts", type=int, help="Restarts after a lost process. Default: 3 on several machines, else 0.")
     slurm = "Submit the job to Slurm, with sbatch's options as in partition=gpu,time=4:00:00."
     add("--slurm", nargs="?", const="", metavar="OPTIONS", help=slurm)
     parser.add_argument("--detach", action="store_true", help="Print the run's folder and return at once.")
@@ -145,7 +196,7 @@ def _thresholds(text: str) -> Any:
         return {name: float(value) for name, value in pairs(text)} if "=" in text else float(text)
     return text
 
-# %% ../../nbs/api/cli/02_parser.ipynb #1b52680b
+# %% ../../nbs/api/cli/02_parser.ipynb #15053072
 def make_parser() -> argparse.ArgumentParser:
     """The parser of every command."""
     parser = _Parser(prog="dltoolkit", description="Train, watch and use vision models.")
@@ -159,24 +210,7 @@ def make_parser() -> argparse.ArgumentParser:
             added.add_argument("run", metavar="RUN", help="The run's folder.")
         return added
 
-    recipes = command(commands.train, takes_run=False).add_subparsers(dest="recipe", metavar="RECIPE", required=True)
-    for recipe in (recipe for recipe in map(recipe_named, BUILT_IN) if recipe._on_command_line):
-        train = recipes.add_parser(
-            recipe.name, help=summary(recipe), description=summary(recipe), usage="%(prog)s [--OPTION VALUE ...]"
-        )
-        add_flags(train, recipe)
-        train.add_argument(
-            "--config", metavar="FILE", help="Options in YAML or JSON, or a run's config.json. Flags override it."
-        )
-        _folder_flags(train)
-        _job_flags(train)
-
-    run = command(commands.run, takes_run=False)
-    add_flags(run, Script, without=["path", "args"])
-    _folder_flags(run)
-    _job_flags(run)
-    run.add_argument("script", metavar="SCRIPT", help="A Python file. All that follows it is its own.")
-    run.add_argument("args", metavar="ARGS", nargs=argparse.REMAINDER, help="{run} stands for the run's folder.")
+    _training_commands(command)
 
     resume = command(commands.resume)
     resume.epilog = "To change any other option, train a new run with --init-from RUN."
@@ -184,6 +218,7 @@ def make_parser() -> argparse.ArgumentParser:
     resume.add_argument("--workers", type=int, help="Loader workers in each process.")
     resume.add_argument("--epochs", type=float, help="A new total length, in epochs.")
     resume.add_argument("--steps", type=float, help="A new total length, in steps.")
+    _budget_flags(resume)
     _job_flags(resume)
     here = "Go on here, although the run was submitted to Slurm."
     resume.add_argument("--no-slurm", dest="slurm", action="store_false", default=argparse.SUPPRESS, help=here)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Function', 'Script']
 
-# %% ../../nbs/api/loops/01_recipe.ipynb #18e6378e
+# %% ../../nbs/api/loops/01_recipe.ipynb #06344ebe
 import inspect
 import math
 import os
@@ -20,14 +20,16 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from dltoolkit.errors import InputError, name_some, suggestion
 from dltoolkit.options.declarations import Code, Count, Location, Seed
+from dltoolkit.options.nested import with_nested
 from dltoolkit.recipes.recipe import BaseRecipe, Plan, as_stored
 from dltoolkit.runs.directions import direction_by_name
 from dltoolkit.runs.folder import OWN_LOOP
+from dltoolkit.runs.leaderboard import value_at
 from dltoolkit.usercode.packing import PackedCode, pack, pack_script
 from dltoolkit.usercode.parts import is_plain, texts_in
 from dltoolkit.utils.files import full_path
 
-# %% ../../nbs/api/loops/01_recipe.ipynb #3b39fb89
+# %% ../../nbs/api/loops/01_recipe.ipynb #431a61d6
 RUN_FOLDER = "{run}"  # in a script's arguments, and in logdir
 
 
@@ -64,6 +66,10 @@ class Loop(BaseRecipe):
     def _resolved(self) -> Self:
         raise NotImplementedError
 
+    def _objects(self) -> dict[str, Any]:
+        """What its job unpickles."""
+        return {}
+
     def _pack(self, must_travel: bool) -> PackedCode:
         raise NotImplementedError
 
@@ -99,7 +105,7 @@ def _shown(value: Any) -> Any:
         value = value.item()
     return str(value) if isinstance(value, float) and not math.isfinite(value) else as_stored(value)
 
-# %% ../../nbs/api/loops/01_recipe.ipynb #860bc87e
+# %% ../../nbs/api/loops/01_recipe.ipynb #f55f00bf
 class Function(Loop):
     """Run a function of your own in every process, with the process group ready and the device set."""
 
@@ -134,8 +140,11 @@ class Function(Loop):
         defaults = {name: each.default for name, each in known.items() if is_plain(each.default)}
         return self.replace(args=dict(sorted((defaults | self.args).items())))
 
+    def _objects(self) -> dict[str, Any]:
+        return {"function": self.function, "args": self.args}
+
     def _pack(self, must_travel: bool) -> PackedCode:
-        return pack({"function": self.function, "args": self.args}, must_travel)
+        return pack(self._objects(), must_travel)
 
     def _possible_paths(self) -> list[str]:
         defaults = [each.default for name, each in named_parameters(self.function).items() if name not in self.args]
@@ -147,9 +156,16 @@ class Function(Loop):
     def _is_argument(self, name: str) -> bool:
         return name in named_parameters(self.function) or name in self.args or name not in type(self).model_fields
 
+    def _arguments(self) -> dict[str, Any]:
+        return {name: each.default for name, each in named_parameters(self.function).items()} | self.args
+
+    def _held(self, name: str) -> Any:
+        return value_at(self._arguments(), name)
+
     def _varied(self, point: Mapping[str, Any]) -> Self:
         arguments = {name: value for name, value in point.items() if self._is_argument(name)}
         options = {name: value for name, value in point.items() if name not in arguments}
+        arguments = with_nested(self._arguments(), arguments, adds_keys=False)
         return self.replace(**{"args": self.args | arguments} | options)
 
     def _taken(self, point: Mapping[str, Any]) -> dict[str, Any]:
@@ -190,7 +206,7 @@ def _words(value: Any) -> Any:
         return [str(word) if isinstance(word, int | float | os.PathLike) else word for word in value]
     return value
 
-# %% ../../nbs/api/loops/01_recipe.ipynb #a6e23b69
+# %% ../../nbs/api/loops/01_recipe.ipynb #d1502599
 class Script(Loop):
     """Run a Python script in every process, as torchrun would."""
 
@@ -224,7 +240,7 @@ class Script(Loop):
     def _varied(self, point: Mapping[str, Any]) -> Self:
         """A grid may name flags, as in {"--lr": [0.1, 0.01]}. They go last, where they override earlier ones."""
         if unknown := [name for name in point if name[:1] != "-" and name not in type(self).model_fields]:
-            raise InputError(f"A grid over a script names its flags. Did you mean '--{unknown[0]}'?")
+            raise InputError(f"A sweep over a script names its flags. Did you mean '--{unknown[0]}'?")
         flags = [word for name, value in point.items() if name.startswith("-") for word in _flag(name, value)]
         varied = self.replace(**{name: value for name, value in point.items() if not name.startswith("-")})
         return varied.replace(args=[*varied.args, *flags])

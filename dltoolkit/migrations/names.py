@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/migrations/01_names.ipynb #74684990
+# %% ../../nbs/api/migrations/01_names.ipynb #92bfd9bf
 _AFTER_FIRST = {
     "api.fid": "generative.fid",
     "api.fid:fid": "generative.fid:fid",
@@ -15,7 +15,7 @@ _AFTER_FIRST = {
     "api.outside": "api.fitting",
     "api.selecting": "generative.selection",
     "api.selecting:select": "generative.selection:select",
-    "cli.output": "cli.commands",
+    "cli.output": "cli.tables",
     "data.balancing": "data.samplers",
     "data.balancing:BalancedBatchSampler": "data.samplers:BalancedBatchSampler",
     "data.balancing:ResampledBatchSampler": "data.samplers:ResampledBatchSampler",

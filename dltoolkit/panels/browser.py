@@ -109,7 +109,7 @@ def _columns(entries: list[RunSummary], rows: list[Row], options: list[str]) -> 
         Column("started", "Started", "number", "Run", descends=True),
     ]
 
-# %% ../../nbs/api/panels/16_browser.ipynb #10dbc116
+# %% ../../nbs/api/panels/16_browser.ipynb #597ef178
 class RunBrowser(Panel):
     """A table of the runs under `folder`, live ones first. `selected` is the runs that are ticked."""
 
@@ -142,11 +142,12 @@ class RunBrowser(Panel):
         self._show(Run(path) for path in paths if Path(path) in self._rows)
 
     def _show(self, runs: Iterable[Run]) -> None:
+        from dltoolkit.panels.form import LaunchPanel
         from dltoolkit.panels.selection import view_of
 
         with self._lock:
             chosen = list(dict.fromkeys(runs))
-            self._nest(view_of(chosen, self.refresh) if chosen else None)
+            self._nest(view_of(chosen, self.refresh, LaunchPanel) if chosen else None)
             self._selected = [(run, identity(run.path)) for run in chosen]
             self._show_hint()
 

@@ -5,16 +5,19 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/panels/23_equivalents.ipynb #659109c4
+# %% ../../nbs/api/panels/23_equivalents.ipynb #14107b2a
 from typing import Any
 
 from dltoolkit.options.flags import command_line
+from dltoolkit.options.space_text import as_space_text
 from dltoolkit.panels.fields import OptionField
 from dltoolkit.recipes.recipe import BaseRecipe, is_built_in
 
-# %% ../../nbs/api/panels/23_equivalents.ipynb #63aae87e
+_RESULTS = {"launch": "run", "sweep": "sweep", "tune": "search", "cross_validate": "study"}
+
+# %% ../../nbs/api/panels/23_equivalents.ipynb #af1275b7
 def equivalents(
-    recipe: BaseRecipe, fields: list[OptionField], arguments: dict[str, Any], args: str
+    recipe: BaseRecipe, fields: list[OptionField], arguments: dict[str, Any], args: str, function: str
 ) -> tuple[str, str | None]:
     kind = type(recipe)
     is_ours = is_built_in(type(recipe))
@@ -23,8 +26,16 @@ def equivalents(
         parts.insert(1, f"args={args}")
     inside = ", ".join(parts) if len(", ".join(parts)) < 70 else "".join(f"\n    {part}," for part in parts) + "\n"
     launching = "".join(f", {name}={value!r}" for name, value in arguments.items())
-    python = f"recipe = {'dl.' if is_ours else ''}{kind.__name__}({inside})\nrun = dl.launch(recipe{launching})"
+    call = f"{_RESULTS[function]} = dl.{function}(recipe{launching})"
+    python = f"recipe = {'dl.' if is_ours else ''}{kind.__name__}({inside})\n{call}"
     if not (is_ours and kind._on_command_line) or any(field.variable for field in fields):
         return python, None
     options = {field.name: getattr(recipe, field.name) for field in fields}
-    return python, command_line(kind, ["dltoolkit", "train", kind.name], options | arguments)
+    if function == "launch":
+        return python, command_line(kind, ["dltoolkit", "train", kind.name], options | arguments)
+    if function != "tune" or "minutes" in options:  # the command's --minutes is the search's
+        return python, None
+    words = ["dltoolkit", "tune", kind.name]
+    for name, values in arguments.get("space", {}).items():
+        words += ["--space", as_space_text(name, values)]
+    return python, command_line(kind, words, options | {name: arguments[name] for name in arguments if name != "space"})

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LaunchPanel']
 
-# %% ../../nbs/api/panels/19_form.ipynb #452cbc39
+# %% ../../nbs/api/panels/19_form.ipynb #1df5cc56
 import io
 import os
 import threading
@@ -18,8 +18,12 @@ from typing import Any, cast, get_args
 import ipywidgets as widgets
 
 from dltoolkit.api.claiming import IfExists
+from dltoolkit.api.cross_validating import cross_validate
 from dltoolkit.api.launching import launch
 from dltoolkit.api.preparing import first_batch
+from dltoolkit.api.sweep import Sweep
+from dltoolkit.api.sweeping import sweep
+from dltoolkit.api.tuning import tune
 from dltoolkit.classification.recipe import Classify
 from dltoolkit.errors import InputError, suggestion
 from dltoolkit.loops.recipe import Function, Loop, as_recipe
@@ -31,7 +35,9 @@ from dltoolkit.panels.arguments import ArgumentFields
 from dltoolkit.panels.data_picker import DataPicker
 from dltoolkit.panels.equivalents import equivalents
 from dltoolkit.panels.fields import DevicePicker
+from dltoolkit.panels.leaderboard import SweepPanel
 from dltoolkit.panels.live import RunPanel
+from dltoolkit.panels.modes import ModePicker
 from dltoolkit.panels.panel import Panel
 from dltoolkit.panels.presses import button
 from dltoolkit.panels.recipe_fields import RecipeFields
@@ -39,14 +45,17 @@ from dltoolkit.panels.theme import error_html, row, set_shown, text_box
 from dltoolkit.recipes.recipe import BaseRecipe, Recipe, recipe_named, recipe_names
 from dltoolkit.reports.text import as_html, as_text, pre_html
 from dltoolkit.runs.detaching import STANDBYS
-from dltoolkit.runs.folder import CONFIG
+from dltoolkit.runs.folder import CONFIG, SWEEP
 from dltoolkit.runs.run import Run
 from dltoolkit.usercode.parts import is_plain
 from dltoolkit.utils.files import full_path
 
+_STARTERS: dict[str, Callable[..., Run | Sweep]] = {
+    each.__name__: each for each in (launch, sweep, tune, cross_validate)
+}
 _DATA_OPTIONS = {*DataOptions.model_fields, *MaskOptions.model_fields, "target"}
 
-# %% ../../nbs/api/panels/19_form.ipynb #cc8a71ac
+# %% ../../nbs/api/panels/19_form.ipynb #196a626b
 def _labelled(label: str, widget: widgets.Widget) -> widgets.GridBox:
     name = text_box()
     name.value = f'<b style="line-height:28px">{label}</b>'
@@ -57,6 +66,8 @@ def _labelled(label: str, widget: widgets.Widget) -> widgets.GridBox:
 
 
 def _starting_point(start: Any) -> tuple[type[BaseRecipe], dict[str, Any]]:
+    if isinstance(start, str | os.PathLike) and (Path(start).expanduser() / SWEEP).is_file():
+        start = Sweep(start).best_recipe if Sweep(start)._search() else Sweep(start).best[0]
     if isinstance(start := as_recipe(start), BaseRecipe):
         return type(start), {name: value for name, value in start if name in start.model_fields_set}
     if isinstance(start, type) and issubclass(start, BaseRecipe):
@@ -89,16 +100,17 @@ def _quietly() -> Iterator[list[str]]:
             if lines := [line for line in lines if line.strip()]:
                 said.append(f'<div class="dlt-hint">{as_html(lines)}</div>')
 
-# %% ../../nbs/api/panels/19_form.ipynb #e3eac2ac
+# %% ../../nbs/api/panels/19_form.ipynb #576cad47
 class LaunchPanel(Panel):
     """A form that launches a recipe. It may `start` from a recipe, a function, an earlier run or a config file.
 
-    `recipe` is what the form holds now, and `run` is the run that it launched last.
+    Given a sweep or a search, it starts from the best setting. `recipe` is what the form holds now, and `run` is the
+    run, or the `Sweep`, that it launched last.
     """
 
     def __init__(self, start: BaseRecipe | Callable[..., Any] | Run | str | os.PathLike[str] | None = None) -> None:
         kind, options = _starting_point(start)
-        self.run: Run | None = None
+        self.run: Run | Sweep | None = None
         self._fields = RecipeFields(kind, self._check)
         self._is_filling = self._is_shown = False
         self._python = ""
@@ -115,6 +127,7 @@ class LaunchPanel(Panel):
         self._picking.layout.align_items = "flex-start"
         self._code = text_box()
         self._devices = DevicePicker(self._check)
+        self._mode = ModePicker(self._check)
         self._said = text_box()
         self._batch = text_box()
         self._out = widgets.Text(placeholder="a new folder under runs/", layout={"width": "min(100%, 280px)"})
@@ -139,6 +152,7 @@ class LaunchPanel(Panel):
             self._picking,
             self._args.widget,
             self._fields.rest,
+            _labelled("Start", self._mode.widget),
             _labelled("Run on", self._devices.widget),
             _labelled("Folder", row(self._out.add_class("dlt-out"), self._if_exists)),
             self._code,
@@ -218,16 +232,16 @@ class LaunchPanel(Panel):
             self._batch.value = as_html(plan.notes) + batch_html(batch, plan.facts, plan.manifest, target)
             self._previewed = self._fields.typed()
 
-    def launch(self) -> Run:
+    def launch(self) -> Run | Sweep:
         """Start the job, and show it below the form."""
         with self._working("Checking and launching…"):
-            self.run = launch(self.recipe, **self._arguments())
+            self.run = started = _STARTERS[self._mode.function](self.recipe, **self._arguments())
         self._launched = self._request()
         self._batch.value = ""
         with self._lock:
-            self._nest(RunPanel(self.run))
+            self._nest(RunPanel(started) if isinstance(started, Run) else SweepPanel(started, form_for=LaunchPanel))
         self.refresh()
-        return self.run
+        return started
 
     def _ipython_display_(self) -> None:
         super()._ipython_display_()
@@ -246,7 +260,7 @@ class LaunchPanel(Panel):
         values = {field.name: field.get() for field in self._fields.given()}
         values |= {f"args.{name}": value for name, value in self._function_args().get("args", {}).items()}
         plain = {name: value if is_plain(value) else id(value) for name, value in values.items()}
-        return self._kind, plain, self._arguments()
+        return self._kind, plain, self._mode.function, self._arguments()
 
     def _ask_to_launch(self) -> None:
         if self._inner and self._inner._is_live and self._request() == self._launched:
@@ -255,7 +269,7 @@ class LaunchPanel(Panel):
                 self._say("This job has been launched already, and is shown below. Change an option to launch another.")
                 return
         out = self._arguments().get("out")
-        if self._if_exists.value == "overwrite" and out and (full_path(out) / CONFIG).exists():
+        if self._arguments().get("if_exists") == "overwrite" and out and (full_path(out) / CONFIG).exists():
             self._question.ask(
                 f"Replace the run in {out}? Its weights and curves will be lost.", "Overwrite", self.launch
             )
@@ -325,10 +339,13 @@ class LaunchPanel(Panel):
             change["owner"].options = model_names()
 
     def _arguments(self) -> dict[str, Any]:
-        arguments = self._devices.arguments()
+        arguments = self._mode.arguments() | self._devices.arguments()
+        is_one_run = self._mode.function == "launch"
+        if "nnodes" in arguments and not is_one_run:
+            raise InputError("Each run of a sweep, a search or a cross-validation takes one machine.")
         if out := self._out.value.strip():
             arguments["out"] = out
-            if self._if_exists.value != "reuse":
+            if self._if_exists.value != "reuse" and is_one_run:
                 arguments["if_exists"] = self._if_exists.value
         return arguments
 
@@ -352,17 +369,26 @@ class LaunchPanel(Panel):
                 name: text for name, text in error._by_option.items() if is_final or name in ("", *options)
             } | problems
         self._complain(problems)
+        arguments = self._checked_arguments()
         self._python, command = (
-            equivalents(recipe, self._fields.given(), self._arguments(), args)
-            if recipe and not problems
+            equivalents(recipe, self._fields.given(), arguments, args, self._mode.function)
+            if recipe and not problems and arguments is not None
             else ("", None)
         )
         self._code.value = "".join(pre_html(code, selects_all=True) for code in (self._python, command) if code)
 
+    def _checked_arguments(self) -> dict[str, Any] | None:
+        self._mode.complain("")
+        try:
+            return self._arguments()
+        except InputError as error:
+            self._mode.complain(str(error))
+            return None
+
     def _drop_outdated(self) -> None:
         """Take away what was shown for other values."""
         self._question.withdraw()
-        self._if_exists.disabled = not self._out.value.strip()
+        self._if_exists.disabled = not self._out.value.strip() or self._mode.function != "launch"
         if self._previewed != self._fields.typed():
             self._batch.value = ""
             if not self._inner:

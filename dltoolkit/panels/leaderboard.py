@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/panels/15_leaderboard.ipynb #dbc7a0bc
+# %% ../../nbs/api/panels/15_leaderboard.ipynb #2095a80a
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
@@ -18,15 +19,16 @@ from dltoolkit.panels.presses import button
 from dltoolkit.panels.selection import view_of
 from dltoolkit.panels.table import Column, Row, Table
 from dltoolkit.panels.theme import banner, error_html, row, set_shown, text_box
-from dltoolkit.reports.text import notice_html
-from dltoolkit.runs.curves import run_colours, to_png
+from dltoolkit.reports.text import as_html, notice_html
+from dltoolkit.runs.curves import to_png
 from dltoolkit.runs.folder import CONFIG, SWEEP
 from dltoolkit.runs.leaderboard import MOST_RUNS
 from dltoolkit.runs.run import Run, short_path
+from dltoolkit.runs.search import Search
 from dltoolkit.runs.status import Status, tally
-from dltoolkit.runs.sweep_plot import draw_scores, option_axis, score_groups
+from dltoolkit.runs.sweep_plot import Plot, Series, draw_plots, score_groups
 
-# %% ../../nbs/api/panels/15_leaderboard.ipynb #c6a756b9
+# %% ../../nbs/api/panels/15_leaderboard.ipynb #d878f330
 def _mean(setting: Any) -> tuple[float | None, str]:
     if not setting["scored"]:
         return None, "–"
@@ -41,6 +43,7 @@ def _title(board: pd.DataFrame) -> str:
 
 def _table(board: pd.DataFrame, descends: bool) -> tuple[list[Column], list[Row]]:
     options = [
+        *(["trial"] if "note" in board.attrs and "trial" not in board.attrs["options"] else []),
         *board.attrs["options"],
         *board.attrs.get("following", []),
         *(["score_group"] if "score_group" in board else []),
@@ -64,36 +67,50 @@ def _table(board: pd.DataFrame, descends: bool) -> tuple[list[Column], list[Row]
         rows.append(Row(members[0], cells))
     return columns, rows
 
-# %% ../../nbs/api/panels/15_leaderboard.ipynb #0d26ba0e
-def _figure(board: pd.DataFrame) -> dict[str, Any]:
-    options = board.attrs["options"]
-    settings = board.to_dict("records")
-    groups = score_groups(board)
-    palette = run_colours(max(groups) + 1)
-    ranges = {"array": (board["max"] - board["mean"]).tolist(), "arrayminus": (board["mean"] - board["min"]).tolist()}
-    points = {
-        "mode": "markers",
-        "y": board["mean"].tolist(),
-        "error_y": ranges | {"symmetric": False, "width": 0, "thickness": 1.5, "color": "#8888"},
-        "marker": {"size": 8, "color": [palette[group] for group in groups]},
-        "text": ["<br>".join(plotly_text(f"{name} = {each[name]}") for name in options) for each in settings],
-        "hovertemplate": "<b>%{y:.4f}</b><br>%{text}<extra></extra>",
+# %% ../../nbs/api/panels/15_leaderboard.ipynb #1d1f4a67
+def _trace(series: Series) -> dict[str, Any]:
+    texts = [plotly_text(text).replace("\n", "<br>") for text in series.texts]
+    trace = {"x": series.x, "y": series.y, "text": texts, "meta": series.name}
+    hover = "%{text}<extra></extra>"
+    if series.kind == "labels":
+        font = {"size": 10, "color": series.colour}
+        return trace | {"mode": "text", "textposition": "top center", "textfont": font, "hoverinfo": "skip"}
+    if series.kind == "line":
+        on_hover = {"hovertemplate": hover} if texts else {"hoverinfo": "skip"}
+        return trace | {"mode": "lines", "line": {"color": series.colour, "width": series.width}, **on_hover}
+    trace["hovertemplate"] = "<b>%{y:.4f}</b><br>" + hover
+    if series.kind == "bars":
+        return trace | {"type": "bar", "marker": {"color": series.colour}, "textposition": "none"}
+    return trace | {"mode": "markers", "marker": {"size": 8, "color": series.colour}}
+
+
+def _layout(plot: Plot) -> dict[str, Any]:
+    xaxis: dict[str, Any] = {"type": "log", "exponentformat": "e"} if plot.is_log else {}
+    if count := len(plot.ticks):
+        xaxis |= {"tickvals": list(range(count)), "ticktext": list(map(plotly_text, plot.ticks))}
+        xaxis |= {"range": [-0.5, count - 0.5], "fixedrange": True, "showgrid": False}
+    if plot.x_label and not plot.title.endswith(plot.x_label):
+        xaxis["title"] = {"text": plotly_text(plot.x_label)}
+    yaxis = {} if plot.y_label else {"visible": False, "range": [-0.05, 1.15], "fixedrange": True}
+    return {"hovermode": "closest", "xaxis": xaxis, "yaxis": yaxis}
+
+
+def _figure(plots: list[Plot]) -> dict[str, Any]:
+    return {
+        "plots": [
+            {"title": each.title, "traces": list(map(_trace, each.series)), "layout": _layout(each)} for each in plots
+        ],
+        "legend": [{"name": series.name, "colour": series.colour} for series in plots[0].series if series.name],
+        "revision": "",
+        "shares_x": False,
     }
-    plots = []
-    for option in options:
-        axis = option_axis(board[option])
-        count = len(axis.labels)
-        ticks = {"tickvals": list(range(count)), "ticktext": list(map(plotly_text, axis.labels))}
-        layout = {"hovermode": "closest", "xaxis": ticks | {"range": [-0.5, count - 0.5], "fixedrange": True}}
-        title = f"{board.attrs['monitor']} by {option}"
-        plots.append({"title": title, "traces": [points | {"x": axis.places}], "layout": layout})
-    return {"plots": plots, "legend": [], "revision": "", "shares_x": False}
 
-# %% ../../nbs/api/panels/15_leaderboard.ipynb #2416f5a9
+# %% ../../nbs/api/panels/15_leaderboard.ipynb #c0590579
 class SweepPanel(Panel):
-    """The view of one sweep. Ticking a row shows its runs."""
+    """The view of one sweep. Ticking a row shows its runs. `form_for` makes a form of a run, or of the best."""
 
-    def __init__(self, sweep: Sweep) -> None:
+    def __init__(self, sweep: Sweep, form_for: Callable[[Run | Sweep], Panel] | None = None) -> None:
+        self._form_for = form_for
         self.sweep = sweep
         self._members: dict[str, list[str]] = {}
         self._shown_for: object = None
@@ -109,28 +126,40 @@ class SweepPanel(Panel):
             "Resume", "Queue the runs that were stopped or have failed", self._pressed(self._ask_to_go_on), "primary"
         )
         self._stop.add_class("dlt-stop")
-        top = row(self._heading, self._stop, self._resume)
+        self._copy = button(
+            "New from the best", "Fill in a form with the leading setting", self._pressed(self._show_form)
+        )
+        top = row(self._heading, self._stop, self._resume, self._copy)
         super().__init__([top], [self._troubles, self._chart.widget, self._table.widget])
         self.refresh()
 
     def _refresh(self) -> bool:
-        statuses = self.sweep._statuses() if (self.sweep.path / SWEEP).exists() else {}
-        is_live = any(status.is_live for status in statuses.values())
-        self._show_heading(statuses)
+        exists = (self.sweep.path / SWEEP).exists()
+        search = self.sweep._search() if exists else None
+        statuses = search.statuses if search else self.sweep._statuses() if exists else {}
+        states = {search.state} if search else {status.state for status in statuses.values()}
+        is_live = bool(states & {"running", "queued"})
+        self._show_heading(statuses, search)
         self._stop.disabled &= is_live
         set_shown(self._stop, is_live)
-        set_shown(self._resume, not is_live and any(status.state != "finished" for status in statuses.values()))
+        set_shown(self._resume, not is_live and states - {"finished"})
+        set_shown(
+            self._copy, self._form_for and any(each.best and each.state == "finished" for each in statuses.values())
+        )
         set_shown(self._table.widget, statuses)
         state = [
             (name, each.label, each.best, each.latest.get(f"val/{each.monitor}")) for name, each in statuses.items()
         ]
-        if self._shown_for != state:
-            self._show_board(statuses)
-            self._shown_for = state
+        if self._shown_for != (state, states):
+            self._show_board(statuses, search)
+            self._shown_for = state, states
         return is_live
 
-    def _show_heading(self, statuses: dict[str, Status]) -> None:
+    def _show_heading(self, statuses: dict[str, Status], search: Search | None) -> None:
         name = short_path(self.sweep)
+        if search:
+            self._heading.value = banner(name, search.state, search.tally(), search.progress)
+            return
         if not statuses:
             self._heading.value = banner(name, "gone", "This sweep has been deleted or moved.", 0)
             return
@@ -140,7 +169,7 @@ class SweepPanel(Panel):
         ]
         self._heading.value = banner(name, self.sweep.status, tally(statuses.values()), sum(shares) / len(shares))
 
-    def _show_board(self, statuses: dict[str, Status]) -> None:
+    def _show_board(self, statuses: dict[str, Status], search: Search | None) -> None:
         self._is_plotted = False
         self._troubles.value = ""
         if statuses:
@@ -149,16 +178,26 @@ class SweepPanel(Panel):
             self._table.show(*_table(board, board.attrs["higher_is_better"]))
             failures = [f"{name}: {status.reason}" for name, status in statuses.items() if status.state == "failed"]
             self._troubles.value = "".join([*map(notice_html, board.attrs["warnings"]), *map(error_html, failures[:5])])
+            if search:
+                self._troubles.value = (
+                    error_html(search.problem or "") + as_html([search.verdict()]) + self._troubles.value
+                )
             self._is_plotted = bool(board.attrs["options"] and board["scored"].any())
         if self._is_plotted:
-            self._chart.show(_figure(board), lambda: to_png(draw_scores(board)))
+            plots = self.sweep._plots(board)
+            self._chart.show(_figure(plots), lambda: to_png(draw_plots(plots)))
         set_shown(self._chart.widget, self._is_plotted)
 
     def _open(self, ids: list[str]) -> None:
         with self._lock:
             folders = [self.sweep.path / name for first in ids for name in self._members.get(first, [])]
             runs = [Run(folder) for folder in folders if (folder / CONFIG).exists()]
-            self._nest(view_of(runs, self.refresh) if runs else None)
+            self._nest(view_of(runs, self.refresh, self._form_for) if runs else None)
+
+    def _show_form(self) -> None:
+        with self._lock, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*has not ended")  # the heading shows that
+            self._nest(self._form_for(self.sweep) if self._form_for else None)
 
     def _chose(self, value: str) -> None:
         if value == "stop":

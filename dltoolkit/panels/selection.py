@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/panels/14_selection.ipynb #39ae6fcd
+# %% ../../nbs/api/panels/14_selection.ipynb #e9e53f49
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +13,6 @@ import ipywidgets as widgets
 
 from dltoolkit.api.comparing import MOST_COMPARED, Comparison
 from dltoolkit.panels.curves import Curves
-from dltoolkit.panels.form import LaunchPanel
 from dltoolkit.panels.live import RunPanel
 from dltoolkit.panels.manage_tab import ManageTab
 from dltoolkit.panels.panel import Panel
@@ -70,9 +69,9 @@ class OverlayPanel(Panel):
             picture = self._curves.chart.html() if self._comparison else ""
             return {"text/html": self._warnings.value + picture + self._details.value, "text/plain": ""}
 
-# %% ../../nbs/api/panels/14_selection.ipynb #be8c587d
-def view_of(runs: list[Run], changed: Callable[[], Any]) -> Panel:
+# %% ../../nbs/api/panels/14_selection.ipynb #a16da3cd
+def view_of(runs: list[Run], changed: Callable[[], Any], form_for: Callable[[Run], Panel] | None) -> Panel:
     """The panel for one or more `runs`."""
     if len(runs) == 1:
-        return RunPanel(runs[0], changed, LaunchPanel)
+        return RunPanel(runs[0], changed, form_for)
     return OverlayPanel(runs, changed)

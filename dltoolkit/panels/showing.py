@@ -14,7 +14,7 @@ from dltoolkit.runs.run import Run
 
 _PANELS: dict[tuple[type, str], RunPanel | SweepPanel] = {}
 
-# %% ../../nbs/api/panels/20_showing.ipynb #ddcec6d2
+# %% ../../nbs/api/panels/20_showing.ipynb #095491cd
 def _is_showing(panel: RunPanel | SweepPanel, shown: Run | Sweep) -> bool:
     has_left = isinstance(panel, RunPanel) and panel.run.path != shown.path  # it followed a run that was renamed
     return panel.widget.comm is not None and not has_left
@@ -24,5 +24,7 @@ def panel_of(shown: Run | Sweep) -> RunPanel | SweepPanel:
     """The panel that `shown` has already, or a new one."""
     key = type(shown), str(shown.path)
     if key not in _PANELS or not _is_showing(_PANELS[key], shown):
-        _PANELS[key] = RunPanel(shown, form_for=LaunchPanel) if isinstance(shown, Run) else SweepPanel(shown)
+        _PANELS[key] = (
+            RunPanel(shown, form_for=LaunchPanel) if isinstance(shown, Run) else SweepPanel(shown, form_for=LaunchPanel)
+        )
     return _PANELS[key]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/panels/01_theme.ipynb #3575659c
+# %% ../../nbs/api/panels/01_theme.ipynb #486c6307
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +20,7 @@ STATE_COLOURS = {
     "finished": "#1a7f37",
     "stopped": "#9a6700",
     "failed": "#c5372f",
+    "pruned": "#6e5fa8",
 }
 
 # %% ../../nbs/api/panels/01_theme.ipynb #94dc67d7

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Recipe', 'Plan']
 
-# %% ../../nbs/api/recipes/01_recipe.ipynb #600b08b8
+# %% ../../nbs/api/recipes/01_recipe.ipynb #08ee92c4
 import functools
 import json
 import os
@@ -23,8 +23,10 @@ from dltoolkit.migrations.subclasses import brought_up_to_date
 from dltoolkit.models.registry import models_named_in, register
 from dltoolkit.options.data import SplitOptions
 from dltoolkit.options.declarations import Count, Location, Names, Options, document, listed, mark_for
+from dltoolkit.options.nested import with_nested
 from dltoolkit.options.training import TrainingOptions
 from dltoolkit.runs.folder import LENGTHS, MANIFEST, kept_inputs, read_config
+from dltoolkit.runs.leaderboard import value_at
 from dltoolkit.usercode.packing import PICKLE, is_placeholder, placeholder, unpack
 from dltoolkit.usercode.parts import is_plain
 from dltoolkit.utils.files import read_json
@@ -69,7 +71,7 @@ def is_built_in(kind: type) -> bool:
     """Whether `kind` is one of our recipes itself, and not a subclass of one."""
     return f"{kind.__module__}:{kind.__name__}" in BUILT_IN.values()
 
-# %% ../../nbs/api/recipes/01_recipe.ipynb #cc6d74cb
+# %% ../../nbs/api/recipes/01_recipe.ipynb #05b9b4f6
 class BaseRecipe(Options):
     """Anything that can be launched."""
 
@@ -100,7 +102,11 @@ class BaseRecipe(Options):
 
     def _varied(self, point: Mapping[str, Any]) -> Self:
         """This recipe at one `point` of a sweep's grid."""
-        return self.replace(**point)
+        return self.replace(**with_nested(dict(self), point))
+
+    def _held(self, name: str) -> Any:
+        """The value that a sweep over `name` would replace, if there is one."""
+        return value_at(dict(self), name)
 
     def _taken(self, point: Mapping[str, Any]) -> dict[str, Any]:
         """`point`, with its options as this recipe has read them."""
@@ -114,7 +120,7 @@ class BaseRecipe(Options):
         elif isinstance(vars(cls).get("name"), str):
             _REGISTERED[cls.name] = cls
 
-# %% ../../nbs/api/recipes/01_recipe.ipynb #1eb492d5
+# %% ../../nbs/api/recipes/01_recipe.ipynb #e4a8e9b9
 def _one_or_more(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
@@ -181,7 +187,7 @@ class Recipe(BaseRecipe, TrainingOptions):
     def _varied(self, point: Mapping[str, Any]) -> Self:
         """A grid over one kind of length sets the recipe's own aside."""
         lengths = dict.fromkeys(LENGTHS) if point.keys() & set(LENGTHS) else {}
-        return self.replace(**lengths | dict(point))
+        return super()._varied(lengths | dict(point))
 
     def _unused(self) -> list[str]:
         """The options for which nothing should be picked."""

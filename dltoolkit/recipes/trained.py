@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['about_data', 'Trained']
 
-# %% ../../nbs/api/recipes/05_trained.ipynb #8e2aa6cd
+# %% ../../nbs/api/recipes/05_trained.ipynb #422aea24
 import functools
 import math
 import os
@@ -33,7 +33,7 @@ from dltoolkit.runs.folder import OWN_LOOP, chosen_checkpoint
 from dltoolkit.runs.named_files import check_named_files
 from dltoolkit.runs.predictions import evaluation_name
 from dltoolkit.runs.run import Run, short_path
-from dltoolkit.runs.status import read_status, repair_status
+from dltoolkit.runs.status import check_not_pruned, read_status, repair_status
 from dltoolkit.training.checkpoints import kept_steps, load_task_weights, read_checkpoint, save_checkpoint
 from dltoolkit.training.evaluation import MOST_KEPT, Evaluation, evaluate
 from dltoolkit.training.observers import keep_outputs
@@ -317,7 +317,7 @@ def serve_request(folder: Path, device: torch.device) -> None:
         save_checkpoint(folder / RESULT, result)
         append_event(folder, "end", state="finished")
 
-# %% ../../nbs/api/recipes/05_trained.ipynb #1696fe33
+# %% ../../nbs/api/recipes/05_trained.ipynb #d4a5384e
 def load_run(
     run: Run,
     checkpoint: str | int,
@@ -335,6 +335,7 @@ def load_run(
     best, last = (run.path / "checkpoints" / name for name in ("best.pt", "last.pt"))
     if wait:
         _wait_for(run, can_do_without=last.exists)
+    check_not_pruned(run.path)
     has_best = is_loop_checkpoint(best) if run.config.get(OWN_LOOP) else best.exists()
     path = best if checkpoint == "best" and has_best else last
     if isinstance(checkpoint, int) and not (path := last.with_name(f"step-{checkpoint:08d}.pt")).exists():

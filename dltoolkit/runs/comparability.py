@@ -22,7 +22,7 @@ _GENERATIVE_LOSS = [
     *("losses", "image_weight", "spike_weight", "reconstruction_weight", "spike_steps"),
 ]
 
-# %% ../../nbs/api/runs/12_comparability.ipynb #c8adcf59
+# %% ../../nbs/api/runs/12_comparability.ipynb #e6ab145b
 class ValidationSet(NamedTuple):
     """Digests of a run's validation `samples` and, if it has them, of their `files`; and its `size`."""
 
@@ -41,8 +41,12 @@ def _digest(value: Any) -> str:
 @functools.lru_cache(maxsize=1024)  # a manifest can be large, and never changes
 def validation_set(folder: Path, run_id: str) -> ValidationSet:
     """What the run `run_id`, in `folder`, is validated on."""
-    val = read_json(folder / MANIFEST).get("val")
-    config = read_config(folder)
+    return validation_of(read_config(folder), read_json(folder / MANIFEST))
+
+
+def validation_of(config: dict[str, Any], manifest: dict[str, Any]) -> ValidationSet:
+    """What a run with this `config` and `manifest` is validated on."""
+    val = manifest.get("val")
     if not isinstance(val, dict):
         val = {}
     options = config["options"]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/runs/15_contents.ipynb #7a25615c
+# %% ../../nbs/api/runs/15_contents.ipynb #6261e566
 import pickletools
 import re
 import shutil
@@ -30,13 +30,14 @@ _NAMES = {
     "evaluations": r"(best|last|final)\.json|"
     r"(train|val|test|other-[0-9a-f]{10})(-at-\d+(-no-ema|-changed)?)?(-\d{8,})?\.npz",
     "samples": r".+-\d{8,}\.png",
-    "logs": r"pulse|file-use|\d+\.(log|stop|kill|pause|rank\d+\.stacks\.log|rank\d+\.error\.json|.+\.lock|.+\.values)",
+    "logs": r"pulse|file-use|\d+\.(log|stop|kill|prune|pause|"
+    r"rank\d+\.stacks\.log|rank\d+\.error\.json|.+\.lock|.+\.values)",
     "tensorboard": r"events\.out\.tfevents\..+",
     "wandb": r"latest-run|debug(-internal)?\.log",
 }
 _DRAFT = "draft"
 
-# %% ../../nbs/api/runs/15_contents.ipynb #2572ee78
+# %% ../../nbs/api/runs/15_contents.ipynb #4af18816
 def _entries(folder: Path, part: str) -> list[Path]:
     inside = folder / part
     return list(inside.iterdir()) if inside.is_dir() and not (part and inside.is_symlink()) else []
@@ -112,16 +113,29 @@ def _delete(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def clear_run(folder: Path) -> None:
-    """Delete the files of the run in `folder`, and the sub-folders that this leaves empty."""
-    for path in list(own_files(folder)):
+def _delete_from(folder: Path, paths: list[Path]) -> None:
+    for path in paths:
         _delete(path)
         with suppress(OSError):  # it holds something else
             for parent in path.relative_to(folder).parents[:-1]:
                 (folder / parent).rmdir()
+
+
+def clear_run(folder: Path) -> None:
+    """Delete the files of the run in `folder`, and the sub-folders that this leaves empty."""
+    _delete_from(folder, list(own_files(folder)))
     for part in (*_NAMES, "code", INPUTS):
         if part and (folder / part).is_symlink():
             (folder / part).unlink()
+
+
+def keep_only_curves(folder: Path) -> None:
+    """Delete what takes room in the run in `folder`: its weights, predictions, previews, inputs and pickle."""
+    parts = {path: path.relative_to(folder).parts[0] for path in own_files(folder)}
+    large = [
+        path for path, part in parts.items() if part in ("checkpoints", "samples", INPUTS) or path.suffix == ".npz"
+    ]
+    _delete_from(folder, [*large, folder / "code/objects.pkl"])
 
 
 def check_not_needed(folder: Path, options: dict[str, Any]) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/runs/04_folder.ipynb #a2889513
+# %% ../../nbs/api/runs/04_folder.ipynb #875343b1
 import itertools
 import os
 import shutil
@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dltoolkit.errors import InputError
-from dltoolkit.runs.status import STATUS, Status, read_status
+from dltoolkit.runs.status import STATUS, Status, check_not_pruned, read_status
 from dltoolkit.utils.files import atomic_write, full_path, read_json, write_json
 from dltoolkit.utils.lock import LOCK, Lock
 
@@ -26,6 +26,7 @@ CONFIG, MANIFEST = "config.json", "manifest.json"
 BEST, LAST, FINAL = "evaluations/best.json", "evaluations/last.json", "evaluations/final.json"
 CLAIM = ".claim"
 SWEEP = "sweep.json"
+SEARCH = ".search"  # in a search's folder: its recipe, and the status of its supervisor
 NOTES = "run_notes.json"
 OWN_LOOP = "own_loop"  # true in the config of a function's or a script's run
 LENGTHS = ("epochs", "steps", "minutes")  # a run is given one of these
@@ -149,7 +150,7 @@ def launch_lock(folder: Path) -> Iterator[None]:
     with turn or nullcontext():
         yield
 
-# %% ../../nbs/api/runs/04_folder.ipynb #742a5ab0
+# %% ../../nbs/api/runs/04_folder.ipynb #0afab9f7
 INPUTS = "inputs"
 
 
@@ -157,6 +158,7 @@ def chosen_checkpoint(run: Path, option: str) -> Path:
     """The best checkpoint of the `run` that `option` names, or else its last."""
     if read_status(run).is_live:
         raise InputError(f"{option} is {run}, which is still running. Wait for it first.")
+    check_not_pruned(run)
     for file in (run / "checkpoints/best.pt", run / "checkpoints/last.pt"):
         if file.is_file():
             return file

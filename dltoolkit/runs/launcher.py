@@ -26,7 +26,7 @@ from dltoolkit.runs.status import is_asked_to_stop, log_file, pause_file, read_s
 from dltoolkit.utils.lock import LOCK, Lock, is_locked
 from dltoolkit.utils.messages import say
 
-# %% ../../nbs/api/runs/11_launcher.ipynb #53e20355
+# %% ../../nbs/api/runs/11_launcher.ipynb #00e2b70f
 def enqueue(folder: Path, jobs: list[tuple[Path, Lock]], where: Placement, max_jobs: int) -> None:
     """Begin an attempt at each of `jobs`, whose locks the caller holds, to be run `max_jobs` at a time."""
     if where.slurm is not None:
@@ -37,14 +37,19 @@ def enqueue(folder: Path, jobs: list[tuple[Path, Lock]], where: Placement, max_j
         status.state = "queued"
         status.phase = "waiting for its turn"
         status.save(path)
+    start_supervisor(folder, jobs, where, max_jobs)
+    if STANDBYS.launches_once:
+        STANDBYS.dismiss()
+
+
+def start_supervisor(folder: Path, jobs: list[tuple[Path, Lock]], where: Placement, max_jobs: int) -> None:
+    """Start the detached supervisor of the sweep in `folder`, and hand it the locks of `jobs`."""
     descriptors = {str(path.relative_to(folder)): lock.descriptor for path, lock in jobs}
     arguments = [str(folder), json.dumps(descriptors), json.dumps(vars(where)), str(max_jobs)]
     nproc = where.nproc * max_jobs
-    channels = [standby.channel.fileno()] if (standby := STANDBYS.warm_up(nproc)) else []
+    channels = [standby.channel.fileno()] if where.slurm is None and (standby := STANDBYS.warm_up(nproc)) else []
     handed = [*descriptors.values(), *channels]
     start_cold("supervisor", [*arguments, *map(str, channels)], folder / "supervisor.log", nproc, handed)
-    if STANDBYS.launches_once:
-        STANDBYS.dismiss()
 
 # %% ../../nbs/api/runs/11_launcher.ipynb #63d7177e
 def supervise(folder: Path, jobs: dict[Lease, Lock], where: Placement, max_jobs: int) -> None:
@@ -96,7 +101,7 @@ def _is_withdrawn(lease: Lease) -> bool:
         status.save(path)
     return True
 
-# %% ../../nbs/api/runs/11_launcher.ipynb #f226e990
+# %% ../../nbs/api/runs/11_launcher.ipynb #865664d5
 def check_launch() -> None:
     """Raise `InputError` if no job can be launched from this process."""
     if sys.platform == "win32":
@@ -107,13 +112,13 @@ def check_launch() -> None:
         )
 
 
-def start_job(folder: Path, lock: Lock, where: Placement) -> None:
-    """Start a new attempt at the job that `folder` describes, and hand it `lock`."""
+def start_job(folder: Path, lock: Lock, where: Placement, max_jobs: int = 1) -> None:
+    """Start a new attempt at the job that `folder` describes, and hand it `lock`. `max_jobs` share the cores."""
     if where.slurm is not None:
         say(f"Submitted Slurm job {_submit(folder, where, {})}.")
         return
     begin_attempt(folder, where)
-    start_agent(Lease.current(folder), "holder", where, [lock.descriptor])
+    start_agent(Lease.current(folder), "holder", where, [lock.descriptor], max_jobs)
 
 
 def join_job(folder: Path, where: Placement) -> bool:
@@ -129,10 +134,10 @@ def join_job(folder: Path, where: Placement) -> bool:
     return True
 
 
-def start_agent(lease: Lease, role: str, where: Placement, descriptors: list[int]) -> None:
+def start_agent(lease: Lease, role: str, where: Placement, descriptors: list[int], max_jobs: int = 1) -> None:
     """Start the agent of an attempt that has begun."""
     arguments = [str(lease.folder), lease.run_id, str(lease.attempt), role, json.dumps(vars(where))]
-    STANDBYS.start_agent(arguments, log_file(lease.folder, lease.attempt), where.nproc, descriptors)
+    STANDBYS.start_agent(arguments, log_file(lease.folder, lease.attempt), where.nproc * max_jobs, descriptors)
 
 # %% ../../nbs/api/runs/11_launcher.ipynb #ccd0ddcf
 _SCRIPT = """#!/bin/sh

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/runs/29_leaderboard.ipynb #783f7c1c
+# %% ../../nbs/api/runs/29_leaderboard.ipynb #8b22486f
 import dataclasses
 import json
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,19 +18,19 @@ from dltoolkit.errors import InputError
 from dltoolkit.runs.comparability import ValidationSet, differing, frechet_settings, loss_settings, validation_set
 from dltoolkit.runs.devices import Devices, Placement, core_count, placement
 from dltoolkit.runs.directions import direction_by_name
-from dltoolkit.runs.folder import read_config, shown_options
-from dltoolkit.runs.status import Status, tally
+from dltoolkit.runs.folder import CONFIG, read_config, shown_options
+from dltoolkit.runs.status import Status, has_begun, read_status, tally
 
 if TYPE_CHECKING:
     import pandas as pd
 
 MOST_RUNS = 200  # each waiting run is an open file, and macOS allows 256
 _CUTS = ("fold", "split_seed")
-_REPEATS = ("seed", *_CUTS)
+REPEATS = ("seed", *_CUTS)
 _COLUMNS = ("score_group", "mean", "std", "min", "max", "scored", "runs")
 
-# %% ../../nbs/api/runs/29_leaderboard.ipynb #9f2d2ecd
-def _is_loss(monitor: str | None) -> bool:
+# %% ../../nbs/api/runs/29_leaderboard.ipynb #9e2f0151
+def is_loss(monitor: str | None) -> bool:
     return f"_{monitor}".endswith(("_loss", "/loss"))
 
 
@@ -46,7 +47,7 @@ class _Basis:
         with suppress(InputError):  # a damaged run has no score to rank
             config = read_config(folder)
             basis.sets[repr([values.get(name) for name in _CUTS])] = validation_set(folder, config["id"])
-            if _is_loss(monitor):
+            if is_loss(monitor):
                 basis.settings |= loss_settings(config)
             elif monitor == "frechet_distance":
                 basis.settings |= frechet_settings(config)
@@ -73,17 +74,45 @@ def _groups(bases: dict[str, _Basis]) -> tuple[dict[str, int], list[str]]:
         numbers[name] = groups.index(group) + 1
     return numbers, list(dict.fromkeys(reasons))
 
-# %% ../../nbs/api/runs/29_leaderboard.ipynb #720a9584
+# %% ../../nbs/api/runs/29_leaderboard.ipynb #6c25e05f
 def setting_key(values: dict[str, Any]) -> str:
     """The same text for the same grid `values`, in any order."""
     return json.dumps(values, sort_keys=True)
 
 
+def varied_names(points: Iterable[Mapping[str, Any]]) -> list[str]:
+    """The names that any of a sweep's `points` sets."""
+    return list(dict.fromkeys(name for point in points for name in point))
+
+
+def value_at(options: Any, name: str) -> Any:
+    """The value of an option, or of an entry in one such as `model_args.width`. None if there is none."""
+    if not isinstance(options, dict):
+        return None
+    top, dot, rest = name.partition(".")
+    return value_at(options.get(top), rest) if dot and name not in options else options.get(name)
+
+
 def following_options(options: list[dict[str, Any]], points: list[dict[str, Any]]) -> list[str]:
     """The `options` that differ between the runs at a grid's `points`, although the grid does not name them."""
-    has_flags = any(name.startswith("-") for name in points[0])  # a script's flags are among its args
-    named = {*points[0], *(["args"] if has_flags else [])}
+    # A script's flags are among its args.
+    named = {"args" if name.startswith("-") else name.partition(".")[0] for name in varied_names(points)}
     return [name for name in differing(options) if name not in named]
+
+
+def read_statuses(folder: Path, entries: list[dict[str, Any]]) -> dict[str, Status]:
+    """The status of each of a sweep's runs, by name. One that was deleted, or is not written yet, has none."""
+    statuses = {}
+    for entry in entries:
+        run = folder / entry["name"]
+        try:
+            statuses[run.name] = read_status(run, strict=True)
+        except InputError as error:
+            if has_begun(run) or ((run / CONFIG).exists() and "trial" not in entry):
+                statuses[run.name] = Status("failed", phase="damaged", reason=str(error))
+        if "error" in entry:  # a search could not start it
+            statuses[run.name] = Status("failed", phase="ended", reason=entry["error"])
+    return statuses
 
 
 def _options_of(folder: Path) -> dict[str, Any]:
@@ -104,7 +133,8 @@ def leaderboard(
     """The sweep's table, with `monitor`, `checkpoint`, `warnings`, `options` and each row's `members` in `.attrs`."""
     import pandas as pd
 
-    names = [name for name in entries[0]["values"] if name not in _REPEATS]
+    points = [entry["values"] for entry in entries]
+    names = [name for name in varied_names(points) if name not in REPEATS]
     first: dict[str, dict[str, Any]] = {}
     for entry in entries:
         if entry["name"] in statuses:
@@ -119,16 +149,18 @@ def leaderboard(
     )
     members: dict[str, list[str]] = {}
     for run, values in runs.items():
-        members.setdefault(repr([group_of[run], *(values[name] for name in names)]), []).append(run)
+        setting = setting_key({name: value for name, value in values.items() if name in names})
+        members.setdefault(f"{group_of[run]} {setting}", []).append(run)
     options = {run: _options_of(folder / run) for run in runs}
-    following = following_options(list(options.values()), [entries[0]["values"]])
+    following = following_options(list(options.values()), points)
     # An option may have the name of a score's column, as the normalisation's mean does.
     labels = {f"{name} (option)" if name in _COLUMNS else name: name for name in following}
     rows = []
     for same in members.values():
         spread = _spread([statuses[run] for run in same], checkpoint)
         followed = [_shared([options[run].get(name) for run in same]) for name in following]
-        rows.append([*(runs[same[0]][name] for name in names), *followed, group_of[same[0]], *spread])
+        varied = [runs[same[0]].get(name, value_at(options[same[0]], name)) for name in names]
+        rows.append([*varied, *followed, group_of[same[0]], *spread])
     rises = (scored.best or {}).get("higher_is_better", direction_by_name(scored.monitor or ""))
     table = pd.DataFrame(rows, columns=[*names, *labels, *_COLUMNS])
     for place, name in enumerate([*names, *labels]):
@@ -170,11 +202,11 @@ def _warnings(reasons: list[str], names: list[str], monitor: str | None) -> list
             f"These runs differ in their {' and '.join(reasons)}, so their scores do not compare. "
             "They are ranked within each score_group."
         )
-    if _is_loss(monitor) and (own := [name for name in names if name in ("task", "task_args")]):
+    if is_loss(monitor) and (own := [name for name in names if name in ("task", "task_args")]):
         found.append(f"The ranking assumes that the loss means the same for each {' and '.join(own)}.")
     return found
 
-# %% ../../nbs/api/runs/29_leaderboard.ipynb #73472dc6
+# %% ../../nbs/api/runs/29_leaderboard.ipynb #44d2736c
 def sweep_placement(nproc: int, devices: Devices, max_jobs: int | None, slurm: Any = None) -> tuple[Placement, int]:
     """Where each job runs, and how many may run at once."""
     if max_jobs is not None and (type(max_jobs) is not int or max_jobs < 1):
@@ -189,3 +221,9 @@ def sweep_placement(nproc: int, devices: Devices, max_jobs: int | None, slurm: A
         return where, max_jobs or max(1, min(4, core_count() // (2 * where.nproc)))
     room = len(where.pool) // where.nproc
     return where, min(room, max_jobs or room)
+
+
+def stored_placement(nproc: int, where: Placement, max_jobs: int | None) -> dict[str, Any]:
+    """What `sweep.json` keeps of it, for a resume."""
+    slurm = {} if where.slurm is None else {"slurm": where.slurm}
+    return {"nproc": nproc, "devices": where.devices, "max_jobs": max_jobs} | slurm

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/runs/09_resuming.ipynb #f27bc60f
+# %% ../../nbs/api/runs/09_resuming.ipynb #83bffe03
 import math
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from dltoolkit.runs.data_files import can_be_unpacked, check_files
 from dltoolkit.runs.events import EVENTS, EventReader
 from dltoolkit.runs.folder import ADJUSTABLE, CONFIG, MANIFEST, OWN_LOOP, read_config
 from dltoolkit.runs.named_files import check_named_files
-from dltoolkit.runs.status import Status
+from dltoolkit.runs.status import Status, check_not_pruned
 from dltoolkit.runs.trusting import check_trusted
 from dltoolkit.utils.files import read_json
 
@@ -66,7 +66,7 @@ def _count(name: str, value: Any, least: int) -> int:
         raise InputError(f"{name} cannot be {value!r}: {meaning} a whole number from {least}.")
     return int(value)
 
-# %% ../../nbs/api/runs/09_resuming.ipynb #834d3b68
+# %% ../../nbs/api/runs/09_resuming.ipynb #7c3179f8
 def _had_checkpoint(folder: Path) -> bool:
     events = EventReader(folder).read()
     if (folder / CONFIG).exists() and read_config(folder).get(OWN_LOOP):
@@ -99,6 +99,7 @@ def check_resumable(folder: Path, config: dict[str, Any], is_here: bool = False)
 
     A run that `is_here` has its objects already.
     """
+    check_not_pruned(folder)
     if config.get("pruned"):
         raise InputError(
             f"{folder} was pruned of its optimiser's state, so it cannot go on. "

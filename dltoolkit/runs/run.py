@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
 _POLL_SECONDS = 0.1
 
-# %% ../../nbs/api/runs/06_run.ipynb #c67795ff
+# %% ../../nbs/api/runs/06_run.ipynb #296f60b5
 class Job:
     """The job in the folder `path`."""
 
@@ -50,7 +50,7 @@ class Job:
 
     @property
     def status(self) -> State:
-        """One of "queued", "running", "finished", "stopped" and "failed"."""
+        """One of "queued", "running", "finished", "stopped" and "failed"; or for a search's trial, "pruned"."""
         return read_status(self.path).state
 
     def wait(self, timeout: float | None = None) -> Self:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/runs/02_status.ipynb #a7705a2a
+# %% ../../nbs/api/runs/02_status.ipynb #1115f8da
 import dataclasses
 import signal
 import socket
@@ -38,7 +38,7 @@ _TYPES: dict[str, Any] = {
     "slurm": dict | None,
     "gpus": list,
 }
-State = Literal["queued", "running", "finished", "stopped", "failed"]
+State = Literal["queued", "running", "finished", "stopped", "failed", "pruned"]
 
 # %% ../../nbs/api/runs/02_status.ipynb #0500aa07
 @dataclass
@@ -99,12 +99,17 @@ class Status:
                 move_aside(folder / STATUS)
         write_json(folder / STATUS, dataclasses.asdict(self))
 
-# %% ../../nbs/api/runs/02_status.ipynb #4222d6ff
+# %% ../../nbs/api/runs/02_status.ipynb #eb529a78
 def tally(statuses: Iterable[Status]) -> str:
     """How many runs are in each state."""
-    return ", ".join(f"{count} {label}" for label, count in Counter(status.label for status in statuses).items())
+    return counted(status.label for status in statuses)
 
-# %% ../../nbs/api/runs/02_status.ipynb #6281ecaa
+
+def counted(labels: Iterable[str]) -> str:
+    """`labels`, as in "2 finished, 1 failed"."""
+    return ", ".join(f"{count} {label}" for label, count in Counter(labels).items())
+
+# %% ../../nbs/api/runs/02_status.ipynb #61aa4805
 def read_status(folder: Path, strict: bool = False) -> Status:
     """The status of the job in `folder`, corrected if the job has died without a word.
 
@@ -154,6 +159,8 @@ def _as_written(folder: Path) -> Status:
     is_typed = all(isinstance(getattr(status, name), kind) for name, kind in _TYPES.items())
     if not is_typed or written.get("state") not in get_args(State):
         raise InputError(f"Cannot read {folder / STATUS}: it has values of the wrong kind.")
+    if status.state == "stopped" and prune_file(folder, status.attempt).exists():
+        status.state = "pruned"
     return status
 
 
@@ -202,7 +209,7 @@ def repair_status(folder: Path) -> None:
                 with lock:
                     status.save(folder)
 
-# %% ../../nbs/api/runs/02_status.ipynb #f9ed25db
+# %% ../../nbs/api/runs/02_status.ipynb #f82132a4
 def stop_file(folder: Path, attempt: int, force: bool = False) -> Path:
     """The file whose presence asks `attempt` to stop; with `force`, at once and without a checkpoint."""
     return folder / "logs" / f"{attempt}.{'kill' if force else 'stop'}"
@@ -211,6 +218,20 @@ def stop_file(folder: Path, attempt: int, force: bool = False) -> Path:
 def is_asked_to_stop(folder: Path, attempt: int) -> bool:
     """Whether either kind of stop was asked for."""
     return stop_file(folder, attempt).exists() or stop_file(folder, attempt, force=True).exists()
+
+
+def prune_file(folder: Path, attempt: int) -> Path:
+    """The file whose presence says that a search has stopped `attempt` for good."""
+    return folder / "logs" / f"{attempt}.prune"
+
+
+def check_not_pruned(folder: Path) -> None:
+    """Raise `InputError` if a search has pruned the run in `folder`."""
+    if has_begun(folder) and read_status(folder).state == "pruned":
+        raise InputError(
+            f"{folder} was pruned by its search, so it has only its options and curves. To train it to the end, "
+            "launch those options again."
+        )
 
 
 def pause_file(folder: Path, attempt: int) -> Path:

@@ -5,15 +5,84 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/runs/21_sweep_plot.ipynb #915ce69e
-from dataclasses import dataclass
-from typing import Any
+# %% ../../nbs/api/runs/21_sweep_plot.ipynb #068e71ab
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from dltoolkit.errors import InputError
 from dltoolkit.runs.curves import NotebookFigure, run_colours
+
+# %% ../../nbs/api/runs/21_sweep_plot.ipynb #78da2066
+@dataclass(frozen=True)
+class Series:
+    """Marks at `x` and `y`. A NaN breaks a line. `texts` are shown on hover, or for "labels", always."""
+
+    kind: Literal["points", "line", "bars", "labels"]
+    x: list[float]
+    y: list[float]
+    colour: str | list[str] = "#888888"
+    texts: list[str] = field(default_factory=list)
+    width: float = 1.5
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class Plot:
+    """Some series. With `ticks`, x counts those from 0. A plot with no `y_label` has no scale."""
+
+    title: str
+    series: list[Series]
+    x_label: str = ""
+    y_label: str = ""
+    ticks: list[str] = field(default_factory=list)
+    is_log: bool = False
+
+
+def _draw_series(axes: Axes, series: Series) -> None:
+    if series.kind == "points":
+        axes.scatter(series.x, series.y, c=series.colour, s=24, zorder=3, label=series.name)
+    elif series.kind == "line":
+        axes.plot(series.x, series.y, color=series.colour, linewidth=series.width)
+    elif series.kind == "bars":
+        axes.bar(series.x, series.y, color=series.colour)
+    else:
+        for x, y, text in zip(series.x, series.y, series.texts, strict=True):
+            axes.text(x, y, text, fontsize=7, ha="center", va="bottom", parse_math=False, zorder=4)
+
+
+def _draw(axes: Axes, plot: Plot) -> None:
+    for series in plot.series:
+        _draw_series(axes, series)
+    if plot.ticks:
+        slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if sum(map(len, plot.ticks)) > 20 else {}
+        axes.set_xticks(range(len(plot.ticks)), plot.ticks, parse_math=False, **slant)
+        axes.set_xlim(-0.5, len(plot.ticks) - 0.5)
+    if plot.is_log:
+        axes.set_xscale("log")
+    if not plot.y_label:
+        axes.set(yticks=[], ylim=(-0.05, 1.12))
+    axes.set_title(plot.title, fontsize=10, loc="left", parse_math=False)
+    axes.set_xlabel(plot.x_label, parse_math=False)
+    axes.set_ylabel(plot.y_label, parse_math=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25, axis="y")
+
+
+def draw_plots(plots: list[Plot]) -> Figure:
+    """`plots` in a figure, three to a row."""
+    across = min(3, len(plots))
+    rows = -(-len(plots) // across)
+    figure = NotebookFigure(figsize=(min(11, 4.5 * across), 3 * rows), dpi=100, facecolor="white", layout="constrained")
+    for place, plot in enumerate(plots, 1):
+        _draw(figure.add_subplot(rows, across, place), plot)
+    if any(series.name for series in plots[0].series):
+        figure.axes[0].legend(frameon=False, fontsize=8)
+    return figure
 
 # %% ../../nbs/api/runs/21_sweep_plot.ipynb #09f0ac4c
 @dataclass(frozen=True)
@@ -36,32 +105,22 @@ def score_groups(board: pd.DataFrame) -> list[int]:
     """For each row, the number from 0 of the group within which its score compares."""
     return [group - 1 for group in board["score_group"]] if "score_group" in board else [0] * len(board)
 
-# %% ../../nbs/api/runs/21_sweep_plot.ipynb #a231c84d
-def draw_scores(board: pd.DataFrame) -> Figure:
+# %% ../../nbs/api/runs/21_sweep_plot.ipynb #04e03a16
+def grid_plots(board: pd.DataFrame) -> list[Plot]:
     """A plot for each option of a leaderboard."""
     options = board.attrs["options"]
     if not options:
         raise InputError("This sweep only repeats one setting, so there is no option to plot its scores against.")
-    across = min(3, len(options))
-    rows = -(-len(options) // across)
-    figure = NotebookFigure(
-        figsize=(min(9, 4.5 * across), 2.8 * rows), dpi=100, facecolor="white", layout="constrained"
-    )
     groups = score_groups(board)
     palette = run_colours(max(groups, default=0) + 1)
-    colours = [palette[group] for group in groups]
-    for place, option in enumerate(options):
-        axes = figure.add_subplot(rows, across, place + 1)
+    texts = ["\n".join(f"{name} = {each[name]}" for name in options) for each in board.to_dict("records")]
+    spans = [end for low, high in zip(board["min"], board["max"], strict=True) for end in (low, high, math.nan)]
+    monitor = board.attrs["monitor"] or "score"
+    plots = []
+    for option in options:
         axis = option_axis(board[option])
-        axes.vlines(axis.places, board["min"], board["max"], colors=colours, alpha=0.4)
-        axes.scatter(axis.places, board["mean"], c=colours, s=24)
-        is_crowded = sum(map(len, axis.labels)) > 30
-        slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if is_crowded else {}
-        axes.set_xticks(range(len(axis.labels)), axis.labels, parse_math=False, **slant)
-        axes.set_xlim(-0.5, len(axis.labels) - 0.5)
-        axes.set_xlabel(option, parse_math=False)
-        if place % across == 0:
-            axes.set_ylabel(f"{board.attrs['checkpoint']} val {board.attrs['monitor'] or 'score'}", parse_math=False)
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(alpha=0.25, axis="y")
-    return figure
+        ranges = Series("line", [place for place in axis.places for _ in range(3)], spans)
+        means = Series("points", list(axis.places), board["mean"].tolist(), [palette[group] for group in groups], texts)
+        y_label = f"{board.attrs['checkpoint']} val {monitor}"
+        plots.append(Plot(f"{monitor} by {option}", [ranges, means], option, y_label, axis.labels))
+    return plots

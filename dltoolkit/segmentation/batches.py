@@ -117,7 +117,7 @@ class _Scenes:
 def _as_scenes(scenes: list[Scene]) -> dict[str, list[Scene]]:
     return {"scenes": scenes}
 
-# %% ../../nbs/api/segmentation/05_batches.ipynb #3f335031
+# %% ../../nbs/api/segmentation/05_batches.ipynb #e048a5bd
 def pair_reader(recipe: Segment, plan: Plan[SegmentFacts], samples: Samples) -> Callable[[int], _Pair]:
     """A function from a sample's number to its image, with the model's channels, and its classes."""
     read = open_pairs(dict(recipe), samples, MaskCoding(**plan.facts["mask_coding"]))
@@ -166,7 +166,7 @@ def segment_batches(recipe: Segment, plan: Plan[SegmentFacts], split: str, train
             read = list(pool.map(read, range(len(samples)))).__getitem__
         if workers is None and not (training and recipe.transform):
             workers = 0
-    loading = loading_options(recipe) | {"workers": workers}
+    loading: dict[str, Any] = loading_options(recipe) | {"workers": workers}
     loading["batch_size"] = recipe.batch_size if training else world_size()
     if not training:
         return DatasetBatches(_Scenes(read, len(samples)), collate_fn=_as_scenes, **loading)

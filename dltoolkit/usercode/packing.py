@@ -160,7 +160,7 @@ def is_placeholder(value: object) -> bool:
     """Whether an option's stored `value` stands for an object."""
     return isinstance(value, dict) and "$code" in value
 
-# %% ../../nbs/api/usercode/04_packing.ipynb #aba1004c
+# %% ../../nbs/api/usercode/04_packing.ipynb #aba59c35
 _WITHOUT = "The weights load without it: dl.load(run, model=YourModel)."
 _ADOPTED: dict[Path, Importer] = {}
 
@@ -198,19 +198,31 @@ def check_code(folder: Path) -> None:
         check_signed(folder.parent, _signed_contents(folder))
 
 
+def stored_cells(folder: Path) -> dict[str, str]:
+    """The text of the cells in `folder`, by the file name that their code has."""
+    return {name: (folder / copy).read_text(encoding="utf-8") for copy, name in _index(folder)["cells"].items()}
+
+
+def repack(objects: dict[str, Any], folder: Path) -> PackedCode:
+    """Pack `objects` that came out of `folder`, with the source that is stored there, whatever was edited since."""
+    modules = stored_modules(folder)
+    fingerprints = fingerprints_of(objects)
+    fingerprints.code.update(_digests(modules))
+    return PackedCode(dumps(objects), stored_cells(folder), modules, fingerprints)
+
+
 def stored_importer(folder: Path) -> Importer:
     """What imports the local modules in `folder`."""
     return _ADOPTED.get(folder) or Importer(stored_modules(folder), _index(folder)["path"])
 
-# %% ../../nbs/api/usercode/04_packing.ipynb #d393fae7
+# %% ../../nbs/api/usercode/04_packing.ipynb #bf2b1a9c
 def adopt(folder: Path) -> None:
     """Make the code in `folder`, a run's `code/`, part of this process."""
     if folder in _ADOPTED:
         return
     _ADOPTED[folder] = stored_importer(folder)
     _ADOPTED[folder].adopt()
-    for copy, filename in _index(folder)["cells"].items():
-        text = (folder / copy).read_text(encoding="utf-8")
+    for filename, text in stored_cells(folder).items():
         linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
 
 # %% ../../nbs/api/usercode/04_packing.ipynb #aa862a34

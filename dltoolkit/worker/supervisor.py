@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/worker/03_supervisor.ipynb #90a537b1
+# %% ../../nbs/api/worker/03_supervisor.ipynb #7c73e038
 import json
 import os
 import socket
@@ -15,11 +15,12 @@ from pathlib import Path
 from dltoolkit.runs.attempt import Lease
 from dltoolkit.runs.detaching import STANDBYS
 from dltoolkit.runs.devices import Placement
+from dltoolkit.runs.folder import SEARCH
 from dltoolkit.runs.launcher import supervise
 from dltoolkit.runs.warm import Standby
 from dltoolkit.utils.lock import Lock
 
-# %% ../../nbs/api/worker/03_supervisor.ipynb #dd85848b
+# %% ../../nbs/api/worker/03_supervisor.ipynb #aa938792
 def main() -> None:
     """Supervise the jobs that the command line names."""
     folder, descriptors, asked, max_jobs, *channels = sys.argv[1:]
@@ -30,7 +31,12 @@ def main() -> None:
     where = Placement(**json.loads(asked))
     for channel in channels:
         STANDBYS.keep(Standby(socket.socket(fileno=int(channel))), where.nproc)
-    supervise(Path(folder), jobs, where, int(max_jobs))
+    if (first := next(iter(jobs))).folder.name == SEARCH:
+        from dltoolkit.worker.search import run_search
+
+        run_search(first, where, int(max_jobs))
+    else:
+        supervise(Path(folder), jobs, where, int(max_jobs))
 
 # %% ../../nbs/api/worker/03_supervisor.ipynb #8f131e70
 if __name__ == "__main__":
