@@ -67,6 +67,7 @@ website:
             - tutorials/own_loop.ipynb
             - tutorials/transfer.ipynb
             - tutorials/imbalance.ipynb
+            - tutorials/tuning.ipynb
             - tutorials/study.ipynb
             - tutorials/segmentation.ipynb
             - tutorials/exit_heads.ipynb
@@ -93,6 +94,7 @@ website:
             - guide/runs.qmd
             - guide/panels.qmd
             - guide/sweeps.qmd
+            - guide/tuning.qmd
             - guide/resume.qmd
             - guide/machines.qmd
             - guide/cli.qmd

@@ -31,7 +31,7 @@ from dltoolkit.utils.files import to_json
 from dltoolkit.utils.messages import say
 from dltoolkit.utils.own_files import write_own_files
 
-# %% ../../nbs/api/cli/01_commands.ipynb #3c4fe8e4
+# %% ../../nbs/api/cli/01_commands.ipynb #e2e07ef1
 def train(recipe: str, config: str | None, detach: bool, **flags: Any) -> None:
     """Train a recipe."""
     from dltoolkit.api.launching import launch
@@ -56,6 +56,7 @@ def run(script: str, args: list[str], detach: bool, **flags: Any) -> None:
 def resume(run: str, detach: bool, **changes: Any) -> None:
     """Go on with a run from its last checkpoint, or with a sweep or a search."""
     is_sweep = Path(run, SWEEP).expanduser().exists()
+    changes = {name: value for name, value in changes.items() if value is not None}
     for name in changes:
         if name not in ("nproc", "devices", "slurm") and is_sweep != (name in ("trials", "minutes", "max_jobs")):
             raise InputError(f"--{name.replace('_', '-')} is not for a {'sweep or a search' if is_sweep else 'run'}.")
