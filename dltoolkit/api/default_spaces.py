@@ -5,22 +5,30 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/api/20_default_spaces.ipynb #10d7ef55
+# %% ../../nbs/api/api/20_default_spaces.ipynb #f4c0167f
+from collections.abc import Iterable
 from typing import Any, cast
 
 from dltoolkit.api.preparing import Prepared, prepare
 from dltoolkit.errors import InputError
+from dltoolkit.loops.recipe import Script
 from dltoolkit.recipes.recipe import BaseRecipe, Recipe
 from dltoolkit.runs.devices import Placement
+from dltoolkit.runs.folder import shown_options
+from dltoolkit.runs.leaderboard import value_at
 
-# %% ../../nbs/api/api/20_default_spaces.ipynb #3a056aa8
+# %% ../../nbs/api/api/20_default_spaces.ipynb #6734c792
 _DECAYS = {"adamw": (0.001, 1.0, "log"), "sgd": (1e-5, 0.005, "log")}
 _GENERATIVE = ("diffusion", "spiking-diffusion", "autoencoder")
 
 
 def _regularisers(given: Any, planned: Any) -> dict[str, Any]:
     space: dict[str, Any] = {}
-    if given.name not in _GENERATIVE and (decays := _DECAYS.get(str(planned.optimizer).lower())):
+    if (
+        given.name not in _GENERATIVE
+        and planned.weight_decay != 0
+        and (decays := _DECAYS.get(str(planned.optimizer).lower()))
+    ):
         space["weight_decay"] = decays
     if given.model_fields_set & {"preset", "loss", "transform", "focal_gamma", "monitor"}:
         return space
@@ -43,18 +51,30 @@ def _fine_tuning(recipe: Recipe, where: Placement) -> dict[str, Any]:
     held = {name: [getattr(plan.recipe, name)] for name in _OF_A_PROBE if name in plan.facts["picked"]}
     return held | {"eval_only": [False]}
 
-# %% ../../nbs/api/api/20_default_spaces.ipynb #1accdfd5
+# %% ../../nbs/api/api/20_default_spaces.ipynb #1393d16f
+def own_values(as_given: Prepared, names: Iterable[str]) -> dict[str, Any]:
+    """What a run that was prepared `as_given` has for each of `names`."""
+    from dltoolkit.training.optim import DEFAULT_WEIGHT_DECAY, family, peak_lr
+
+    if isinstance(script := as_given.plan.recipe, Script):
+        return {name: script._flag_value(name) for name in names}
+    options = shown_options(as_given.config())
+    if isinstance(planned := as_given.plan.recipe, Recipe):
+        options["lr"] = peak_lr(planned)
+        if planned.weight_decay is None:
+            options["weight_decay"] = DEFAULT_WEIGHT_DECAY.get(family(planned))
+    return {name: value_at(options, name) for name in names}
+
+
 def default_space(recipe: BaseRecipe, as_given: Prepared, where: Placement) -> dict[str, Any]:
     """The space for `recipe`, which was prepared `as_given`."""
-    from dltoolkit.training.optim import peak_lr
-
     if not isinstance(recipe, Recipe):
         name = "--lr" if recipe.name == "script" else "lr"
         raise InputError(f"A loop of your own needs a space, such as {{{name!r}: (1e-5, 1e-2, 'log')}}.")
     if recipe.eval_only:
         raise InputError("With eval_only, nothing is trained, so there is no default space. Give a space.")
     planned = cast(Any, as_given.plan.recipe)
-    low, high = (float(f"{peak_lr(planned) * factor:.6g}") for factor in (0.1, 10))
+    low, high = (float(f"{own_values(as_given, ['lr'])['lr'] * factor:.6g}") for factor in (0.1, 10))
     space = {"lr": (low, high, "log")}
     space |= {name: each for name, each in _regularisers(recipe, planned).items() if name not in as_given.given}
     held = _fine_tuning(recipe, where) if planned.eval_only else {}

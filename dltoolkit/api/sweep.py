@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Sweep']
 
-# %% ../../nbs/api/api/17_sweep.ipynb #5533d5ab
+# %% ../../nbs/api/api/17_sweep.ipynb #2169f40e
 import os
 import time
 import warnings
@@ -21,7 +21,7 @@ from dltoolkit.runs.resuming import check_resumable
 from dltoolkit.runs.run import Job, Run, short_path
 from dltoolkit.runs.search import Search, check_budget, continue_search, search_placement
 from dltoolkit.runs.slurm import SlurmOptions
-from dltoolkit.runs.status import State, Status, repair_status, tally
+from dltoolkit.runs.status import State, Status, is_asked_to_stop, repair_status, tally
 from dltoolkit.runs.trials import Trial
 from dltoolkit.usercode.edits import edited_since
 from dltoolkit.utils.files import full_path, read_json, writing_in
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from dltoolkit.recipes.recipe import BaseRecipe
     from dltoolkit.runs.sweep_plot import Plot
 
-# %% ../../nbs/api/api/17_sweep.ipynb #30e056f9
+# %% ../../nbs/api/api/17_sweep.ipynb #e5ca1e2a
 class Sweep:
     """The sweep in the folder `path`. As a cell's value it shows a live leaderboard."""
 
@@ -270,6 +270,9 @@ class Sweep:
         check_budget(budget.get("trials"), budget.get("minutes"))
         if edits := self._edits():
             warnings.warn(edits, stacklevel=3)
+        supervisor = Search(self.path).supervisor
+        if supervisor.is_live and is_asked_to_stop(self.path / SEARCH, supervisor.attempt):
+            Job(self.path / SEARCH).stop()  # or it would take the resume with it
         with launch_lock(self.path), writing_in(self.path):
             continue_search(self.path, where, most, retries=not budget, **budget)
         return self

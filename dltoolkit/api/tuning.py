@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['tune']
 
-# %% ../../nbs/api/api/19_tuning.ipynb #871cd326
+# %% ../../nbs/api/api/19_tuning.ipynb #2bc51099
 import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from dltoolkit.api.default_spaces import default_space
+from dltoolkit.api.default_spaces import default_space, own_values
 from dltoolkit.api.differences import differences
 from dltoolkit.api.preparing import Prepared, prepare
 from dltoolkit.api.search_recipe import SearchRecipe, start_run, trial_entries
@@ -24,22 +24,23 @@ from dltoolkit.recipes.recipe import BaseRecipe
 from dltoolkit.runs.comparability import differing, frechet_settings, loss_settings, validation_of
 from dltoolkit.runs.detaching import STANDBYS
 from dltoolkit.runs.devices import Devices, Placement
-from dltoolkit.runs.folder import FORMAT, SEARCH, SWEEP, launch_lock, make_folder, shown_options
-from dltoolkit.runs.leaderboard import is_loss, stored_placement, value_at
+from dltoolkit.runs.folder import FORMAT, SEARCH, SWEEP, launch_lock, make_folder
+from dltoolkit.runs.leaderboard import is_loss, stored_placement
 from dltoolkit.runs.search import Search, check_budget, continue_search, search_placement
 from dltoolkit.runs.slurm import SlurmOptions
 from dltoolkit.runs.space import Range, Space, choice_number, holds, read_space, stored_space
+from dltoolkit.runs.status import has_begun
 from dltoolkit.utils.files import write_json, writing_in
 from dltoolkit.utils.messages import say
 
-# %% ../../nbs/api/api/19_tuning.ipynb #fa91366b
+# %% ../../nbs/api/api/19_tuning.ipynb #6d69039f
 def _with_types(recipe: BaseRecipe, space: Space) -> Space:
     typed = dict(space)
     for name, each in space.items():
         if isinstance(each, Range):
             varied = recipe._varied({name: each.low})
             taken = varied._taken({name: each.low})[name]
-            if isinstance(taken, float) or isinstance(recipe._held(name), float):
+            if isinstance(taken, float) or recipe._takes_floats(name):
                 typed[name] = each.of_type(float)
             elif isinstance(taken, int) and each.high % 1 == 0:
                 typed[name] = each.of_type(int)
@@ -74,14 +75,13 @@ def _check_scores(tried: list[Prepared]) -> None:
             "Hold that fixed, or use dl.sweep, which ranks such runs apart."
         )
 
-# %% ../../nbs/api/api/19_tuning.ipynb #d705c457
+# %% ../../nbs/api/api/19_tuning.ipynb #626d9dd1
 def _own_values(recipe: BaseRecipe, space: Space, where: Placement) -> dict[str, Any]:
     """What the recipe has, or would pick, for the options of `space`."""
     try:
-        options = shown_options(prepare(recipe, must_travel=True, where=where).config())
+        return own_values(prepare(recipe, must_travel=True, where=where), space)
     except InputError:  # it needs what the space gives, as a function may
-        options = {}
-    return {name: value_at(options, name) for name in space}
+        return dict.fromkeys(space)
 
 
 def _nearest(values: Range | list[Any], own: Any) -> Any:
@@ -103,7 +103,7 @@ def _with_folds(recipe: BaseRecipe, folds: int | None) -> tuple[BaseRecipe, int 
     folds = recipe.folds if folds is None else folds
     return (recipe, None) if folds is None else (recipe.replace(folds=folds, fold=0), folds)
 
-# %% ../../nbs/api/api/19_tuning.ipynb #ada3fd81
+# %% ../../nbs/api/api/19_tuning.ipynb #133e4820
 def _planned(
     recipe: BaseRecipe, space: Space | None, folds: int | None, where: Placement
 ) -> tuple[SearchRecipe, Space, list[dict[str, Any]], list[Prepared]]:
@@ -119,7 +119,7 @@ def _planned(
             raise InputError(f"space gives {repeated[0]!r} twice for {name}.")
     corners = [recipe._varied(point) for point in _corners(space)]
     if as_given:
-        values = {name: value_at(shown_options(as_given.config()), name) for name in space}
+        values = own_values(as_given, space)
         entries = [entry | {"as_given": True} for entry in trial_entries(0, values, folds)]
     else:
         own = _own_values(recipe, space, where)
@@ -129,15 +129,16 @@ def _planned(
     _check_scores(tried)
     return stored, shown, entries, tried
 
-# %% ../../nbs/api/api/19_tuning.ipynb #c0eabe01
+# %% ../../nbs/api/api/19_tuning.ipynb #6e1bec88
 def _go_on(folder: Path, template: Prepared, settings: dict[str, Any], where: Placement, most: int) -> None:
     search = Search(folder)
     reasons = [f"its {name} is another" for name in ("space", "folds") if search.settings[name] != settings[name]]
     if reasons := reasons or differences(folder / SEARCH, template).reasons:
         raise InputError(f"{folder} holds a different search: {'; '.join(reasons)}. Choose another `out`.")
-    budget = {name: settings[name] for name in ("trials", "minutes")}
-    if budget != {name: search.settings[name] for name in budget} or search.supervisor.state == "failed":
-        continue_search(folder, where, most, **budget)
+    budget = settings["asked"]
+    changes = {} if budget == search.settings["asked"] else budget | {"asked": budget}
+    if changes or search.supervisor.state == "failed" or not has_begun(folder / SEARCH):
+        continue_search(folder, where, most, **changes)
         say(f"The search goes on from its {len(search.trials)} trials.")
     else:
         hint = " To go on with it, resume it." if search.state == "stopped" else ""
@@ -149,12 +150,12 @@ def _describe(space: Space, trials: int | None, minutes: float | None) -> str:
     parts = []
     for name, each in space.items():
         if isinstance(each, Range):
-            parts.append(f"{name} from {each.low:g} to {each.high:g}")
+            parts.append(f"{name} from {each.low:g} to {each.high:g}{' in whole numbers' * isinstance(each.low, int)}")
         elif len(each) > 1:
             parts.append(f"{name} among {', '.join(map(str, each))}")
     return f"Searching for up to {' or '.join(limits)}: {'; '.join(parts)}."
 
-# %% ../../nbs/api/api/19_tuning.ipynb #3c3e6806
+# %% ../../nbs/api/api/19_tuning.ipynb #5a28640c
 def tune(
     recipe: BaseRecipe | Callable[..., Any],
     space: Mapping[str, Any] | None = None,
@@ -184,7 +185,8 @@ def tune(
         STANDBYS.warm_up(where.nproc * most, is_awaited=True)
     stored, shown, entries, tried = _planned(recipe, typed, folds, where)
     template = stored.template(tried)
-    settings = {"space": stored_space(shown), "trials": trials, "minutes": minutes, "folds": folds}
+    budget = {"trials": trials, "minutes": minutes}
+    settings = {"space": stored_space(shown), "folds": folds, "asked": budget} | budget
 
     folder = sweep_folder(out, "search")
     with launch_lock(folder), writing_in(folder):

@@ -18,7 +18,7 @@ from dltoolkit.runs.run import short_path
 from dltoolkit.runs.trials import Trial
 from dltoolkit.utils.messages import say
 
-# %% ../../nbs/api/cli/05_searching.ipynb #fb7933b0
+# %% ../../nbs/api/cli/05_searching.ipynb #0baac76b
 def _ending(trial: Trial) -> str:
     score = "" if trial.score is None else f" at {trial.score:.4f}"
     values = ", ".join(f"{name}={each}" for name, each in trial.values.items())
@@ -44,7 +44,7 @@ def follow_sweep(sweep: Sweep) -> None:
     ]
     print(table([list(board), *rows]))
     if note := board.attrs.get("note"):
-        print(f"\n{note}\nFor that: dltoolkit evaluate {shlex.quote(short_path(sweep))} --split test")
+        print(f"\n{note}")
     if sweep.status != "finished":
         raise SystemExit(3)
 

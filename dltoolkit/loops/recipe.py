@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Function', 'Script']
 
-# %% ../../nbs/api/loops/01_recipe.ipynb #06344ebe
+# %% ../../nbs/api/loops/01_recipe.ipynb #517f2f34
 import inspect
 import math
 import os
@@ -21,6 +21,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from dltoolkit.errors import InputError, name_some, suggestion
 from dltoolkit.options.declarations import Code, Count, Location, Seed
 from dltoolkit.options.nested import with_nested
+from dltoolkit.options.space_text import typed_value
 from dltoolkit.recipes.recipe import BaseRecipe, Plan, as_stored
 from dltoolkit.runs.directions import direction_by_name
 from dltoolkit.runs.folder import OWN_LOOP
@@ -105,7 +106,7 @@ def _shown(value: Any) -> Any:
         value = value.item()
     return str(value) if isinstance(value, float) and not math.isfinite(value) else as_stored(value)
 
-# %% ../../nbs/api/loops/01_recipe.ipynb #f55f00bf
+# %% ../../nbs/api/loops/01_recipe.ipynb #01a5a2bb
 class Function(Loop):
     """Run a function of your own in every process, with the process group ready and the device set."""
 
@@ -159,8 +160,10 @@ class Function(Loop):
     def _arguments(self) -> dict[str, Any]:
         return {name: each.default for name, each in named_parameters(self.function).items()} | self.args
 
-    def _held(self, name: str) -> Any:
-        return value_at(self._arguments(), name)
+    def _takes_floats(self, name: str) -> bool:
+        parameter = named_parameters(self.function).get(name)
+        is_declared = parameter is not None and parameter.annotation in (float, "float")
+        return is_declared or isinstance(value_at(self._arguments(), name), float)
 
     def _varied(self, point: Mapping[str, Any]) -> Self:
         arguments = {name: value for name, value in point.items() if self._is_argument(name)}
@@ -206,7 +209,7 @@ def _words(value: Any) -> Any:
         return [str(word) if isinstance(word, int | float | os.PathLike) else word for word in value]
     return value
 
-# %% ../../nbs/api/loops/01_recipe.ipynb #d1502599
+# %% ../../nbs/api/loops/01_recipe.ipynb #45e672be
 class Script(Loop):
     """Run a Python script in every process, as torchrun would."""
 
@@ -237,10 +240,28 @@ class Script(Loop):
         code = compile(Path(self.path).read_bytes(), self.path, "exec", dont_inherit=True)
         return [part for word in self.args for part in (word, *re.split("[=,@]", word))] + _files_named_in(code)
 
+    def _flag_value(self, name: str) -> Any:
+        """What `args` gives the flag `name`: a number or a word, True if it stands alone, or None."""
+        found: Any = None
+        for word, following in zip(self.args, [*self.args[1:], "--"], strict=False):
+            if word == name:
+                found = True if re.match(r"--|-[a-zA-Z]", following) else following
+            elif word.startswith(f"{name}="):
+                found = word.partition("=")[2]
+        return typed_value(found) if isinstance(found, str) else found
+
+    def _takes_floats(self, name: str) -> bool:
+        return isinstance(self._flag_value(name), float)
+
     def _varied(self, point: Mapping[str, Any]) -> Self:
         """A grid may name flags, as in {"--lr": [0.1, 0.01]}. They go last, where they override earlier ones."""
         if unknown := [name for name in point if name[:1] != "-" and name not in type(self).model_fields]:
             raise InputError(f"A sweep over a script names its flags. Did you mean '--{unknown[0]}'?")
+        for name, value in point.items():
+            if name.startswith("-") and not _flag(name, value) and self._flag_value(name) is not None:
+                raise InputError(
+                    f"{name} cannot be {value!r} in some runs, as args gives it to all. Take it out of args."
+                )
         flags = [word for name, value in point.items() if name.startswith("-") for word in _flag(name, value)]
         varied = self.replace(**{name: value for name, value in point.items() if not name.startswith("-")})
         return varied.replace(args=[*varied.args, *flags])

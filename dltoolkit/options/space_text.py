@@ -16,8 +16,9 @@ from dltoolkit.errors import InputError
 _WORDS = {"True": True, "False": False, "None": None}
 _NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 
-# %% ../../nbs/api/options/11_space_text.ipynb #53ade3f2
-def _value(text: str) -> Any:
+# %% ../../nbs/api/options/11_space_text.ipynb #dd233bf1
+def typed_value(text: str) -> Any:
+    """The value that `text` stands for."""
     with suppress(ValueError):
         return json.loads(text)
     return float(text) if re.fullmatch(_NUMBER, text) and "." in text else _WORDS.get(text, text)
@@ -25,15 +26,15 @@ def _value(text: str) -> Any:
 
 def _values(name: str, text: str) -> tuple[Any, ...] | list[Any]:
     if re.match(rf"{_NUMBER}\s*(:|\.\.)", text):
-        return tuple(_value(part.strip()) for part in text.split(":"))
+        return tuple(typed_value(part.strip()) for part in text.split(":"))
     with suppress(ValueError):
         return json.loads(f"[{text}]")
     parts = [part.strip() for part in text.split(",")]
-    if not all(parts) or any(re.match(r"""[[({"']""", part) for part in parts):
+    if not all(parts) or any(re.match(r"""[\[({"']""", part) for part in parts):
         raise InputError(f'Cannot read {name}={text}. Give a,b or low:high, or put every choice in JSON: [1,2],"a".')
-    return list(map(_value, parts))
+    return list(map(typed_value, parts))
 
-# %% ../../nbs/api/options/11_space_text.ipynb #c8d097ea
+# %% ../../nbs/api/options/11_space_text.ipynb #1c555271
 def read_space_text(text: str) -> dict[str, Any]:
     """The ranges, as tuples, and the choices, as lists, that `text` gives."""
     space = {}
@@ -54,6 +55,6 @@ def as_space_text(name: str, values: tuple[Any, ...] | list[Any]) -> str:
     if isinstance(values, tuple):
         return f"{name}={':'.join(map(str, values))}"
     are_words = all(
-        isinstance(each, str) and re.fullmatch(r"\w[\w./+-]*", each) and _value(each) == each for each in values
+        isinstance(each, str) and re.fullmatch(r"\w[\w./+-]*", each) and typed_value(each) == each for each in values
     )
     return f"{name}={','.join(values if are_words else map(json.dumps, values))}"

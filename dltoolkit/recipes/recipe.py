@@ -71,7 +71,7 @@ def is_built_in(kind: type) -> bool:
     """Whether `kind` is one of our recipes itself, and not a subclass of one."""
     return f"{kind.__module__}:{kind.__name__}" in BUILT_IN.values()
 
-# %% ../../nbs/api/recipes/01_recipe.ipynb #05b9b4f6
+# %% ../../nbs/api/recipes/01_recipe.ipynb #cdd5e9b4
 class BaseRecipe(Options):
     """Anything that can be launched."""
 
@@ -104,9 +104,9 @@ class BaseRecipe(Options):
         """This recipe at one `point` of a sweep's grid."""
         return self.replace(**with_nested(dict(self), point))
 
-    def _held(self, name: str) -> Any:
-        """The value that a sweep over `name` would replace, if there is one."""
-        return value_at(dict(self), name)
+    def _takes_floats(self, name: str) -> bool:
+        """Whether the value that a search over `name` would replace is a float."""
+        return isinstance(value_at(dict(self), name), float)
 
     def _taken(self, point: Mapping[str, Any]) -> dict[str, Any]:
         """`point`, with its options as this recipe has read them."""

@@ -74,7 +74,7 @@ def _groups(bases: dict[str, _Basis]) -> tuple[dict[str, int], list[str]]:
         numbers[name] = groups.index(group) + 1
     return numbers, list(dict.fromkeys(reasons))
 
-# %% ../../nbs/api/runs/29_leaderboard.ipynb #6c25e05f
+# %% ../../nbs/api/runs/29_leaderboard.ipynb #b168df2f
 def setting_key(values: dict[str, Any]) -> str:
     """The same text for the same grid `values`, in any order."""
     return json.dumps(values, sort_keys=True)
@@ -154,7 +154,7 @@ def leaderboard(
     options = {run: _options_of(folder / run) for run in runs}
     following = following_options(list(options.values()), points)
     # An option may have the name of a score's column, as the normalisation's mean does.
-    labels = {f"{name} (option)" if name in _COLUMNS else name: name for name in following}
+    named, labels = ([f"{name} (option)" if name in _COLUMNS else name for name in each] for each in (names, following))
     rows = []
     for same in members.values():
         spread = _spread([statuses[run] for run in same], checkpoint)
@@ -162,8 +162,8 @@ def leaderboard(
         varied = [runs[same[0]].get(name, value_at(options[same[0]], name)) for name in names]
         rows.append([*varied, *followed, group_of[same[0]], *spread])
     rises = (scored.best or {}).get("higher_is_better", direction_by_name(scored.monitor or ""))
-    table = pd.DataFrame(rows, columns=[*names, *labels, *_COLUMNS])
-    for place, name in enumerate([*names, *labels]):
+    table = pd.DataFrame(rows, columns=[*named, *labels, *_COLUMNS])
+    for place, name in enumerate([*named, *labels]):
         if any(row[place] is None for row in rows):  # or None would become NaN, and 16 would become 16.0
             table[name] = pd.Series([row[place] for row in rows], dtype=object)
     table = table.sort_values(["score_group", "mean"], ascending=[True, not rises])
@@ -176,7 +176,7 @@ def leaderboard(
         "higher_is_better": bool(rises),
         "warnings": _warnings(reasons, names, scored.monitor),
     }
-    table.attrs |= {"checkpoint": checkpoint, "options": names, "following": list(labels), "members": runs_by_row}
+    table.attrs |= {"checkpoint": checkpoint, "options": named, "following": labels, "members": runs_by_row}
     return table
 
 

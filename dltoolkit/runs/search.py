@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/runs/33_search.ipynb #4b5af04d
+# %% ../../nbs/api/runs/33_search.ipynb #45850476
+import math
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -19,9 +20,10 @@ from dltoolkit.runs.launcher import start_supervisor
 from dltoolkit.runs.leaderboard import leaderboard, sweep_placement
 from dltoolkit.runs.space import is_number, loaded_space
 from dltoolkit.runs.status import State, Status, counted, read_status
-from dltoolkit.runs.trials import Trial, read_trials
+from dltoolkit.runs.trials import Trial, first_scored, read_trials
 from dltoolkit.runs.trusting import check_trusted
 from dltoolkit.utils.files import read_json, write_json
+from dltoolkit.utils.messages import say
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,7 +38,7 @@ def check_budget(trials: Any, minutes: Any) -> None:
     if minutes is not None and not (is_number(minutes) and minutes > 0):
         raise InputError(f"minutes cannot be {minutes!r}: it should be a number above 0.")
 
-# %% ../../nbs/api/runs/33_search.ipynb #53dcfa3e
+# %% ../../nbs/api/runs/33_search.ipynb #8703a8f6
 class Search:
     """The search in `folder`, as it stands now."""
 
@@ -82,7 +84,7 @@ class Search:
     @property
     def rises(self) -> bool:
         """Whether a higher score is better."""
-        return next((status.best["higher_is_better"] for status in self.statuses.values() if status.best), False)
+        return (first_scored(self.trials).best or {}).get("higher_is_better", False)
 
     def tally(self) -> str:
         """How many trials are in each state. One that waits for a supervisor that has ended is stopped."""
@@ -127,10 +129,13 @@ class Search:
         order = {rows[name]: trial.number for trial in self.ranked() for name in trial.statuses if name in rows}
         table = table.iloc[list(order)].reset_index(drop=True)
         table.insert(0, "trial", list(order.values()), allow_duplicates=True)
+        unscored = [self.trials[number].score is None for number in order.values()]
+        table.loc[unscored, ["mean", "std", "min", "max", "scored"]] = [*[math.nan] * 4, 0]
+        table.attrs |= {"monitor": first_scored(self.trials).monitor, "higher_is_better": self.rises}
         table.attrs |= {"members": [members[row] for row in order], "note": self.verdict()}
         return table
 
-# %% ../../nbs/api/runs/33_search.ipynb #1a781268
+# %% ../../nbs/api/runs/33_search.ipynb #aae015be
 def search_placement(nproc: int, devices: Devices, max_jobs: int | None, slurm: Any) -> tuple[Placement, int]:
     """As for a sweep, but Slurm gets four trials at a time, since each proposal should learn from earlier scores."""
     where, most = sweep_placement(nproc, devices, max_jobs, slurm)
@@ -143,7 +148,11 @@ def continue_search(folder: Path, where: Placement, max_jobs: int, retries: bool
     search.settings |= budget
     if search.supervisor.is_live:
         write_json(folder / SWEEP, search.record)
+        if not budget:
+            say("The search is running already. To try its failed trials again, resume it once it has ended.")
         return
+    if "minutes" in budget and len(search.trials) >= (search.settings["trials"] or MOST_TRIALS):
+        say(f"The search has started all its {len(search.trials)} trials. For new ones, raise trials too.")
     check_trusted(folder / SEARCH)
     search.settings |= {"retries": retries, "sets_threads": "OMP_NUM_THREADS" in os.environ}
     with lock_folder(folder / SEARCH) as lock:

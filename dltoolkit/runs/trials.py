@@ -19,8 +19,16 @@ from dltoolkit.runs.leaderboard import read_statuses
 from dltoolkit.runs.run import Job
 from dltoolkit.runs.status import State, Status, prune_file
 
-# %% ../../nbs/api/runs/31_trials.ipynb #7ed037a1
+# %% ../../nbs/api/runs/31_trials.ipynb #52a17b2c
 RUNGS = 10
+
+
+def _column(monitor: str) -> str:
+    return monitor if "/" in monitor else f"val/{monitor}"
+
+
+def _has_diverged(status: Status) -> bool:
+    return status.state == "finished" and status.latest.get(_column(status.monitor or ""), 0) is None
 
 
 def scores_by_rung(evaluations: list[tuple[float, float]], total_steps: int | None, rises: bool) -> list[float]:
@@ -33,11 +41,12 @@ def scores_by_rung(evaluations: list[tuple[float, float]], total_steps: int | No
         rungs += [best] * (min(RUNGS, int(RUNGS * step / total_steps)) - len(rungs))
     return rungs
 
-# %% ../../nbs/api/runs/31_trials.ipynb #16e769a4
+# %% ../../nbs/api/runs/31_trials.ipynb #ad61298e
 class Trial:
-    """The runs that `entries` name, in the search's `folder`."""
+    """The runs that `entries` name, in the search's `folder`. `peers` is the list of all its trials."""
 
-    def __init__(self, folder: Path, entries: list[dict[str, Any]]) -> None:
+    def __init__(self, folder: Path, entries: list[dict[str, Any]], peers: list["Trial"]) -> None:
+        self._peers = peers
         self.folder = folder
         self.entries = entries
         self.number: int = entries[0]["trial"]
@@ -69,8 +78,12 @@ class Trial:
 
     @property
     def score(self) -> float | None:
-        """The mean of its runs' best validation scores so far. A failed trial has none."""
-        bests = [status.best["value"] for status in self.statuses.values() if status.best]
+        """The mean of its runs' best validation scores so far. A trial that failed or diverged has none."""
+        monitor = first_scored(self._peers).monitor
+        counted = [
+            status for status in self.statuses.values() if status.monitor == monitor and not _has_diverged(status)
+        ]
+        bests = [status.best["value"] for status in counted if status.best]
         lacks_some = self.state == "finished" and len(bests) < len(self.entries)
         return statistics.fmean(bests) if bests and self.state != "failed" and not lacks_some else None
 
@@ -92,9 +105,9 @@ class Trial:
         return curve
 
     def _evaluations(self, name: str, status: Status) -> list[tuple[float, float]]:
-        if not status.monitor:
+        if not status.monitor or status.monitor != first_scored(self._peers).monitor:
             return []
-        column = status.monitor if "/" in status.monitor else f"val/{status.monitor}"
+        column = _column(status.monitor)
         if name not in self._histories:
             self._histories[name] = History(self.folder / name, only=(column,))
         columns = self._histories[name].columns()
@@ -122,4 +135,17 @@ class Trial:
 
 def read_trials(folder: Path, entries: list[dict[str, Any]]) -> list[Trial]:
     """The trials that a search's `entries` describe, in the order in which they were proposed."""
-    return [Trial(folder, list(own)) for _, own in itertools.groupby(entries, lambda entry: entry["trial"])]
+    trials: list[Trial] = []
+    for _, own in itertools.groupby(entries, lambda entry: entry["trial"]):
+        trials.append(Trial(folder, list(own), trials))
+    return trials
+
+
+def first_scored(trials: list[Trial]) -> Status:
+    """The status whose monitored score ranks all `trials`. A loop's training loss serves only if there is no other."""
+    found = Status()
+    for status in (status for trial in trials for status in trial.statuses.values() if status.best):
+        if status.monitor != "train/loss":
+            return status
+        found = status
+    return found

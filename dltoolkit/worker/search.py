@@ -26,7 +26,7 @@ from dltoolkit.runs.proposals import Outcome, propose, should_prune
 from dltoolkit.runs.resuming import check_resumable
 from dltoolkit.runs.search import MOST_TRIALS, Search
 from dltoolkit.runs.status import failure_from, has_begun, is_asked_to_stop, progress_file, repair_status, stop_file
-from dltoolkit.runs.trials import RUNGS, Trial
+from dltoolkit.runs.trials import Trial
 from dltoolkit.usercode.packing import adopt
 from dltoolkit.utils.files import read_json, write_json
 
@@ -80,7 +80,7 @@ class Starter:
 class _OtherDataError(InputError):
     pass
 
-# %% ../../nbs/api/worker/09_search.ipynb #4d992ed7
+# %% ../../nbs/api/worker/09_search.ipynb #b6c67f5f
 class Supervisor:
     """Runs the search whose supervisor has `lease`, with `max_jobs` trials at a time."""
 
@@ -141,6 +141,8 @@ class Supervisor:
             else:
                 time.sleep(0.1)
         self._save()
+        if not self.is_stopping:
+            self._check_is_scored(after=1)
 
     def _start_one(self) -> None:
         search = self._search
@@ -150,7 +152,7 @@ class Supervisor:
                 self._is_used_up = True
                 return
             search.trials.append(
-                Trial(search.folder, trial_entries(len(search.trials), values, search.settings["folds"]))
+                Trial(search.folder, trial_entries(len(search.trials), values, search.settings["folds"]), search.trials)
             )
             self._waiting.append(search.trials[-1])
             self._save()
@@ -178,28 +180,27 @@ class Supervisor:
         if trial.state == "finished":
             trial.entries[0]["seconds"] = self._seconds
         self._save()
-        self._check_is_scored()
+        self._check_is_scored(after=3)
 
     def _is_behind(self, trial: Trial) -> bool:
         search = self._search
         curve = trial.curve(search.rises)
-        knows_length = any(status.total_steps for status in trial.statuses.values())
-        if not curve or (knows_length and len(curve) >= 0.9 * RUNGS * len(trial.entries)):
-            return False
-        if self._judged.get(trial.number, (0, False))[0] != len(curve):
-            outcomes = self._outcomes(only_finished=True)
-            self._judged[trial.number] = len(curve), should_prune(search.space, outcomes, search.rises, curve)
-        return self._judged[trial.number][1]
+        if curve and self._judged.get(trial.number, (0, False))[0] != len(curve):
+            finished = self._outcomes(only_finished=True)
+            is_nearly_done = len(curve) >= 0.9 * max((len(each.curve) for each in finished), default=0)
+            is_behind = not is_nearly_done and should_prune(search.space, finished, search.rises, curve)
+            self._judged[trial.number] = len(curve), is_behind
+        return bool(curve) and self._judged[trial.number][1]
 
     def _outcomes(self, only_finished: bool = False) -> list[Outcome]:
         rises = self._search.rises
         trials = [trial for trial in self._search.trials if trial.has_finished or not only_finished]
         return [Outcome(trial.values, trial.state, trial.score, trial.curve(rises)) for trial in trials]
 
-    def _check_is_scored(self) -> None:
+    def _check_is_scored(self, after: int) -> None:
         finished = [trial for trial in self._search.trials if trial.state == "finished"]
         has_monitor = any(status.monitor for status in self._search.statuses.values())
-        if len(finished) >= min(3, self._search.settings["trials"] or 3) and not has_monitor:
+        if len(finished) >= after and not has_monitor:
             raise InputError(
                 "Its trials give no validation score. A loop should log one, as in "
                 "job.log(step, 'val', accuracy=...). If its name is not a usual one, set monitor and monitor_mode."

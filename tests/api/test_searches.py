@@ -84,6 +84,7 @@ def test_a_search_needs_validation_scores_that_compare(tmp_path):
         (dl.Classify(data="digits", val_fraction=0), LR, "no validation data"),
         (dl.Diffusion(data="digits", **TINY_UNET), {"objective": ["noise", "v"]}, "changes the objective"),
         (dl.Function(function=hill(tmp_path), monitor="test/accuracy"), LR, "must not choose by test"),
+        (dl.Script(path=__file__, args=["--flip"]), {"--flip": [True, False]}, "Take it out of args"),
         (hill(tmp_path), None, "needs a space"),
         (hill(tmp_path), {"config.puase": [0, 1]}, "Did you mean 'pause'"),
     ]
@@ -186,7 +187,9 @@ def test_a_search_goes_on_past_failures_and_is_stopped_resumed_and_extended(tmp_
     wait_until(lambda: not job_processes(tmp_path))
     assert len(search.resume().wait(timeout=120).runs) == 6
     again = dl.tune(recipe, LR | {"config.pause": (0.05, 0.1)}, trials=7, out="t", devices="cpu")
-    assert len(again.resume(trials=9).wait(timeout=120).runs) == 9
+    again.stop(wait=False).resume(trials=9)
+    dl.tune(recipe, LR | {"config.pause": (0.05, 0.1)}, trials=7, out="t", devices="cpu")  # as Run All would
+    assert len(again.wait(timeout=120).runs) == 9
     board = search.leaderboard()
     assert board["mean"][0] == pytest.approx(1 - abs(math.log10(board["lr"][0]) + 2))
     assert math.isnan(board["mean"].iloc[-1]) and search.best_recipe.args["config"]["fails_above"] == 0.2
@@ -234,7 +237,26 @@ def test_objects_can_be_choices_and_a_loop_with_no_score_is_told_so():
         assert sorted(search.wait(timeout=120).leaderboard()["task"]) == ["Other", "Plain"]
     assert sorted(type(dl.load(run).task).__name__ for run in search.runs) == ["Other", "Plain"]
     with pytest.raises(dl.JobError, match="give no validation score"):
-        dl.tune(lambda lr=0.1: lr, LR, devices="cpu").wait(timeout=120)
+        dl.tune(lambda lr=0.1: lr, {"lr": [1, 2]}, devices="cpu").wait(timeout=120)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:These runs differ")
+def test_a_trial_that_diverged_or_has_another_score_cannot_win():
+    def train(mean: float = 0):
+        job = dl.current_job()
+        if mean == 1:
+            job.log(1, "val", loss=5.0)
+        else:
+            job.log(1, "val", accuracy=mean / 10)
+            job.log(2, "val", accuracy=math.nan if mean == 3 else 0.0)
+
+    search = dl.tune(train, {"mean": [0, 1, 2, 3]}, devices="cpu").wait(timeout=120)
+    board = search.leaderboard()
+    assert board["mean (option)"].tolist()[:2] == [2, 0] and board["scored"].tolist() == [1, 1, 0, 0]
+    assert search.best_recipe.args == {"mean": 2}
+    ranged = dl.tune(train, {"mean": (0, 1)}, trials=2, devices="cpu").wait(timeout=120)
+    assert 0 < ranged.leaderboard()["mean (option)"][0] < 1
 
 
 SCRIPT = """
@@ -250,7 +272,10 @@ dl.current_job().log(1, "val", loss=abs(flags.width - flags.goal))
 @pytest.mark.slow
 def test_the_command_searches_a_script_and_a_recipe_and_extends_a_search():
     Path("train.py").write_text(SCRIPT)
-    done = cli("tune", "script", "--space", "width=1:4", "--trials", 2, "--out", "s", "train.py", "--goal", 4)
+    done = cli(
+        "tune", "script", "--space", "width=1:4", "--trials", 2, "--out", "s", "train.py", "--goal", 4, "--width=1"
+    )
+    assert dl.Sweep("s").runs[0].config["options"]["args"][-2:] == ["--width", "1"]
     assert done.returncode == 0 and "flatters" in done.stdout and "Trial 1 finished" in done.stderr
     Path("train.py").write_text("raise SystemExit('edited')")
     assert cli("resume", "s", "--trials", 9).returncode == cli("watch", "s").returncode == 0

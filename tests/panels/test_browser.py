@@ -485,3 +485,39 @@ def test_curves_are_live_after_nested_panels_were_closed_and_the_page_is_reloade
     expect(curve).to_be_attached(timeout=60_000)
     expect(curve).not_to_have_attribute("d", curve.get_attribute("d"))
     expect(browser.locator(CURVE).first).to_be_attached()
+
+
+SEARCHED = """import math, dltoolkit as dl
+def train(lr=0.1, kind="plain"):
+    dl.current_job().log(1, "val", accuracy=0.9 - 0.1 * abs(math.log10(lr) + 2) - 0.03 * (kind != "plain"))
+form = dl.LaunchPanel(train)
+form"""
+
+
+@pytest.mark.slow
+def test_a_form_starts_a_search_whose_plots_fill_in_and_whose_winner_fills_a_form(lab):
+    lab.open_cells(SEARCHED)
+    view = lab.run_cell("LaunchPanel")
+    view.locator(".dlt-mode select").select_option("a search")
+    view.locator(".dlt-values textarea").fill(f"lr=1e-4:1:log\nkind=plain,{ODD}")
+    view.get_by_label("trials").fill("9")
+    expect(view.locator(".dlt pre").first).to_contain_text("trials=9")
+    press(view, "Launch")
+    board = view.locator(".dlt .dlt").first
+    expect(board).to_contain_text("9 finished", timeout=200_000)
+    expect(board).to_contain_text("flatters")
+    titles = [
+        "best accuracy so far",
+        "which options matter",
+        "parallel coordinates",
+        "accuracy by lr",
+        "accuracy by kind",
+    ]
+    expect(board.locator(".dlt-plot h4")).to_have_text(titles)
+    expect(board.locator(".dlt-plot").nth(2).locator(".js-line")).to_have_count(3 + 9)
+    expect(board.locator(".dlt-plot").last).to_contain_text(ODD)
+    lab.look_at(view, "search")
+    press(board, "New from the best")
+    expect(board.locator(".dlt pre").first).to_contain_text(
+        f"'lr': {dl.Sweep(next(Path('runs').iterdir())).leaderboard()['lr'][0]}"
+    )

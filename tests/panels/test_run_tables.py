@@ -67,8 +67,8 @@ def test_a_leaderboard_s_row_leads_to_its_runs_and_a_run_to_a_form():
     option = board.columns[0]
     assert column(panel, "mean", 0) == board["mean"].tolist() and set(board.attrs) == {"monitor", "warnings"}
     points = json.loads(panel._chart.plots.figure)["plots"][0]
-    labels = [points["layout"]["xaxis"]["ticktext"][place] for place in points["traces"][0]["x"]]
-    assert labels == board[option].map(str).tolist() and points["traces"][0]["y"] == board["mean"].tolist()
+    labels = [points["layout"]["xaxis"]["ticktext"][place] for place in points["traces"][1]["x"]]
+    assert labels == board[option].map(str).tolist() and points["traces"][1]["y"] == board["mean"].tolist()
     assert sweep.plot().axes[0].collections[0].get_offsets()[:, 1].tolist() == pytest.approx(board["mean"].tolist())
 
     panel._table.view.selected = [panel._table.rows[-1].id]

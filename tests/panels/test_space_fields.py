@@ -3,7 +3,8 @@
 import shlex
 
 import pytest
-from helpers import cli, code_on
+from bs4 import BeautifulSoup
+from helpers import cli
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -50,7 +51,7 @@ def test_a_form_starts_what_its_code_would(mode, values, numbers):
     exec(form._python, names)
     assert list(names.values())[-1].runs == started.runs
     if mode == "tune":
-        done = cli(*shlex.split(code_on(form._code.value)[1])[1:])
+        done = cli(*shlex.split(BeautifulSoup(form._code.value, "html.parser").find_all("pre")[1].text)[1:])
         assert done.returncode == 0 and "already holds this search" in done.stderr
 
 

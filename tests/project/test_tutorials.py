@@ -17,7 +17,9 @@ SMALLER = [
     (r"\bbootstrap=\d+", "bootstrap=20"),
     (r"\bstudy\.report\(", "study.report(bootstrap=20, "),
     (r"\bfolds=\d+", "folds=2"),
+    (r"\btrials=\d+", "trials=2"),
     (r"\[:750\]", "[:60]"),
+    (r"\[:4000\]", "[:200]"),
     (r"\bscenes=\d+", "scenes=12"),
     (r'(make_gauges\("[\w/]+", )\d+', r"\g<1>40"),
     (r"\(0, 1, 2\)", "(0,)"),
@@ -41,7 +43,18 @@ def small_fashion_root(fashion_root, tmp_path_factory):
 
 @pytest.mark.parametrize(
     "name",
-    ["imbalance", "study", "transfer", "exit_heads", "diffusion", "synthetic", "spiking", "segmentation", "own_target"],
+    [
+        "imbalance",
+        "study",
+        "transfer",
+        "exit_heads",
+        "diffusion",
+        "synthetic",
+        "spiking",
+        "segmentation",
+        "own_target",
+        "tuning",
+    ],
 )
 def test_a_tutorial_runs_and_draws_its_pictures(name, small_fashion_root, tmp_path):
     try:
@@ -56,4 +69,4 @@ def test_a_tutorial_runs_and_draws_its_pictures(name, small_fashion_root, tmp_pa
     NotebookClient(notebook, timeout=500).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     pictures = sum("image/png" in output.get("data", {}) for output in outputs)
-    assert pictures >= {"synthetic": 2, "own_target": 1}.get(name, 3)  # those pages have mostly tables
+    assert pictures >= {"synthetic": 2, "own_target": 1, "tuning": 1}.get(name, 3)  # those pages have mostly tables

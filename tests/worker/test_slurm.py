@@ -177,6 +177,9 @@ def test_a_sweep_keeps_to_max_jobs_and_the_form_submits(cluster):
     wait_until(lambda: "Dependency" in (read_status(sweep.runs[1].path).reason or ""))
     assert sweep.wait(timeout=200).status == "finished" and len(sweep.leaderboard()) == 2
 
+    search = dl.tune(short, {"lr": (0.01, 0.1)}, trials=2, slurm={"time": "10:00"}).wait(timeout=200)
+    assert [(run.status, bool(job_of(run))) for run in search.runs] == [("finished", True)] * 2
+
     form = dl.LaunchPanel(dl.Classify(data="digits"))
     form._devices.kind.value = "slurm"
     form._devices.slurm.value = "partition=closed"
