@@ -99,11 +99,12 @@ def propose(space: Space, outcomes: list[Outcome], rises: bool, seed: int) -> di
                     return values
     return None
 
-# %% ../../nbs/api/runs/32_proposals.ipynb #a50dcee1
+# %% ../../nbs/api/runs/32_proposals.ipynb #3bcc9ef5
 def should_prune(space: Space, outcomes: list[Outcome], rises: bool, curve: list[float]) -> bool:
     """Whether a trial with this `curve` is too far behind to go on."""
     pruner = optuna.pruners.MedianPruner(n_startup_trials=2, n_warmup_steps=2)
-    with _study(space, outcomes, rises, pruner=pruner) as study:
+    earlier = [Outcome(each.values, "finished", each.curve[-1], each.curve) for each in outcomes if each.curve]
+    with _study(space, earlier, rises, pruner=pruner) as study:
         trial = study.ask()
         trial.report(curve[-1], len(curve))
         return trial.should_prune()

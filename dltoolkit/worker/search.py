@@ -80,7 +80,7 @@ class Starter:
 class _OtherDataError(InputError):
     pass
 
-# %% ../../nbs/api/worker/09_search.ipynb #b6c67f5f
+# %% ../../nbs/api/worker/09_search.ipynb #b621f3bb
 class Supervisor:
     """Runs the search whose supervisor has `lease`, with `max_jobs` trials at a time."""
 
@@ -185,17 +185,16 @@ class Supervisor:
     def _is_behind(self, trial: Trial) -> bool:
         search = self._search
         curve = trial.curve(search.rises)
-        if curve and self._judged.get(trial.number, (0, False))[0] != len(curve):
-            finished = self._outcomes(only_finished=True)
-            is_nearly_done = len(curve) >= 0.9 * max((len(each.curve) for each in finished), default=0)
-            is_behind = not is_nearly_done and should_prune(search.space, finished, search.rises, curve)
-            self._judged[trial.number] = len(curve), is_behind
+        if curve and self._judged.get(trial.number, (0, False))[0] != (stage := len(curve).bit_length()):
+            ended = [each for each in self._outcomes() if each.state in ("finished", "pruned")]
+            longest = max((len(each.curve) for each in ended if each.state == "finished"), default=0)
+            is_behind = len(curve) < 0.7 * longest and should_prune(search.space, ended, search.rises, curve)
+            self._judged[trial.number] = stage, is_behind
         return bool(curve) and self._judged[trial.number][1]
 
-    def _outcomes(self, only_finished: bool = False) -> list[Outcome]:
+    def _outcomes(self) -> list[Outcome]:
         rises = self._search.rises
-        trials = [trial for trial in self._search.trials if trial.has_finished or not only_finished]
-        return [Outcome(trial.values, trial.state, trial.score, trial.curve(rises)) for trial in trials]
+        return [Outcome(trial.values, trial.state, trial.score, trial.curve(rises)) for trial in self._search.trials]
 
     def _check_is_scored(self, after: int) -> None:
         finished = [trial for trial in self._search.trials if trial.state == "finished"]
