@@ -64,8 +64,6 @@ def workloads(settings: Settings) -> Iterator[Workload]:
     cases = {"Fashion-MNIST to 92.5%": (0.925, [*fashion, "--precision", "fp32"])}
     if settings.device.type == "cpu" and cpu_has_bf16():
         cases["Fashion-MNIST to 92.5%, with this processor's bf16"] = 0.925, fashion
-    if settings.ants_bees:
-        cases["Ants and bees to 93.5%"] = 143 / 153, ["--data", str(Path(settings.ants_bees).resolve())]
     for title, (target, options) in cases.items():
         entries = {
             name: functools.partial(_seconds_to, target - 1e-9, source, options, settings)

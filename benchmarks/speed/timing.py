@@ -31,7 +31,6 @@ class Settings:
     data_root: str | None
     photos: str | None
     small: bool
-    ants_bees: str | None = None
 
 
 @dataclass

@@ -97,7 +97,7 @@ def _with_precision(plan: Plan, given: Recipe, where: Placement | None) -> Plan:
     recipe = plan.recipe.replace(precision=precision)
     return dataclasses.replace(plan, recipe=recipe, facts=facts, notes=[*plan.notes, note])
 
-# %% ../../nbs/api/api/01_preparing.ipynb #0903d4da
+# %% ../../nbs/api/api/01_preparing.ipynb #04c168b9
 @dataclass(frozen=True)
 class Prepared:
     """A plan, the options that were `given` for it, and its `objects` with their parcel if it has any."""
@@ -180,7 +180,7 @@ def planned(recipe: Recipe) -> Plan:
     """Check and plan `recipe`, for a look at it that makes no run."""
     return _checked(recipe)[0].plan()
 
-
+# %% ../../nbs/api/api/01_preparing.ipynb #b0f764a5
 def _prepare_loop(loop: Loop, must_travel: bool, code: Path | None) -> Prepared:
     from dltoolkit.utils.rng import fork_rng
 

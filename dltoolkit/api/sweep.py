@@ -5,25 +5,23 @@
 # %% auto #0
 __all__ = ['Sweep']
 
-# %% ../../nbs/api/api/17_sweep.ipynb #2169f40e
+# %% ../../nbs/api/api/17_sweep.ipynb #01903b1b
 import os
 import time
 import warnings
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from dltoolkit.errors import InputError, JobError, name_some
-from dltoolkit.runs.devices import Devices, Placement
+from dltoolkit.errors import InputError, JobError
+from dltoolkit.runs.devices import Devices
 from dltoolkit.runs.folder import CONFIG, FORMAT, SEARCH, SWEEP, launch_lock, lock_folder
 from dltoolkit.runs.launcher import check_launch, enqueue
 from dltoolkit.runs.leaderboard import leaderboard, read_statuses, sweep_placement
 from dltoolkit.runs.resuming import check_resumable
 from dltoolkit.runs.run import Job, Run, short_path
-from dltoolkit.runs.search import Search, check_budget, continue_search, search_placement
+from dltoolkit.runs.search import Search, resume_search, search_edits, search_placement
 from dltoolkit.runs.slurm import SlurmOptions
-from dltoolkit.runs.status import State, Status, is_asked_to_stop, repair_status, tally
-from dltoolkit.runs.trials import Trial
-from dltoolkit.usercode.edits import edited_since
+from dltoolkit.runs.status import State, Status, repair_status, tally
 from dltoolkit.utils.files import full_path, read_json, writing_in
 
 if TYPE_CHECKING:
@@ -33,7 +31,7 @@ if TYPE_CHECKING:
     from dltoolkit.recipes.recipe import BaseRecipe
     from dltoolkit.runs.sweep_plot import Plot
 
-# %% ../../nbs/api/api/17_sweep.ipynb #e5ca1e2a
+# %% ../../nbs/api/api/17_sweep.ipynb #ff5c0911
 class Sweep:
     """The sweep in the folder `path`. As a cell's value it shows a live leaderboard."""
 
@@ -96,7 +94,7 @@ class Sweep:
     def best(self) -> list[Run]:
         """The runs of the leaderboard's first row, such as the folds and seeds of one setting."""
         if search := self._search():
-            return [Run(self.path / name) for name in self._winner(search).statuses]
+            return [Run(self.path / name) for name in search.best_trial().statuses]
         table = self._leaderboard()
         rows = table.attrs["members"]
         if len(rows) > 1 and not table["scored"].any() and self.status == "finished":
@@ -116,19 +114,11 @@ class Sweep:
         from dltoolkit.recipes.recipe import BaseRecipe
 
         if search := self._search():
-            recipe = SearchRecipe.read(self.path).at(self._winner(search).entries[0])
+            recipe = SearchRecipe.read(self.path).at(search.best_trial().entries[0])
         else:
             recipe = BaseRecipe.from_file(self.best[0].path / CONFIG)
         cut = {"fold", "folds"} if "fold" in self._record()["runs"][0]["values"] else set()
         return type(recipe)(**{name: value for name, value in recipe if name in recipe.model_fields_set - cut})
-
-    def _winner(self, search: Search) -> Trial:
-        if (winner := search.winner) is None:
-            hint = "Call wait() first." if search.state == "running" else search.problem or ""
-            raise InputError(f"No trial of {short_path(self)} has finished with a validation score. {hint}".strip())
-        if search.state == "running":
-            warnings.warn("The search has not ended, so another trial may yet lead. Call wait() first.", stacklevel=3)
-        return winner
 
     def predictions(self) -> "pd.DataFrame":
         """Each sample once for each seed, by the last checkpoint of the `best` run that did not train on it.
@@ -246,7 +236,8 @@ class Sweep:
         placed = {name: earlier[name] if value is None else value for name, value in given.items()}
         budget = {name: value for name, value in {"trials": trials, "minutes": minutes}.items() if value is not None}
         if "search" in earlier:
-            return self._resume_search(budget, *search_placement(**placed))
+            resume_search(self.path, *search_placement(**placed), budget)
+            return self
         if budget:
             raise InputError(f"trials and minutes are for a search, and {short_path(self)} is a grid.")
         where, most = sweep_placement(**placed)
@@ -266,22 +257,9 @@ class Sweep:
                 enqueue(self.path, jobs, where, most)
         return self
 
-    def _resume_search(self, budget: dict[str, Any], where: Placement, most: int) -> Self:
-        check_budget(budget.get("trials"), budget.get("minutes"))
-        if edits := self._edits():
-            warnings.warn(edits, stacklevel=3)
-        supervisor = Search(self.path).supervisor
-        if supervisor.is_live and is_asked_to_stop(self.path / SEARCH, supervisor.attempt):
-            Job(self.path / SEARCH).stop()  # or it would take the resume with it
-        with launch_lock(self.path), writing_in(self.path):
-            continue_search(self.path, where, most, retries=not budget, **budget)
-        return self
-
     def _edits(self) -> str | None:
         if "search" in self._record():
-            if not (edited := name_some(edited_since(self.path / SEARCH / "code"))):
-                return None
-            return f"The code of {edited} was edited after this search began. It goes on with the code that it stored."
+            return search_edits(self.path)
         unfinished = (run for run in self.runs if run.status in ("stopped", "failed"))
         return next(filter(None, (run._edits() for run in unfinished)), None)
 

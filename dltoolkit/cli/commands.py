@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/cli/01_commands.ipynb #d8212402
+# %% ../../nbs/api/cli/01_commands.ipynb #064f830a
 import inspect
 import shlex
 import sys
@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from dltoolkit.api.sweep import Sweep
-from dltoolkit.cli.searching import follow_sweep, see_sweep_through
+from dltoolkit.cli.searching import follow_sweep, see_sweep_through, stopping_on_interrupt
 from dltoolkit.cli.tables import print_predictions, scores_text, table
 from dltoolkit.errors import InputError
 from dltoolkit.runs.devices import outside_rank
@@ -31,7 +31,7 @@ from dltoolkit.utils.files import to_json
 from dltoolkit.utils.messages import say
 from dltoolkit.utils.own_files import write_own_files
 
-# %% ../../nbs/api/cli/01_commands.ipynb #e2e07ef1
+# %% ../../nbs/api/cli/01_commands.ipynb #13cc6656
 def train(recipe: str, config: str | None, detach: bool, **flags: Any) -> None:
     """Train a recipe."""
     from dltoolkit.api.launching import launch
@@ -71,13 +71,8 @@ def _see_through(run: Run, detach: bool) -> None:
         print(short_path(run))
         return
     say(f"Run: {short_path(run)}")
-    try:
+    with stopping_on_interrupt(run):
         follow_in_terminal(run.path)
-    except KeyboardInterrupt:
-        say("Saving a checkpoint and stopping.")
-        run.stop()
-        say(f"To go on: dltoolkit resume {shlex.quote(short_path(run))}")
-        raise
     _report(run.wait())
     if run.status != "finished":
         sys.stdout.flush()

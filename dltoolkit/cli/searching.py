@@ -5,20 +5,22 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/cli/05_searching.ipynb #530bee22
+# %% ../../nbs/api/cli/05_searching.ipynb #39c25f96
 import shlex
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from dltoolkit.api.sweep import Sweep
 from dltoolkit.cli.tables import table
 from dltoolkit.options.space_text import read_space_text
 from dltoolkit.runs.detaching import STANDBYS
-from dltoolkit.runs.run import short_path
+from dltoolkit.runs.run import Run, short_path
 from dltoolkit.runs.trials import Trial
 from dltoolkit.utils.messages import say
 
-# %% ../../nbs/api/cli/05_searching.ipynb #0baac76b
+# %% ../../nbs/api/cli/05_searching.ipynb #99502e52
 def _ending(trial: Trial) -> str:
     score = "" if trial.score is None else f" at {trial.score:.4f}"
     values = ", ".join(f"{name}={each}" for name, each in trial.values.items())
@@ -49,19 +51,26 @@ def follow_sweep(sweep: Sweep) -> None:
         raise SystemExit(3)
 
 
+@contextmanager
+def stopping_on_interrupt(job: Run | Sweep) -> Iterator[None]:
+    """Have Ctrl-C in the block save and stop `job`."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        say("Saving a checkpoint and stopping.")
+        job.stop()
+        say(f"To go on: dltoolkit resume {shlex.quote(short_path(job))}")
+        raise
+
+
 def see_sweep_through(sweep: Sweep, detach: bool) -> None:
-    """Print the folder of `sweep` if it is to `detach`, and else follow it. Ctrl-C then stops it."""
+    """Print the folder of `sweep` if it is to `detach`, and else follow it."""
     if detach:
         print(short_path(sweep))
         return
     say(f"Folder: {short_path(sweep)}")
-    try:
+    with stopping_on_interrupt(sweep):
         follow_sweep(sweep)
-    except KeyboardInterrupt:
-        say("Saving the running trials and stopping.")
-        sweep.stop()
-        say(f"To go on: dltoolkit resume {shlex.quote(short_path(sweep))}")
-        raise
 
 # %% ../../nbs/api/cli/05_searching.ipynb #b4f21dd3
 def tune(recipe: str, space: list[str], detach: bool, config: str | None = None, **flags: Any) -> None:

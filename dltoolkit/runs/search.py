@@ -5,24 +5,27 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/runs/33_search.ipynb #45850476
+# %% ../../nbs/api/runs/33_search.ipynb #b99dfb5f
 import math
 import os
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dltoolkit.errors import InputError
+from dltoolkit.errors import InputError, name_some
 from dltoolkit.runs.attempt import begin_attempt
 from dltoolkit.runs.devices import Devices, Placement, placement
-from dltoolkit.runs.folder import SEARCH, SWEEP, lock_folder
+from dltoolkit.runs.folder import SEARCH, SWEEP, launch_lock, lock_folder
 from dltoolkit.runs.launcher import start_supervisor
 from dltoolkit.runs.leaderboard import leaderboard, sweep_placement
+from dltoolkit.runs.run import Job
 from dltoolkit.runs.space import is_number, loaded_space
-from dltoolkit.runs.status import State, Status, counted, read_status
+from dltoolkit.runs.status import State, Status, counted, is_asked_to_stop, read_status
 from dltoolkit.runs.trials import Trial, first_scored, read_trials
 from dltoolkit.runs.trusting import check_trusted
-from dltoolkit.utils.files import read_json, write_json
+from dltoolkit.usercode.edits import edited_since
+from dltoolkit.utils.files import read_json, write_json, writing_in
 from dltoolkit.utils.messages import say
 
 if TYPE_CHECKING:
@@ -38,7 +41,7 @@ def check_budget(trials: Any, minutes: Any) -> None:
     if minutes is not None and not (is_number(minutes) and minutes > 0):
         raise InputError(f"minutes cannot be {minutes!r}: it should be a number above 0.")
 
-# %% ../../nbs/api/runs/33_search.ipynb #8703a8f6
+# %% ../../nbs/api/runs/33_search.ipynb #7e465783
 class Search:
     """The search in `folder`, as it stands now."""
 
@@ -110,6 +113,15 @@ class Search:
         """The best finished trial. Of equal ones, it is the earliest."""
         return next((trial for trial in self.ranked() if trial.has_finished), None)
 
+    def best_trial(self) -> Trial:
+        """The `winner`, for a user who has asked for it."""
+        if (winner := self.winner) is None:
+            hint = "Call wait() first." if self.state == "running" else self.problem or ""
+            raise InputError(f"No trial of {self.folder} has finished with a validation score. {hint}".strip())
+        if self.state == "running":
+            warnings.warn("The search has not ended, so another trial may yet lead. Call wait() first.", stacklevel=3)
+        return winner
+
     def verdict(self) -> str:
         """A sentence on the winner's score, if there is one."""
         if (winner := self.winner) is None:
@@ -159,3 +171,22 @@ def continue_search(folder: Path, where: Placement, max_jobs: int, retries: bool
         write_json(folder / SWEEP, search.record)
         begin_attempt(folder / SEARCH, placement(1, "cpu"))
         start_supervisor(folder, [(folder / SEARCH, lock)], where, max_jobs)
+
+# %% ../../nbs/api/runs/33_search.ipynb #7471e014
+def search_edits(folder: Path) -> str | None:
+    """What to tell someone who resumes the search in `folder` after editing its code."""
+    if not (edited := name_some(edited_since(folder / SEARCH / "code"))):
+        return None
+    return f"The code of {edited} was edited after this search began. It goes on with the code that it stored."
+
+
+def resume_search(folder: Path, where: Placement, max_jobs: int, budget: dict[str, Any]) -> None:
+    """Go on with a new `budget`, or if that is empty, with the old one and the failed trials too."""
+    check_budget(budget.get("trials"), budget.get("minutes"))
+    if edits := search_edits(folder):
+        warnings.warn(edits, stacklevel=3)
+    supervisor = Search(folder).supervisor
+    if supervisor.is_live and is_asked_to_stop(folder / SEARCH, supervisor.attempt):
+        Job(folder / SEARCH).stop()
+    with launch_lock(folder), writing_in(folder):
+        continue_search(folder, where, max_jobs, retries=not budget, **budget)
