@@ -23,14 +23,15 @@ def _defer_full_collections() -> None:
     gc.set_threshold(young, middle, 200)
     atexit.register(gc.freeze)
 
-# %% ../../nbs/api/cli/03_main.ipynb #f87f92c4
+# %% ../../nbs/api/cli/03_main.ipynb #e27f4657
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit code."""
     if arguments is None:  # the process is ours, and not a caller's
         _defer_full_collections()
         STANDBYS.launches_once = True
     try:
-        flags = vars(make_parser().parse_args(arguments))
+        words = sys.argv[1:] if arguments is None else list(arguments)
+        flags = vars(make_parser(chosen=words[0] if words else None).parse_args(words))
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
             flags.pop("command")(**flags)

@@ -48,7 +48,7 @@ class _Parser(argparse.ArgumentParser):
             name = str(action.metavar or action.dest).lower()
             raise InputError(f"There is no {name} {value!r}. {suggestion(value, action.choices)}")
 
-# %% ../../nbs/api/cli/02_parser.ipynb #627ff768
+# %% ../../nbs/api/cli/02_parser.ipynb #32188ede
 def _budget_flags(parser: argparse.ArgumentParser) -> None:
     add = functools.partial(parser.add_argument, default=argparse.SUPPRESS)
     add("--trials", type=int, help="A search's total number of trials. Default: 30, unless it has --minutes.")
@@ -87,16 +87,18 @@ def _script_flags(parser: argparse.ArgumentParser, name: str) -> None:
     parser.add_argument("args", metavar="ARGS", nargs=argparse.REMAINDER, help="{run} stands for the run's folder.")
 
 
-def _training_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
-    _, trains = _recipe_parsers(command(commands.train, takes_run=False), without=[])
+def _training_commands(command: Callable[..., argparse.ArgumentParser], chosen: str | None) -> None:
+    train = command(commands.train, takes_run=False)
     _script_flags(run := command(commands.run, takes_run=False), "script")
-    for each in (*trains, run):
+    tune = command(searching.tune, takes_run=False)
+    for each in [run, *(_recipe_parsers(train, without=[])[1] if chosen in (None, "train") else [])]:
         _folder_flags(each)
         _job_flags(each)
-    recipes, tunes = _recipe_parsers(command(searching.tune, takes_run=False), without=["minutes"])
-    _script_flags(script := recipes.add_parser("script", help=summary(Script), description=summary(Script)), "path")
-    for each in (*tunes, script):
-        _search_flags(each)
+    if chosen in (None, "tune"):
+        recipes, tunes = _recipe_parsers(tune, without=["minutes"])
+        _script_flags(script := recipes.add_parser("script", help=summary(Script), description=summary(Script)), "path")
+        for each in (*tunes, script):
+            _search_flags(each)
 
 
 def _job_flags(parser: argparse.ArgumentParser, has_machines: bool = True) -> None:
@@ -196,9 +198,9 @@ def _thresholds(text: str) -> Any:
         return {name: float(value) for name, value in pairs(text)} if "=" in text else float(text)
     return text
 
-# %% ../../nbs/api/cli/02_parser.ipynb #15053072
-def make_parser() -> argparse.ArgumentParser:
-    """The parser of every command."""
+# %% ../../nbs/api/cli/02_parser.ipynb #e086a3ff
+def make_parser(chosen: str | None = None) -> argparse.ArgumentParser:
+    """The parser of every command. If one is `chosen`, the others lack the recipes' flags, which are slow to make."""
     parser = _Parser(prog="dltoolkit", description="Train, watch and use vision models.")
     parser.add_argument("--version", action="version", version=sys.modules["dltoolkit"].__version__)
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
@@ -210,7 +212,7 @@ def make_parser() -> argparse.ArgumentParser:
             added.add_argument("run", metavar="RUN", help="The run's folder.")
         return added
 
-    _training_commands(command)
+    _training_commands(command, chosen)
 
     resume = command(commands.resume)
     resume.epilog = "To change any other option, train a new run with --init-from RUN."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/runs/31_trials.ipynb #d5beffec
+# %% ../../nbs/api/runs/31_trials.ipynb #0632fb2d
 import itertools
 import math
 import statistics
@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from dltoolkit.runs.contents import delete_leftovers, keep_only_curves
-from dltoolkit.runs.history import History
 from dltoolkit.runs.housekeeping import at_rest
 from dltoolkit.runs.leaderboard import read_statuses
 from dltoolkit.runs.run import Job
@@ -41,7 +40,7 @@ def scores_by_rung(evaluations: list[tuple[float, float]], total_steps: int | No
         rungs += [best] * (min(RUNGS, int(RUNGS * step / total_steps)) - len(rungs))
     return rungs
 
-# %% ../../nbs/api/runs/31_trials.ipynb #ad61298e
+# %% ../../nbs/api/runs/31_trials.ipynb #07a75b97
 class Trial:
     """The runs that `entries` name, in the search's `folder`. `peers` is the list of all its trials."""
 
@@ -51,7 +50,7 @@ class Trial:
         self.entries = entries
         self.number: int = entries[0]["trial"]
         self.values = {name: value for name, value in entries[0]["values"].items() if name != "fold"}
-        self._histories: dict[str, History] = {}
+        self._histories: dict[str, Any] = {}
         self.refresh()
 
     def refresh(self) -> None:
@@ -105,6 +104,8 @@ class Trial:
         return curve
 
     def _evaluations(self, name: str, status: Status) -> list[tuple[float, float]]:
+        from dltoolkit.runs.history import History  # NumPy would slow every command's start
+
         if not status.monitor or status.monitor != first_scored(self._peers).monitor:
             return []
         column = _column(status.monitor)

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/training/13_budget.ipynb #b03d4611
+# %% ../../nbs/api/training/13_budget.ipynb #4587b89a
 import functools
+import itertools
 import math
 import os
 import tempfile
@@ -21,8 +22,6 @@ from dltoolkit.training.evaluation import evaluate, evaluating
 from dltoolkit.training.trainer import Trainer, batches_from
 from dltoolkit.utils.distributed import gather, rank
 
-_VAL_BATCHES = 4
-
 # %% ../../nbs/api/training/13_budget.ipynb #d6f69026
 def _seconds(work: Callable[[], object], device: torch.device) -> float:
     """How long the slowest process takes, with all that it queues on its device."""
@@ -31,7 +30,7 @@ def _seconds(work: Callable[[], object], device: torch.device) -> float:
     torch.zeros(1, device=device).item()
     return max(gather(time.perf_counter() - began))
 
-# %% ../../nbs/api/training/13_budget.ipynb #2b5d000f
+# %% ../../nbs/api/training/13_budget.ipynb #eb1bb4bf
 def _step_seconds(trainer: Trainer, enough: float) -> float:
     with closing(batches_from(trainer._train, trainer.progress, trainer.device)) as batches:
 
@@ -41,20 +40,22 @@ def _step_seconds(trainer: Trainer, enough: float) -> float:
 
         _seconds(functools.partial(train, 1), trainer.device)
         steps = 1
-        while (seconds := _seconds(functools.partial(train, steps), trainer.device)) < enough:
+        while (seconds := _seconds(functools.partial(train, steps), trainer.device)) < enough * (3 if steps < 4 else 1):
             steps *= 2
     return seconds / steps
 
 
-def _evaluation_seconds(trainer: Trainer) -> float:
+def _evaluation_seconds(trainer: Trainer, enough: float) -> float:
     with evaluating(trainer.task):
         seconds = _seconds(trainer.task.previews, trainer.device)
     if val := trainer._val:
-        for count in (1, _VAL_BATCHES):
-            some = val._at_most(count)
-            scoring = functools.partial(evaluate, trainer.task, some, trainer.device, trainer.options)
-            each = _seconds(scoring, trainer.device) / len(some)
-        seconds += each * len(val)
+        for doublings in itertools.count():
+            some = val._at_most(4**doublings)
+            taken = _seconds(
+                functools.partial(evaluate, trainer.task, some, trainer.device, trainer.options), trainer.device
+            )
+            if doublings and (taken >= enough / 4 or len(some) == len(val)):
+                return seconds + taken * len(val) / len(some)
     return seconds
 
 
@@ -75,7 +76,10 @@ def trial_speed(trainer: Trainer, enough: float, folder: Path | None) -> tuple[f
     task = trainer.task
     before = {name: tensor.detach().clone() for name, tensor in (*task.named_parameters(), *task.named_buffers())}
     with trainer._training():
-        seconds = _step_seconds(trainer, enough), _evaluation_seconds(trainer) + _saving_seconds(trainer, folder)
+        seconds = (
+            _step_seconds(trainer, enough),
+            _evaluation_seconds(trainer, enough) + _saving_seconds(trainer, folder),
+        )
     for name, tensor in (*task.named_parameters(), *task.named_buffers()):
         if name in before:
             tensor.data = before[name]
