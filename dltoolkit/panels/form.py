@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LaunchPanel']
 
-# %% ../../nbs/api/panels/19_form.ipynb #1df5cc56
+# %% ../../nbs/api/panels/19_form.ipynb #f747bda0
 import io
 import os
 import threading
@@ -47,15 +47,16 @@ from dltoolkit.reports.text import as_html, as_text, pre_html
 from dltoolkit.runs.detaching import STANDBYS
 from dltoolkit.runs.folder import CONFIG, SWEEP
 from dltoolkit.runs.run import Run
+from dltoolkit.runs.status import STATUS
 from dltoolkit.usercode.parts import is_plain
-from dltoolkit.utils.files import full_path
+from dltoolkit.utils.files import full_path, read_json
 
 _STARTERS: dict[str, Callable[..., Run | Sweep]] = {
     each.__name__: each for each in (launch, sweep, tune, cross_validate)
 }
 _DATA_OPTIONS = {*DataOptions.model_fields, *MaskOptions.model_fields, "target"}
 
-# %% ../../nbs/api/panels/19_form.ipynb #196a626b
+# %% ../../nbs/api/panels/19_form.ipynb #dcaee813
 def _labelled(label: str, widget: widgets.Widget) -> widgets.GridBox:
     name = text_box()
     name.value = f'<b style="line-height:28px">{label}</b>'
@@ -81,6 +82,9 @@ def _starting_point(start: Any) -> tuple[type[BaseRecipe], dict[str, Any]]:
     path = Path(start).expanduser()
     name, options = read_options(path)
     kind = recipe_named(name or "classify")
+    if (path / STATUS).exists() and "eval_only" in (config := read_json(path / CONFIG)).get("picked", {}):
+        # It fitted only its head. With that filled in, a new length or rate would train nothing.
+        options = {name: value for name, value in options.items() if name in config["given"]}
     # A later release's run may have options that this one lacks. In a file that was typed, they are slips.
     return kind, {name: value for name, value in options.items() if name in kind.model_fields or not path.is_dir()}
 

@@ -71,7 +71,7 @@ def is_built_in(kind: type) -> bool:
     """Whether `kind` is one of our recipes itself, and not a subclass of one."""
     return f"{kind.__module__}:{kind.__name__}" in BUILT_IN.values()
 
-# %% ../../nbs/api/recipes/01_recipe.ipynb #cdd5e9b4
+# %% ../../nbs/api/recipes/01_recipe.ipynb #f521b435
 class BaseRecipe(Options):
     """Anything that can be launched."""
 
@@ -91,6 +91,8 @@ class BaseRecipe(Options):
             raise InputError(f"{path} is for the recipe {named!r}, not {kind.name!r}.")
         if changes.keys() & set(LENGTHS):  # a new length replaces the old, in any unit, or that of no steps at all
             options = {name: value for name, value in options.items() if name not in (*LENGTHS, "eval_only")}
+        if changes.keys() & {"lr", "head_lr", "optimizer", "scheduler", "weight_decay"}:  # these ask for training
+            options.pop("eval_only", None)
         options |= changes
         if missing := [name for name, value in options.items() if is_placeholder(value)]:
             raise InputError(f"In {path}, {' and '.join(missing)} came from cells. Give each to from_file again.")

@@ -133,3 +133,14 @@ def test_three_processes_fit_and_train_the_head_as_one_does():
     frozen = recipe(freeze="^body", head_first=True, epochs=2, optimizer="sgd")
     three = dl.launch(frozen, nproc=3, devices="cpu").wait()
     torch.testing.assert_close(weights(three), weights(dl.fit(frozen)), atol=1e-2, rtol=0)
+
+
+def test_a_form_or_a_file_of_the_default_probe_trains_once_it_is_given_a_rate(tmp_path, monkeypatch):
+    monkeypatch.setattr("dltoolkit.supervised.defaults.PROBE_MODEL", "convnet")
+    run = dl.fit(dl.Classify(data=make_images(tmp_path / "d", {"a": 6, "b": 6}, size=(80, 80)), image_size=72))
+    assert run.config["options"]["eval_only"] and dl.Classify.from_file(run).eval_only
+    assert not dl.Classify.from_file(run, lr=0.01).eval_only
+    form = dl.LaunchPanel(run)
+    assert form.recipe.model_fields_set == {"data", "image_size"}
+    form.set(lr=0.01)
+    assert not form.recipe.plan().recipe.eval_only
