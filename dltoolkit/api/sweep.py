@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from dltoolkit.recipes.recipe import BaseRecipe
     from dltoolkit.runs.sweep_plot import Plot
 
-# %% ../../nbs/api/api/17_sweep.ipynb #ff5c0911
+# %% ../../nbs/api/api/17_sweep.ipynb #c2ccba11
 class Sweep:
     """The sweep in the folder `path`. As a cell's value it shows a live leaderboard."""
 
@@ -272,5 +272,5 @@ class Sweep:
     def __repr__(self) -> str:
         if search := self._search():
             verdict = "" if search.state == "running" else search.verdict()
-            return f"<Sweep {short_path(self)!r}: {search.tally()}{verdict and '. '}{verdict}>"
+            return f"<Sweep {short_path(self)!r}: {'. '.join(filter(None, [search.tally(), verdict]))}>"
         return f"<Sweep {short_path(self)!r}: {tally(self._statuses().values())}>"

@@ -129,7 +129,7 @@ def _planned(
     _check_scores(tried)
     return stored, shown, entries, tried
 
-# %% ../../nbs/api/api/19_tuning.ipynb #6e1bec88
+# %% ../../nbs/api/api/19_tuning.ipynb #bf235f96
 def _go_on(folder: Path, template: Prepared, settings: dict[str, Any], where: Placement, most: int) -> None:
     search = Search(folder)
     reasons = [f"its {name} is another" for name in ("space", "folds") if search.settings[name] != settings[name]]
@@ -150,7 +150,8 @@ def _describe(space: Space, trials: int | None, minutes: float | None) -> str:
     parts = []
     for name, each in space.items():
         if isinstance(each, Range):
-            parts.append(f"{name} from {each.low:g} to {each.high:g}{' in whole numbers' * isinstance(each.low, int)}")
+            kind = " in whole numbers" if isinstance(each.low, int) else ""
+            parts.append(f"{name} from {each.low:g} to {each.high:g}{kind}")
         elif len(each) > 1:
             parts.append(f"{name} among {', '.join(map(str, each))}")
     return f"Searching for up to {' or '.join(limits)}: {'; '.join(parts)}."
