@@ -25,8 +25,17 @@ class InputError(_PlainError, ValueError):
 class JobError(_PlainError, RuntimeError):
     """A job failed. The message has the cause and, where there is one, the failing process's traceback."""
 
-# %% ../nbs/api/01_errors.ipynb #8233b14f
+# %% ../nbs/api/01_errors.ipynb #3772167d
 _OTHER_NAMES = {"learning_rate": "lr", "arch": "model", "max_steps": "steps", "data_dir": "data"}
+
+
+def _is_close(name: str, known: str) -> bool:
+    """A slip of a letter or two, a missing ending, or a shared word. "freeze" and "resize" only share letters."""
+    name, known = name.lstrip("-"), known.lstrip("-")
+    if sorted(name) == sorted(known) or difflib.SequenceMatcher(None, name, known).ratio() >= 0.74:
+        return True
+    shorter, longer = sorted((name, known), key=len)
+    return len(shorter) >= 3 and shorter in longer
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
@@ -34,7 +43,8 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     by_folded = {candidate.casefold(): candidate for candidate in known}
     meant = _OTHER_NAMES.get(name.casefold().lstrip("-").replace("-", "_"))
     nearest = [known for known in by_folded if known.lstrip("-") == meant]
-    nearest = nearest or difflib.get_close_matches(name.casefold(), by_folded, n=3)
+    close = difflib.get_close_matches(name.casefold(), by_folded, n=10)
+    nearest = nearest or [each for each in close if _is_close(name.casefold(), each)][:3]
     if nearest:
         return f"Did you mean {' or '.join(repr(by_folded[match]) for match in nearest)}?"
     return f"Choose from: {', '.join(by_folded.values())}." if 0 < len(by_folded) <= 30 else ""

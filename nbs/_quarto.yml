@@ -85,6 +85,8 @@ website:
             - guide/training.qmd
             - guide/fine_tuning.qmd
             - guide/imbalance.qmd
+            - guide/change_one_thing.qmd
+            - guide/debugging.qmd
             - guide/own_code.qmd
             - guide/targets.qmd
             - guide/tasks.qmd

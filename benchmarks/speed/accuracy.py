@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import dltoolkit as dl
-from dltoolkit.classification.task import Classification
+from dltoolkit.classification.task import ClassifyTask
 from dltoolkit.data.named import load_part
 from dltoolkit.models.convnets import FastNet
 from dltoolkit.training.optim import make_optimizer
@@ -54,7 +54,7 @@ def _lightning(recipe: dl.Classify, target: float, settings: Settings, is_tuned:
     model = FastNet(10, 1, 28, **plan.recipe.model_args).to(
         settings.device, memory_format=torch.channels_last if is_tuned else torch.contiguous_format
     )
-    groups = Classification(model, plan.facts["classes"]).parameter_groups()
+    groups = ClassifyTask(model, plan.facts["classes"]).parameter_groups()
     optimizer = make_optimizer(groups, plan.recipe.replace(optimizer_args={"fused": is_tuned}))
     total = plan.recipe.epochs * len(loaders[0])
     share = functools.partial(linear_share, total=total)

@@ -19,7 +19,7 @@ from torchvision.transforms import v2
 
 import dltoolkit as dl
 from dltoolkit.api.process import build_trainer
-from dltoolkit.classification.task import Classification
+from dltoolkit.classification.task import ClassifyTask
 from dltoolkit.models.convnets import FastNet
 from dltoolkit.runs.devices import core_count
 from dltoolkit.training.observers import Observer
@@ -114,7 +114,7 @@ def to_accuracy(settings: Settings) -> Iterator[Workload]:
         began = time.perf_counter()
         pixels, classes, val_pixels, val_classes = (each.to(device) for each in (*train, *val))
         model = FastNet(10, **recipe.model_args).to(device, memory_format=torch.channels_last)
-        optimizer = make_optimizer(Classification(model, plan.facts["classes"]).parameter_groups(), recipe)
+        optimizer = make_optimizer(ClassifyTask(model, plan.facts["classes"]).parameter_groups(), recipe)
         total = recipe.epochs * math.ceil(count / recipe.batch_size)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, functools.partial(linear_share, total=total))
         for _ in range(recipe.epochs):

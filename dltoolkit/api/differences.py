@@ -24,7 +24,7 @@ from dltoolkit.usercode.fingerprint import VERSION, first_fingerprint
 from dltoolkit.usercode.packing import PICKLE, Fingerprints, check_code, fingerprints_of, stored_importer, unpack
 from dltoolkit.utils.files import read_json, to_json
 
-# %% ../../nbs/api/api/09_differences.ipynb #f0d835a4
+# %% ../../nbs/api/api/09_differences.ipynb #442961f0
 def _other_options(held: dict[str, Any], config: dict[str, Any], defaults: dict[str, Any]) -> list[str]:
     then = given_options(held, defaults)
     now = config["given"]

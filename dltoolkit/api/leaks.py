@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/api/14_leaks.ipynb #4359a3d0
+# %% ../../nbs/api/api/14_leaks.ipynb #3b9cd23d
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from dltoolkit.data.datasets import as_dataset
 from dltoolkit.data.origins import check_subsets_apart
 from dltoolkit.data.provenance import read_keys, sample_keys
 from dltoolkit.errors import InputError
+from dltoolkit.recipes.own_task import TASK_INPUT
 from dltoolkit.recipes.recipe import Plan
 from dltoolkit.runs.folder import read_config
 from dltoolkit.training.lineage import runs_behind, trained_on
@@ -30,10 +31,10 @@ def _overlaps(plan: Plan, code: Mapping[str, str], learnt: set[str]) -> dict[str
             found[split] = f"{count:,} of the {len(keys):,} {name} images of this run"
     return found
 
-# %% ../../nbs/api/api/14_leaks.ipynb #d695bcc2
-def _from_weights(plan: Plan, code: Mapping[str, str], option: str) -> list[str]:
+# %% ../../nbs/api/api/14_leaks.ipynb #b9241058
+def _from_weights(plan: Plan, code: Mapping[str, str], option: str, start: str | None) -> list[str]:
     warnings = []
-    for folder in runs_behind(getattr(plan.recipe, option)):
+    for folder in runs_behind(start):
         had_labels = bool(read_config(folder).get("classes"))
         for split, overlap in _overlaps(plan, code, trained_on(folder)).items():
             leak = f"{option} has weights from {folder}, which trained on {overlap}. That flatters the scores."
@@ -66,7 +67,9 @@ def check_leaks(plan: Plan, code: Mapping[str, str]) -> list[str]:
     options = ["init_from"]
     if "backbone" in plan.inputs and (plan.recipe.name == "exit-heads" or "encoder" in plan.facts):
         options.append("backbone")
-    warnings = [warning for option in options for warning in _from_weights(plan, code, option)]
+    starts = {option: getattr(plan.recipe, option) for option in options}
+    starts |= {name: str(folder) for name, folder in plan.inputs.items() if name.startswith(TASK_INPUT)}
+    warnings = [warning for option, start in starts.items() for warning in _from_weights(plan, code, option, start)]
     return warnings + _from_synthetic(plan, code)
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/api/03_process.ipynb #d1ecd894
+# %% ../../nbs/api/api/03_process.ipynb #23b2bcef
 import dataclasses
 import faulthandler
 import functools
@@ -20,7 +20,9 @@ from typing import Any
 import torch
 
 from dltoolkit.data.batches import Batches
+from dltoolkit.errors import JobError
 from dltoolkit.options.training import TrainingOptions
+from dltoolkit.recipes.data import EXTRA
 from dltoolkit.recipes.recipe import Plan, Recipe
 from dltoolkit.runs.attempt import Lease
 from dltoolkit.runs.events import append_event
@@ -31,9 +33,11 @@ from dltoolkit.training.budget import steps_within, trial_speed
 from dltoolkit.training.checkpoints import load_task_weights, read_checkpoint
 from dltoolkit.training.evaluation import SPLIT_HINT
 from dltoolkit.training.observers import Observer, ObserverList, Recorder, StallDetector
+from dltoolkit.training.replay import replay
 from dltoolkit.training.task import Task
 from dltoolkit.training.trackers import Mirror
 from dltoolkit.training.trainer import Trainer, check_arguments
+from dltoolkit.training.window import DivergedError
 from dltoolkit.utils.allocator import release_gpu_memory
 from dltoolkit.utils.distributed import deterministic, gather, rank, world_size
 from dltoolkit.utils.messages import say
@@ -120,7 +124,34 @@ def _sized(plan: Plan, make_trainer: Callable[..., Trainer], began: float, folde
         say(note)
     return recipe.replace(**chosen)
 
-# %% ../../nbs/api/api/03_process.ipynb #2d5c5862
+# %% ../../nbs/api/api/03_process.ipynb #20c0de07
+def _sample_name(plan: Plan, train: Batches, index: int) -> str | None:
+    if train._samples is not None and not train._samples:
+        return None
+    number = index if train._samples is None else train._samples[index]
+    listings = [plan.manifest[split] for split in ("train", EXTRA) if isinstance(plan.manifest.get(split), dict)]
+    ids = [name for listing in listings for name in listing.get("ids", ())]
+    return str(ids[number] if number < len(ids) else number)
+
+
+def explained(
+    error: DivergedError,
+    plan: Plan,
+    device: torch.device,
+    folder: Path | None = None,
+    watchers: Sequence[Observer] = (),
+) -> JobError:
+    """`error`, with its cause if a replay shows one. The `watchers` hear of each step, and may stop it."""
+    error.__traceback__ = None  # which holds the failed trainer, and its memory
+    gc.collect()
+    quiet = dataclasses.replace(plan, recipe=plan.recipe.replace(observers=[], trackers=[]))
+    trainer = build_trainer(quiet, device, watchers, folder)
+    _announce(folder, "phase", phase="finding the cause")
+    name_of = functools.partial(_sample_name, plan, trainer._train)
+    cause = replay(trainer, error.step, name_of, trainer._observers.wants_stop)
+    return JobError(cause + " Any earlier checkpoint is kept." * bool(folder)) if cause else error
+
+# %% ../../nbs/api/api/03_process.ipynb #80f83ed7
 _OUT_OF_MEMORY = "Memory ran out"
 
 
@@ -164,15 +195,20 @@ def _train(lease: Lease, plan: Plan, device: torch.device, interrupted: Flag, ob
         (folder / "checkpoints/best.pt").unlink(missing_ok=True)  # of a first evaluation that is now done again
     with lease.guarding(), stacks_file(folder, lease.attempt, rank()).open("ab") as log:
         try:
-            detector = StallDetector(lease, log, 60 * plan.recipe.stall_minutes)
-            trainer = build_trainer(plan, device, [Recorder(folder, interrupted), detector, *observers], folder)
+            watchers = [Recorder(folder, interrupted), StallDetector(lease, log, 60 * plan.recipe.stall_minutes)]
+            trainer = build_trainer(plan, device, [*watchers, *observers], folder)
             with _halving_on_lack_of_memory(folder, plan.recipe, trainer._train):
                 is_finished = trainer.fit()
             progress = trainer.progress
+        except DivergedError as error:
+            del trainer
+            raise explained(error, plan, device, folder, watchers) from None
         finally:
             faulthandler.cancel_dump_traceback_later()
         reasons = [note for note in read_config(folder).get("notes", []) if note.startswith(_OUT_OF_MEMORY)][-1:]
-        if is_finished and progress.step < progress.total_steps and not plan.recipe.eval_only:
+        if is_finished and trainer._ended_by:
+            reasons.append(f"It finished early, as {trainer._ended_by} asked.")
+        elif is_finished and progress.step < progress.total_steps and not plan.recipe.eval_only:
             reasons.append(f"It finished early, after {plan.recipe.patience} evaluations with no new best.")
         state = "finished" if is_finished else "stopped"
         _announce(folder, "end", state=state, step=progress.step, reason=" ".join(reasons) or None)

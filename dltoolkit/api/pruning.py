@@ -18,7 +18,7 @@ from dltoolkit.runs.run import Run, short_path
 from dltoolkit.training.checkpoints import read_checkpoint, save_checkpoint
 from dltoolkit.utils.files import write_json
 
-# %% ../../nbs/api/api/11_pruning.ipynb #f59adbb2
+# %% ../../nbs/api/api/11_pruning.ipynb #555c35a7
 def prune_checkpoints(*runs: Any) -> int:
     """Drop the optimiser's state from finished `runs`, given as for `compare`, and return the bytes freed.
 
@@ -42,6 +42,6 @@ def _prune(run: Run) -> int:
         if run.config.get(OWN_LOOP) and not is_loop_checkpoint(last):  # the loop saved it itself
             return 0
         before = last.stat().st_size
-        save_checkpoint(last, read_checkpoint(last) | {"updaters": None})
+        save_checkpoint(last, read_checkpoint(last, whole=False) | {"updaters": None})
         write_json(run.path / CONFIG, run.config | {"pruned": True})
         return before - last.stat().st_size

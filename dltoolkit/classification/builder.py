@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/classification/07_builder.ipynb #15d1ae6d
+# %% ../../nbs/api/classification/07_builder.ipynb #06310a80
 import functools
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from dltoolkit.classification.presets import double_rarer_findings, pick_preset
 from dltoolkit.classification.recipe import Classify
-from dltoolkit.classification.task import Classification, MultiLabelClassification
+from dltoolkit.classification.task import ClassifyTask, MultiLabelTask
 from dltoolkit.data.augment import mix
 from dltoolkit.data.batches import Batches
 from dltoolkit.data.folders import folder_names
@@ -35,6 +35,7 @@ from dltoolkit.data.sources import add_split, locate
 from dltoolkit.data.splits import check_apart
 from dltoolkit.errors import InputError, name_some, suggestion
 from dltoolkit.recipes.data import EXTRA
+from dltoolkit.recipes.own_task import make_task, task_class
 from dltoolkit.recipes.recipe import Plan
 from dltoolkit.recipes.resolver import Resolver
 from dltoolkit.supervised.batches import build_batches, training_sampler, training_samples
@@ -83,7 +84,7 @@ def class_sampler(recipe: Classify, samples: Samples, classes: list[str]) -> Sha
         )
     return ResampledBatchSampler(resampler, labels, batch_size, features=features, seed=recipe.seed)
 
-# %% ../../nbs/api/classification/07_builder.ipynb #9eb714ca
+# %% ../../nbs/api/classification/07_builder.ipynb #145173d6
 def make_target(recipe: Classify) -> Classes:
     return Classes()
 
@@ -96,7 +97,7 @@ def class_batches(recipe: Classify, plan: Plan[WholeImageFacts], split: str, tra
     return batches
 
 
-def build_task(recipe: Classify, plan: Plan[WholeImageFacts], fresh: bool) -> Classification:
+def build_task(recipe: Classify, plan: Plan[WholeImageFacts], fresh: bool) -> ClassifyTask:
     """The task around a new model."""
     classes = plan.facts["classes"]
     model = build_model(recipe, plan, fresh)
@@ -106,8 +107,10 @@ def build_task(recipe: Classify, plan: Plan[WholeImageFacts], fresh: bool) -> Cl
             weights[name] = _balanced(name, label_array(training_samples(plan.manifest).labels), len(classes))
         elif isinstance(given, dict):
             weights[name] = [given.get(label, 1.0) for label in classes]
-    kind = MultiLabelClassification if recipe.multi_label else Classification
-    task = kind(
+    kind = MultiLabelTask if recipe.multi_label else ClassifyTask
+    task = make_task(
+        kind,
+        plan,
         model,
         classes,
         **weights,
@@ -166,7 +169,7 @@ def _check_labels(recipe: Classify, splits: Splits) -> None:
     if recipe.extra_data:
         add_extra(recipe, splits)
 
-# %% ../../nbs/api/classification/07_builder.ipynb #8a603bf3
+# %% ../../nbs/api/classification/07_builder.ipynb #8532224b
 def plan_classes(resolver: Resolver[Classify]) -> Plan[WholeImageFacts]:
     """Scan and split the data, and pick what was left out."""
     if resolver.recipe.extra_data:
@@ -188,7 +191,7 @@ def plan_classes(resolver: Resolver[Classify]) -> Plan[WholeImageFacts]:
 
 def make_plan(recipe: Classify) -> Plan[WholeImageFacts]:
     """That plan, with its preset, once it is checked that the model can be built."""
-    monitored(Classification, recipe)
+    monitored(task_class(recipe, ClassifyTask), recipe)
     resolver = Resolver(recipe)
     pick_preset(resolver)
     return finish_plan(resolver, plan_classes(resolver))

@@ -43,12 +43,13 @@ _Weights = Annotated[
 ]
 _BUILDER = "dltoolkit.classification.builder"
 
-# %% ../../nbs/api/classification/01_recipe.ipynb #779c16dc
+# %% ../../nbs/api/classification/01_recipe.ipynb #2dc0c621
 class Classify(DataOptions, WholeImageRecipe):
     """Train an image classifier. Only `data` is needed: options that are left out are picked to suit it."""
 
     name = "classify"
     trained_class = "dltoolkit.classification.trained:Classifier"
+    _task_class: ClassVar[str] = "dltoolkit.classification.task:ClassifyTask"
     _takes_streams: ClassVar[bool] = True
     _unaugmented: ClassVar[dict[str, Any]] = WholeImageRecipe._unaugmented | {"mixup": 0, "cutmix": 0}
     plan = deferred(Recipe.plan, f"{_BUILDER}:make_plan")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/cli/01_commands.ipynb #064f830a
+# %% ../../nbs/api/cli/01_commands.ipynb #039bc4cb
 import inspect
 import shlex
 import sys
@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from dltoolkit.api.sweep import Sweep
-from dltoolkit.cli.searching import follow_sweep, see_sweep_through, stopping_on_interrupt
+from dltoolkit.cli.searching import follow_sweep, see_sweep_through, stopping_on_interrupt, with_module
 from dltoolkit.cli.tables import print_predictions, scores_text, table
 from dltoolkit.errors import InputError
 from dltoolkit.runs.devices import outside_rank
@@ -31,7 +31,7 @@ from dltoolkit.utils.files import to_json
 from dltoolkit.utils.messages import say
 from dltoolkit.utils.own_files import write_own_files
 
-# %% ../../nbs/api/cli/01_commands.ipynb #13cc6656
+# %% ../../nbs/api/cli/01_commands.ipynb #76accd00
 def train(recipe: str, config: str | None, detach: bool, **flags: Any) -> None:
     """Train a recipe."""
     from dltoolkit.api.launching import launch
@@ -44,13 +44,13 @@ def train(recipe: str, config: str | None, detach: bool, **flags: Any) -> None:
         _see_through(run, detach)
 
 
-def run(script: str, args: list[str], detach: bool, **flags: Any) -> None:
+def run(detach: bool, **flags: Any) -> None:
     """Run a training script of your own, as torchrun would."""
     from dltoolkit.api.launching import launch
     from dltoolkit.loops.recipe import Script
 
-    options = {name: flags.pop(name) for name in Script.model_fields if name in flags}
-    _see_through(launch(Script(path=script, args=args, **options), **flags), detach)
+    options = with_module({name: flags.pop(name) for name in Script.model_fields if name in flags})
+    _see_through(launch(Script(**options), **flags), detach)
 
 
 def resume(run: str, detach: bool, **changes: Any) -> None:

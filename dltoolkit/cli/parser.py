@@ -48,7 +48,7 @@ class _Parser(argparse.ArgumentParser):
             name = str(action.metavar or action.dest).lower()
             raise InputError(f"There is no {name} {value!r}. {suggestion(value, action.choices)}")
 
-# %% ../../nbs/api/cli/02_parser.ipynb #32188ede
+# %% ../../nbs/api/cli/02_parser.ipynb #9bb36e6f
 def _budget_flags(parser: argparse.ArgumentParser) -> None:
     add = functools.partial(parser.add_argument, default=argparse.SUPPRESS)
     add("--trials", type=int, help="A search's total number of trials. Default: 30, unless it has --minutes.")
@@ -81,22 +81,25 @@ def _recipe_parsers(parser: argparse.ArgumentParser, without: list[str]) -> tupl
     return recipes, parsers
 
 
-def _script_flags(parser: argparse.ArgumentParser, name: str) -> None:
-    add_flags(parser, Script, without=["path", "args"])
-    parser.add_argument(name, metavar="SCRIPT", help="A Python file. All that follows it is its own.")
+def _script_flags(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser, Script, without=["path", "module", "args"])
+    parser.add_argument(
+        "-m", "--module", action="store_true", help="Take SCRIPT as a module's name, as python -m does."
+    )
+    parser.add_argument("path", metavar="SCRIPT", help="A Python file. All that follows it is its own.")
     parser.add_argument("args", metavar="ARGS", nargs=argparse.REMAINDER, help="{run} stands for the run's folder.")
 
 
 def _training_commands(command: Callable[..., argparse.ArgumentParser], chosen: str | None) -> None:
     train = command(commands.train, takes_run=False)
-    _script_flags(run := command(commands.run, takes_run=False), "script")
+    _script_flags(run := command(commands.run, takes_run=False))
     tune = command(searching.tune, takes_run=False)
     for each in [run, *(_recipe_parsers(train, without=[])[1] if chosen in (None, "train") else [])]:
         _folder_flags(each)
         _job_flags(each)
     if chosen in (None, "tune"):
         recipes, tunes = _recipe_parsers(tune, without=["minutes"])
-        _script_flags(script := recipes.add_parser("script", help=summary(Script), description=summary(Script)), "path")
+        _script_flags(script := recipes.add_parser("script", help=summary(Script), description=summary(Script)))
         for each in (*tunes, script):
             _search_flags(each)
 

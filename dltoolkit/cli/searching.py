@@ -72,17 +72,26 @@ def see_sweep_through(sweep: Sweep, detach: bool) -> None:
     with stopping_on_interrupt(sweep):
         follow_sweep(sweep)
 
-# %% ../../nbs/api/cli/05_searching.ipynb #b4f21dd3
+# %% ../../nbs/api/cli/05_searching.ipynb #7cc91ec4
+def with_module(options: dict[str, Any]) -> dict[str, Any]:
+    """A script's options. With -m, its SCRIPT is the name of a module."""
+    rest = {name: value for name, value in options.items() if name not in ("path", "module")}
+    return rest | {"module" if options["module"] else "path": options["path"]}
+
+
 def tune(recipe: str, space: list[str], detach: bool, config: str | None = None, **flags: Any) -> None:
     """Search for a recipe's or a script's best options, within a budget."""
     from dltoolkit.api import tuning
+    from dltoolkit.loops.recipe import Script
     from dltoolkit.recipes.recipe import recipe_named
 
     kind = recipe_named(recipe)
     options = {name: flags.pop(name) for name in kind.model_fields if name in flags and name != "minutes"}
     values = read_space_text("\n".join(space))
     if recipe == "script":
-        values = {name if name.startswith("-") else f"--{name}": each for name, each in values.items()}
+        options = with_module(options)
+        if not Script(**options)._takes_overrides():
+            values = {name if name.startswith("-") else f"--{name}": each for name, each in values.items()}
     else:
         values = {name.replace("-", "_") if "." not in name else name: each for name, each in values.items()}
     STANDBYS.launches_once = False  # the first trial and the supervisor share one standby

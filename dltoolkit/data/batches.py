@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['Batch', 'Batches']
 
-# %% ../../nbs/api/data/03_batches.ipynb #031a0a42
+# %% ../../nbs/api/data/03_batches.ipynb #f8352a42
 import collections
 import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, ValuesView
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, Sequence, ValuesView
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Self
@@ -105,9 +105,11 @@ def _map_items(function: Callable[[Any], Any], data: Any) -> Any:
         return {key: function(value) for key, value in data.items()}
     return data
 
-# %% ../../nbs/api/data/03_batches.ipynb #877207ba
+# %% ../../nbs/api/data/03_batches.ipynb #3ad56850
 class Batches:
     """Batches of `columns`, in a seeded order. `transform` gets each batch on the device, and returns its new data."""
+
+    _samples: Sequence[int] | None = None  # the sample of each index, where they differ; empty if that is not known
 
     def __init__(
         self,

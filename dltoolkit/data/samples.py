@@ -129,7 +129,7 @@ class Samples:
         known["skipped"] = tuple(entry.get("skipped", ()))
         return cls(**known)
 
-# %% ../../nbs/api/data/06_samples.ipynb #63061506
+# %% ../../nbs/api/data/06_samples.ipynb #8cf094df
 def count_in_words(listing: Mapping[str, Any]) -> str:
     """How many samples one split of a manifest has."""
     source = listing["source"]
@@ -173,6 +173,7 @@ class Splits:
     ignores_labels: bool = False
     read_truths: Callable[[Any, list[str], Samples], Samples] | None = None
     pool: Samples | None = None
+    whole_train: Samples | None = None  # before `debug` took a few of them
     layouts: dict[Any, Any] = field(default_factory=dict)
     seen: dict[str, Verified] = field(default_factory=dict)
     dataset_files: dict[str, list[str]] = field(default_factory=dict)  # by option: each sample's file, if it has one

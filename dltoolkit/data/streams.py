@@ -271,7 +271,7 @@ class StreamBatches(Batches):
         if self._training and not (self._is_counted and len(self) == self.sampler.steps_per_epoch):
             self._going = {(epoch + 1) * len(self): shares}
 
-# %% ../../nbs/api/data/23_streams.ipynb #ed4d2b6b
+# %% ../../nbs/api/data/23_streams.ipynb #abbc759a
 MOST_COUNTED = 100_000
 
 
@@ -284,6 +284,19 @@ def head_of(stream: Any, count: int) -> Iterator[Any]:
             raise InputError(f"The stream cannot be read ({headline(error)}).") from error
 
 
+def _check_repeats(stream: Any, option: str) -> None:
+    """A stream that holds an iterator may only hand out what is left of it."""
+    held = [each for each in getattr(stream, "__dict__", {}).values() if isinstance(each, Iterator)]
+    if not any(each is not stream and not isinstance(each, IterableDataset) for each in held):
+        return
+    first, again = (list(head_of(stream, _TRIED)) for _ in range(2))
+    if not again or fingerprint(first) != fingerprint(again):
+        raise InputError(
+            f"{option} can be read only once, as it holds an iterator that reading uses up. "
+            "Make that iterator inside __iter__, so that each pass starts afresh."
+        )
+
+
 def stream_source(stream: Any, option: str, needs_length: bool, seen: int | None = None) -> Source:
     """What a manifest keeps of a stream. `seen` is how many items a count has found, if one was made already."""
     length = None
@@ -292,6 +305,7 @@ def stream_source(stream: Any, option: str, needs_length: bool, seen: int | None
     if seen is None:
         most = MOST_COUNTED + 1 if needs_length and length is None else 1
         seen = sum(1 for _ in transient_bar(f"Counting {option}", head_of(stream, most)))
+    _check_repeats(stream, option)
     if not seen:
         raise InputError(f"{option} is empty.")
     if needs_length and length is None:

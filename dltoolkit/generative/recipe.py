@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Diffusion', 'Autoencoder', 'Guide', 'SpikingDiffusion']
 
-# %% ../../nbs/api/generative/02_recipe.ipynb #08c156d4
+# %% ../../nbs/api/generative/02_recipe.ipynb #157bfd73
 import os
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NotRequired, TypedDict
@@ -36,6 +36,7 @@ from dltoolkit.options.generative import (
     SpikingLossOptions,
     UNetOptions,
 )
+from dltoolkit.options.training import TaskOptions
 from dltoolkit.recipes.recipe import Recipe, deferred
 
 # %% ../../nbs/api/generative/02_recipe.ipynb #46377241
@@ -107,12 +108,13 @@ class DrawingRecipe(SamplingOptions, ScoringOptions, ImageRecipe):
     def _needs_classes(self) -> bool:
         return self.conditional
 
-# %% ../../nbs/api/generative/02_recipe.ipynb #c9555802
-class Diffusion(UNetOptions, DenoisingOptions, DrawingRecipe):
+# %% ../../nbs/api/generative/02_recipe.ipynb #daeb4888
+class Diffusion(UNetOptions, DenoisingOptions, TaskOptions, DrawingRecipe):
     """Train a diffusion model. Only `data` is needed: options that are left out are picked to suit it."""
 
     name = "diffusion"
     trained_class = "dltoolkit.generative.diffusion.trained:Generator"
+    _task_class: ClassVar[str] = "dltoolkit.generative.diffusion.task:DiffusionTask"
     plan = deferred(Recipe.plan, "dltoolkit.generative.diffusion.builder:make_plan")
     build_task = deferred(Recipe.build_task, "dltoolkit.generative.diffusion.builder:build_task")
     load_start = deferred(Recipe.load_start, "dltoolkit.generative.diffusion.builder:load_start")

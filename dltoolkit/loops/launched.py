@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/loops/09_launched.ipynb #656240cf
+# %% ../../nbs/api/loops/09_launched.ipynb #bee21dcf
 import collections
 import datetime
+import sys
 import threading
 import time
 from collections.abc import Callable, Collection
@@ -23,7 +24,7 @@ from dltoolkit.errors import InputError
 from dltoolkit.loops.job import CurrentJob, entries_of, whole_step
 from dltoolkit.loops.merging import LogExchange
 from dltoolkit.loops.recording import LoopRecorder
-from dltoolkit.loops.state import collect_state, plain_weights, restore_state
+from dltoolkit.loops.state import PASSES, AcceleratePasses, collect_state, plain_weights, restore_state
 from dltoolkit.loops.values import Entry, Sum, on_host
 from dltoolkit.runs.attempt import Lease
 from dltoolkit.runs.contents import is_loop_checkpoint
@@ -154,7 +155,7 @@ class Counting:
         is_from_0 = self._first_logged == 0 and self._last_logged == step
         return is_from_0, step == 1 and not is_from_0
 
-# %% ../../nbs/api/loops/09_launched.ipynb #717704b4
+# %% ../../nbs/api/loops/09_launched.ipynb #25ab4c37
 _LEAST_SECONDS = 2  # between checkpoints
 
 
@@ -247,6 +248,8 @@ class LaunchedJob(CurrentJob):
         if self.world_size > 1 and not dist.is_initialized():
             raise InputError("job.restore needs the process group. Call init_process_group first.")
         super().restore(**objects)
+        if "accelerate" in sys.modules and self._objects is not None:
+            self._objects[PASSES] = AcceleratePasses()
         self._progress.objects = self._objects or {}
         if self.world_size > 1:
             self._progress.waiting_in = "restore", time.monotonic()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Function', 'Script']
 
-# %% ../../nbs/api/loops/01_recipe.ipynb #517f2f34
+# %% ../../nbs/api/loops/01_recipe.ipynb #e507d8eb
 import inspect
 import math
 import os
@@ -26,8 +26,10 @@ from dltoolkit.recipes.recipe import BaseRecipe, Plan, as_stored
 from dltoolkit.runs.directions import direction_by_name
 from dltoolkit.runs.folder import OWN_LOOP
 from dltoolkit.runs.leaderboard import value_at
-from dltoolkit.usercode.packing import PackedCode, pack, pack_script
+from dltoolkit.usercode.hydra import calls_hydra, config_files, config_folder, with_overrides
+from dltoolkit.usercode.packing import PackedCode, pack, pack_script, script_name
 from dltoolkit.usercode.parts import is_plain, texts_in
+from dltoolkit.usercode.sources import main_module
 from dltoolkit.utils.files import full_path
 
 # %% ../../nbs/api/loops/01_recipe.ipynb #431a61d6
@@ -209,20 +211,40 @@ def _words(value: Any) -> Any:
         return [str(word) if isinstance(word, int | float | os.PathLike) else word for word in value]
     return value
 
-# %% ../../nbs/api/loops/01_recipe.ipynb #45e672be
+# %% ../../nbs/api/loops/01_recipe.ipynb #08c847b0
 class Script(Loop):
     """Run a Python script in every process, as torchrun would."""
 
     name = "script"
     _usual: ClassVar[tuple[str, ...]] = ("path", "args", "logdir")
 
-    path: Location = Field(description="The script. The run keeps a copy, with the modules beside it that it imports.")
+    path: Location | None = Field(
+        None, description="The script. The run keeps a copy, with the modules beside it that it imports."
+    )
+    module: str | None = Field(None, description="In place of path: a module to run, as python -m does.")
     args: Annotated[list[str], BeforeValidator(_words)] = Field(
         [], description="Its command line. {run} stands for the run's folder."
     )
 
+    @model_validator(mode="after")
+    def _names_its_code(self) -> Self:
+        if not (self.path or self.module):
+            raise ValueError("Script needs the option 'path', which is a Python file, or the option 'module'")
+        return self
+
+    def _file(self) -> Path:
+        if self.path:  # a resolved recipe has the file of its module too
+            return full_path(self.path)
+        if (file := main_module(str(self.module))) is None:
+            raise InputError(f"There is no module {self.module!r} to run, in {Path.cwd()} or among those installed.")
+        return file
+
     def _resolved(self) -> Self:
-        script = full_path(self.path)
+        script = self._file()
+        if self.module and not script.with_suffix("").as_posix().endswith(
+            script_name(script, self.module).replace(".", "/")
+        ):
+            raise InputError(f"{script} is not the module {self.module}. Give path or module, not both.")
         try:
             compile(script.read_bytes(), str(script), "exec", dont_inherit=True)
         except OSError as error:
@@ -231,14 +253,26 @@ class Script(Loop):
             raise InputError(f"{script} is not a Python script: {error}.") from None
         if script.suffix == ".ipynb":  # JSON may happen to compile
             raise InputError(f"{script} is a notebook. Put its loop in a function, and launch that from a cell.")
+        if {"--multirun", "-m"} & set(self.args) and calls_hydra(script.read_bytes()):
+            raise InputError(
+                "Hydra's multirun would mix several trainings in one run. "
+                "Use dl.sweep(dl.Script(path=...), {'lr': [0.1, 0.01]}), which gives each its own."
+            )
         return self.replace(path=str(script))
 
     def _pack(self, must_travel: bool) -> PackedCode:
-        return pack_script(Path(self.path), self.args)
+        return pack_script(self._file(), self.args, self.module)
 
     def _possible_paths(self) -> list[str]:
-        code = compile(Path(self.path).read_bytes(), self.path, "exec", dont_inherit=True)
-        return [part for word in self.args for part in (word, *re.split("[=,@]", word))] + _files_named_in(code)
+        script = self._file()
+        code = compile(script.read_bytes(), script, "exec", dont_inherit=True)
+        texts = [part for word in self.args for part in (word, *re.split("[=,@]", word))] + _files_named_in(code)
+        if (folder := config_folder(script, self.args)) and not folder.is_certain:
+            texts += [str(folder.path / name) for name in config_files(folder.path)]  # the job reads the originals
+        return texts
+
+    def _takes_overrides(self) -> bool:
+        return calls_hydra(self._resolved()._file().read_bytes())
 
     def _flag_value(self, name: str) -> Any:
         """What `args` gives the flag `name`: a number or a word, True if it stands alone, or None."""
@@ -254,14 +288,15 @@ class Script(Loop):
         return isinstance(self._flag_value(name), float)
 
     def _varied(self, point: Mapping[str, Any]) -> Self:
-        """A grid may name flags, as in {"--lr": [0.1, 0.01]}. They go last, where they override earlier ones."""
-        if unknown := [name for name in point if name[:1] != "-" and name not in type(self).model_fields]:
-            raise InputError(f"A sweep over a script names its flags. Did you mean '--{unknown[0]}'?")
+        """A grid may name flags, as in {"--lr": [0.1, 0.01]}, or Hydra's keys. They go last, and so override `args`."""
+        keys = {name: value for name, value in point.items() if name[:1] != "-" and name not in type(self).model_fields}
+        if keys and not self._takes_overrides():
+            raise InputError(f"A sweep over a script names its flags. Did you mean '--{next(iter(keys))}'?")
         for name, value in point.items():
             if name.startswith("-") and not _flag(name, value) and self._flag_value(name) is not None:
                 raise InputError(
                     f"{name} cannot be {value!r} in some runs, as args gives it to all. Take it out of args."
                 )
         flags = [word for name, value in point.items() if name.startswith("-") for word in _flag(name, value)]
-        varied = self.replace(**{name: value for name, value in point.items() if not name.startswith("-")})
-        return varied.replace(args=[*varied.args, *flags])
+        varied = self.replace(**{name: value for name, value in point.items() if name in type(self).model_fields})
+        return varied.replace(args=[*with_overrides(varied.args, keys), *flags])

@@ -35,7 +35,7 @@ def column_for(tag: str, folder: str = "") -> str:
     last_word = folder.lower().removeprefix(f"{name.replace('/', '_')}_")  # as add_scalars names its folders
     return f"{_SPLITS.get(last_word, 'train')}/{name}"
 
-# %% ../../nbs/api/loops/04_scalars.ipynb #c6a75ced
+# %% ../../nbs/api/loops/04_scalars.ipynb #b9896cdd
 _FILES = "events.out.tfevents.*"
 _WRITER = re.compile(r"events\.out\.tfevents\.\d+\..+\.(\d+)\.\d+\D*")
 
@@ -57,7 +57,7 @@ class ScalarReader:
         self._family = family
         self._seen = set(self._files())
         self._loaders: dict[Path, Any] = {}
-        self._owners: dict[str, Path] = {}
+        self._owners: dict[str, tuple[Path, str]] = {}
 
     def _files(self) -> Iterator[Path]:
         for place, pattern in self._places:
@@ -105,7 +105,15 @@ class ScalarReader:
             if value.tensor.tensor_shape.dim or event.step < 0 or value.tag == "hp_metric":  # Lightning's stand-in
                 continue
             if (number := make_ndarray(value.tensor)).dtype.kind in "fiu":
-                name = column_for(value.tag, folder.name)
-                if self._owners.setdefault(name, folder) != folder:
-                    name += f"/{folder.name}"
-                yield Entry(event.step, event.wall_time, name, Sum(float(number), 1))
+                yield Entry(event.step, event.wall_time, self._column(value.tag, folder), Sum(float(number), 1))
+
+    def _column(self, tag: str, folder: Path) -> str:
+        """Two series never share one. transformers' `train/train_loss` is the mean of a whole run, not `train/loss`."""
+        name = column_for(tag, folder.name)
+        first_folder, first_tag = self._owners.setdefault(name, (folder, tag))
+        if first_tag != tag:
+            split = name.partition("/")[0]
+            own = f"{split}/{tag.removeprefix(f'{split}/')}"
+            name = f"{name}_2" if own == name else own
+            first_folder = self._owners.setdefault(name, (folder, tag))[0]
+        return name if first_folder == folder else f"{name}/{folder.name}"

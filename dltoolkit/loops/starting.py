@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/loops/11_starting.ipynb #f33738dc
+# %% ../../nbs/api/loops/11_starting.ipynb #37f51d45
 import functools
+import importlib.util
+import linecache
 import os
 import sys
 import tempfile
@@ -27,21 +29,42 @@ from dltoolkit.loops.rendezvous import loop_environment, offer_store, rendezvous
 from dltoolkit.loops.running import LoopRun
 from dltoolkit.runs.attempt import Lease
 from dltoolkit.runs.folder import read_config
-from dltoolkit.usercode.packing import adopt, script_name, stored_modules, unpack
+from dltoolkit.usercode.hydra import calls_hydra, config_files, config_folder, job_arguments
+from dltoolkit.usercode.packing import CONFIG_COPY, adopt, script_name, stored_config, stored_modules, unpack
+from dltoolkit.usercode.sources import script_home
 from dltoolkit.utils.distributed import backend_for, gather, rank, world_size
 from dltoolkit.utils.rng import fork_rng, seed_globals
 from dltoolkit.utils.signals import Flag
 
-# %% ../../nbs/api/loops/11_starting.ipynb #d8a9c074
+# %% ../../nbs/api/loops/11_starting.ipynb #264af68e
+def _arguments(folder: Path, script: Path, text: bytes, given: list[str]) -> list[str]:
+    args = [word.replace(RUN_FOLDER, str(folder)) for word in given]
+    if not calls_hydra(text):
+        return args
+    os.environ.setdefault("HYDRA_FULL_ERROR", "1")  # or it prints an error and exits, and the run has no traceback
+    if config := stored_config(folder / "code"):
+        return job_arguments(args, config, folder / "code" / CONFIG_COPY, folder)
+    original = config_folder(script, args) if script.is_file() else None
+    return job_arguments(args, config_files(original.path) if original else {}, None, folder)
+
+
 def _run_script(folder: Path, options: dict[str, Any]) -> None:
-    script = Path(options["path"])
-    copy = stored_modules(folder / "code")[script_name(script)]
-    sys.path.insert(0, str(script.parent))
-    sys.argv = [str(script), *(word.replace(RUN_FOLDER, str(folder)) for word in options["args"])]
+    script, module = Path(options["path"]), options.get("module")
+    name = script_name(script, module)
+    text = stored_modules(folder / "code")[name].text
+    sys.path.insert(0, str(script_home(script, module and name)))
+    sys.argv = [str(script), *_arguments(folder, script, text, options["args"])]
     os.environ.pop("PYTHONSAFEPATH", None)  # it was for our processes, not for any that the script starts
     main = sys.modules["__main__"] = ModuleType("__main__")
     main.__file__ = str(script)
-    exec(compile(copy.text, copy.filename, "exec", dont_inherit=True), vars(main))
+    if module:
+        main.__spec__ = importlib.util.spec_from_file_location(name, script)
+        if package := name.rpartition(".")[0]:
+            main.__package__ = importlib.import_module(package).__name__
+    # Libraries look for files beside the code's own file. So it has the original's name, and the copy's lines.
+    lines = importlib.util.decode_source(text).splitlines(keepends=True)
+    linecache.cache[str(script)] = (len(text), None, lines, str(script))
+    exec(compile(text, script, "exec", dont_inherit=True), vars(main))
 
 
 @contextmanager

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/loops/06_state.ipynb #6236ce11
+# %% ../../nbs/api/loops/06_state.ipynb #e6f57a08
+import gc
 import hashlib
 import io
 import pickle
@@ -177,7 +178,7 @@ class _Unpacker(pickle.Unpickler):
         digest, is_cpu = key
         return self._tensors[digest].to("cpu" if is_cpu else self._device, copy=True)  # equal ones must not be one
 
-# %% ../../nbs/api/loops/06_state.ipynb #75d4b9aa
+# %% ../../nbs/api/loops/06_state.ipynb #233fee23
 def collect_state(objects: Mapping[str, Any], device: torch.device, group: Any = None) -> dict[str, Any]:
     """The `modules`' weights by name, and under `updaters`, all that a resume needs. Every process must call this.
 
@@ -208,7 +209,7 @@ def restore_state(objects: Mapping[str, Any], saved: dict[str, Any], device: tor
     held, given = ([name for name in each if "." not in name] for each in (states, objects))
     if set(held) != set(given):
         raise InputError(f"The checkpoint holds {name_some(held)}, but job.restore was given {name_some(given)}.")
-    if objects.keys() - states.keys():  # an earlier release saved a dict with copies of all that it held
+    if objects.keys() - states.keys() - {PASSES}:  # an earlier release saved a dict with copies of all that it held
         states = {name: _state_of(copy) for name, copy in live_objects(states).items() if name not in states} | states
     for name, thing in objects.items():
         if name not in states or (isinstance(thing, Meter) and rank() and not is_same_size):
@@ -220,3 +221,25 @@ def restore_state(objects: Mapping[str, Any], saved: dict[str, Any], device: tor
     set_rng_state(generators, device)
     if rank() and not is_same_size:
         seed_globals(derive_seed(random.getrandbits(63), rank()), device)
+
+# %% ../../nbs/api/loops/06_state.ipynb #a5e16e87
+PASSES = ".accelerate"  # their name among a loop's objects, which no keyword can have
+
+
+class AcceleratePasses:
+    """How many passes each prepared loader has made."""
+
+    def __init__(self) -> None:
+        accelerators = [each for each in gc.get_objects() if type(each).__name__ == "Accelerator"]
+        self._loaders = [loader for each in accelerators for loader in getattr(each, "_dataloaders", ())]
+
+    def state_dict(self) -> list[int]:
+        # At a pass's last batch, the count has not moved on yet.
+        return [
+            each.iteration + (each.end_of_dataloader and each in each.gradient_state.dataloader_references)
+            for each in self._loaders
+        ]
+
+    def load_state_dict(self, passes: list[int]) -> None:
+        for loader, count in zip(self._loaders, passes, strict=False):
+            loader.iteration = count

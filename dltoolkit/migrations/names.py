@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/migrations/01_names.ipynb #92bfd9bf
+# %% ../../nbs/api/migrations/01_names.ipynb #c10e927f
 _AFTER_FIRST = {
     "api.fid": "generative.fid",
     "api.fid:fid": "generative.fid:fid",
@@ -276,7 +276,14 @@ _AFTER_SECOND = {
     "segmentation.report:SegmentationReport": "evaluation.other_reports:MaskReport",
     "studies.weighted": "metrics.regression",
 }
-MOVED = [_AFTER_FIRST, _AFTER_SECOND]
+_AFTER_THIRD = {
+    "classification.task:Classification": "classification.task:ClassifyTask",
+    "classification.task:MultiLabelClassification": "classification.task:MultiLabelTask",
+    "regression.task:Regression": "regression.task:RegressTask",
+    "segmentation.task:Segmentation": "segmentation.task:SegmentTask",
+    "supervised.task:TargetTask": "supervised.task:SupervisedTask",
+}
+MOVED = [_AFTER_FIRST, _AFTER_SECOND, _AFTER_THIRD]
 
 # %% ../../nbs/api/migrations/01_names.ipynb #fd61e788
 def current_name(module: str, name: str) -> tuple[str, str]:

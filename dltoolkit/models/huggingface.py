@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/models/09_huggingface.ipynb #66d5cab6
+# %% ../../nbs/api/models/09_huggingface.ipynb #9239bc93
 import copy
 import functools
 import importlib.util
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +21,22 @@ from dltoolkit.errors import InputError, headline, name_some, suggestion
 
 PREFIX = "hf:"
 
-# %% ../../nbs/api/models/09_huggingface.ipynb #ba7e92f2
+# %% ../../nbs/api/models/09_huggingface.ipynb #50c799f7
 def is_hf(model: Any) -> bool:
     """Whether the option `model` names one of transformers'."""
     return isinstance(model, str) and model.startswith(PREFIX)
 
 
 def logits_of(output: Any) -> Any:
-    """The scores in a model's `output`, which transformers wraps."""
-    return output if isinstance(output, Tensor) else getattr(output, "logits", output)
+    """The scores in a model's `output`: its `logits`, `out` or `scores`, or the first of a tuple."""
+    if isinstance(output, Tensor):
+        return output
+    if isinstance(output, Mapping):
+        names = [name for name in ("logits", "out", "scores") if name in output]
+        if not names:
+            raise InputError(f"The model returns {name_some(output)}. Call its scores 'logits', 'out' or 'scores'.")
+        return output[names[0]]
+    return getattr(output, "logits", output[0] if isinstance(output, tuple | list) else output)
 
 
 def full_name(name: str) -> str:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/options/06_declarations.ipynb #5508ccc4
+# %% ../../nbs/api/options/06_declarations.ipynb #fb82d1f9
 import ast
 import inspect
 import json
@@ -17,7 +17,7 @@ import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator
 from pydantic.fields import FieldInfo
@@ -30,7 +30,7 @@ def without_pydantic(names: Iterable[str]) -> list[str]:
     inherited = set(dir(BaseModel))
     return [name for name in names if name not in inherited and not name.startswith("_")]
 
-# %% ../../nbs/api/options/06_declarations.ipynb #5652e5b1
+# %% ../../nbs/api/options/06_declarations.ipynb #90cbce68
 _LAUNCH_ARGUMENTS = ("nproc", "out", "devices", "device", "if_exists", "nnodes", "slurm")
 
 
@@ -62,8 +62,11 @@ class Options(BaseModel, metaclass=_Listed):
             raise failure from None
 
     def replace(self, **changes: Any) -> Self:
-        """A checked copy with some options changed."""
-        return type(self)(**{name: getattr(self, name) for name in self.model_fields_set} | changes)
+        """A checked copy with some options changed. None unsets an option, as if it had been left out."""
+        fields = type(self).model_fields
+        given = {name: getattr(self, name) for name in self.model_fields_set} | changes
+        unset = [name for name in changes if changes[name] is None and name in fields and _none_unsets(fields[name])]
+        return type(self)(**{name: value for name, value in given.items() if name not in unset})
 
     def __dir__(self) -> list[str]:
         return without_pydantic(super().__dir__())
@@ -71,6 +74,12 @@ class Options(BaseModel, metaclass=_Listed):
     def __repr__(self) -> str:
         given = [f"{name}={value!r}" for name, value in self if name in self.model_fields_set]
         return f"{type(self).__name__}({', '.join(given)})"
+
+
+def _none_unsets(field: FieldInfo) -> bool:
+    """In a user's `dropout: float | None = 0.1`, None is a value like any other."""
+    takes_none = type(None) in get_args(field.annotation) or (field.annotation is Any and not field.metadata)
+    return field.default is None or not takes_none
 
 
 def _in_words(problem: Mapping[str, Any], options: type[Options]) -> str:
@@ -165,12 +174,12 @@ def mark_for(value: Any) -> str | None:
         return FRAME
     return HUB_DATASET if is_hub_dataset(value) else None
 
-# %% ../../nbs/api/options/06_declarations.ipynb #24a5b18d
+# %% ../../nbs/api/options/06_declarations.ipynb #a4a57c33
 def _arguments(value: Any) -> Any:
     try:
         if isinstance(value, str):
             value = json.loads(value) if value.lstrip().startswith("{") else _pairs(value)
-        return json.loads(json.dumps(value, allow_nan=False))
+        return json.loads(json.dumps(value, allow_nan=False, default=path_as_text))
     except (SyntaxError, TypeError, ValueError):
         raise ValueError('it should be plain data, such as {"depth": 4} or the text depth=4,drop_rate=0.1') from None
 

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/options/01_training.ipynb #fa9ae0bb
-from typing import Literal, Self
+# %% ../../nbs/api/options/01_training.ipynb #f5c9c99a
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from dltoolkit.options.declarations import Arguments, Count, NameOrCode, Options, Rates, Seed
 
@@ -83,3 +83,20 @@ class TrainingOptions(Options):
         if self.epochs and self.steps:
             raise ValueError("Give epochs or steps, not both")
         return self
+
+# %% ../../nbs/api/options/01_training.ipynb #55239917
+def _subclass(value: Any) -> Any:
+    if value is not None and not (isinstance(value, type) and hasattr(value, "loss_terms")):
+        raise ValueError("it should be a subclass of the recipe's task, such as dl.ClassifyTask, and not an instance")
+    return value
+
+
+class TaskOptions(Options):
+    """A change to what the recipe minimises."""
+
+    _task_class: ClassVar[str]  # the import path of the recipe's own task
+
+    task: Annotated[Any, BeforeValidator(_subclass)] = Field(
+        None, description="Your subclass of the recipe's task, such as dl.ClassifyTask, with a loss of your own."
+    )
+    task_args: Arguments = Field({}, description="Arguments for its setup. A run that is named here is kept as a copy.")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/panels/22_recipe_fields.ipynb #3c0b56b6
+# %% ../../nbs/api/panels/22_recipe_fields.ipynb #9c63afe6
 import inspect
 import re
 from collections.abc import Callable, Collection
@@ -27,7 +27,9 @@ _TITLES = {
     "TuningOptions": "Fine-tuning",
     "TrainingOptions": "Training",
     **dict.fromkeys(["Recipe", "Loop", "Function"], "Job"),
-    **dict.fromkeys(["Classify", "Regress", "Segment", "WholeImageRecipe", "SupervisedRecipe"], "Model and loss"),
+    **dict.fromkeys(
+        ["Classify", "Regress", "Segment", "WholeImageRecipe", "SupervisedRecipe", "TaskOptions"], "Model and loss"
+    ),
     **dict.fromkeys(["InputOptions", "ImageRecipe"], "Images"),
     **dict.fromkeys(["ExitHeads", "Diffusion", "SpikingDiffusion", "Autoencoder", "Guide"], "Model"),
     "AutoencodingOptions": "Loss",

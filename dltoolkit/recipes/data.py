@@ -43,7 +43,7 @@ from dltoolkit.utils.messages import say
 # %% ../../nbs/api/recipes/08_data.ipynb #3b0d99b5
 EXTRA = "extra"  # the split of images that are only trained on
 
-# %% ../../nbs/api/recipes/08_data.ipynb #bb07845c
+# %% ../../nbs/api/recipes/08_data.ipynb #db8271f4
 def _needs_eight_bits(options: dict[str, Any]) -> list[str]:
     names = [name for name in ("bit_depth", "mean", "std", "equalize", "blur", "extra_data") if options.get(name)]
     names += ["augment"] * (options.get("augment") in ("imagenet", "xray", "trivial"))
@@ -81,6 +81,7 @@ def settle_data(splits: Splits, target: Target, recipe: Any, learnt: Collection[
     settle_problems(splits, recipe.skip_bad_files)
     check_has_validation(splits, recipe)
     if recipe.debug and not target.reads_every_image:
+        splits.whole_train = splits.samples["train"]
         splits.samples = {split: each.spread(4 * (recipe.batch_size or 32)) for split, each in splits.samples.items()}
     check_data(splits, target, recipe, is_thorough=recipe.skip_bad_files or target.reads_every_image)
     settle_problems(splits, recipe.skip_bad_files)
@@ -88,6 +89,7 @@ def settle_data(splits: Splits, target: Target, recipe: Any, learnt: Collection[
     keep_in_training(splits, set(learnt), recipe)
     fitted = target.fitted(splits, recipe)
     if recipe.debug and target.reads_every_image:  # what the target learns must be of all the data
+        splits.whole_train = splits.samples["train"]
         splits.samples = {split: each.spread(16) for split, each in splits.samples.items()}
     return fitted
 

@@ -25,7 +25,7 @@ from dltoolkit.training.optim import WARMUPS
 from dltoolkit.usercode.packing import is_placeholder
 from dltoolkit.utils.files import read_json
 
-# %% ../../nbs/api/recipes/07_methods.ipynb #a96a3c17
+# %% ../../nbs/api/recipes/07_methods.ipynb #982681a7
 _UNSAID = [
     *("data", "val_data", "test_data", "data_root", "path_column", "label_columns", "label_pattern", "encoding"),
     *("label_separator", "split_column", "group_column", "group_pattern", "skip_bad_files", "multi_label"),
@@ -42,6 +42,8 @@ _OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "sgd": "SGD"}
 def _named(value: Any) -> str:
     if is_placeholder(value):
         return f"our own {value['$code'].removeprefix('a ')}"
+    if isinstance(value, dict):
+        return str({name: _named(each) if isinstance(each, str) else each for name, each in value.items()})
     place = Path(str(value).removeprefix("hf:"))
     return place.name if place.is_absolute() else str(value)  # a paper needs no path of this machine
 
@@ -101,6 +103,8 @@ def _network(left: dict[str, Any], facts: dict[str, Any]) -> list[str]:
         name = f"a U-Net with a {name} encoder"
 
     purpose, loss = _target_in_words(left, facts)
+    if is_placeholder(left.get("task")):
+        loss = f"that of {_named(left.pop('task'))} in training, and {loss} in validation"
     found = [f"We {'used' if left['eval_only'] else 'trained'} {name}{start} {purpose}.", f"The loss was {loss}."]
     if left.pop("head_first", None):
         found.append("Its last layer was first fitted to fixed features of the training images.")

@@ -18,7 +18,7 @@ from dltoolkit.errors import InputError
 from dltoolkit.recipes.recipe import Plan, Recipe
 from dltoolkit.runs.devices import Placement
 
-# %% ../../nbs/api/recipes/02_resolver.ipynb #4b4dc7aa
+# %% ../../nbs/api/recipes/02_resolver.ipynb #8f58bfe3
 AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
 
 
@@ -59,13 +59,16 @@ class Resolver(Generic[AnyRecipe]):
 
         Any `warnings` among the facts are raised here.
         """
+        from dltoolkit.recipes.own_task import with_task_inputs
+
+        plan = with_task_inputs(dataclasses.replace(plan, recipe=self.recipe))
         for warning in plan.facts.get("warnings", []):
             warnings.warn(warning, stacklevel=5)
         notes = list(plan.notes)
         if self.reasons:
             picks = ", ".join(f"{name}={value!r}" for name, value in self._picked.items())
             notes.append(f"Picked {picks}.")
-        return dataclasses.replace(plan, recipe=self.recipe, facts=plan.facts | {"picked": self.reasons}, notes=notes)
+        return dataclasses.replace(plan, facts=plan.facts | {"picked": self.reasons}, notes=notes)
 
 # %% ../../nbs/api/recipes/02_resolver.ipynb #fce2f5db
 def steps_per_epoch(recipe: Recipe, samples: int, batch_size: int | None = None) -> int:

@@ -21,12 +21,13 @@ def _regression_loss(value: Any) -> Any:
         raise ValueError("it should be l2, l1, huber, or a function")
     return value
 
-# %% ../../nbs/api/regression/02_recipe.ipynb #599d61b0
+# %% ../../nbs/api/regression/02_recipe.ipynb #1154b07f
 class Regress(LabelOptions, WholeImageRecipe):
     """Train a model to predict one or several numbers for each image, from a table's `label_columns`."""
 
     name = "regress"
     trained_class = "dltoolkit.regression.trained:Regressor"
+    _task_class: ClassVar[str] = "dltoolkit.regression.task:RegressTask"
     _usual: ClassVar[tuple[str, ...]] = ("label_columns", "model", "image_size", "epochs", "batch_size", "lr")
     plan = deferred(Recipe.plan, "dltoolkit.regression.task:make_plan")
     build_task = deferred(Recipe.build_task, "dltoolkit.regression.task:build_task")

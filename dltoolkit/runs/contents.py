@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/runs/15_contents.ipynb #6261e566
+# %% ../../nbs/api/runs/15_contents.ipynb #17893040
 import pickletools
 import re
 import shutil
@@ -16,7 +16,18 @@ from pathlib import Path
 from typing import Any
 
 from dltoolkit.errors import InputError
-from dltoolkit.runs.folder import CLAIM, CONFIG, FINAL, INPUTS, LAST, OWN_LOOP, SWEEP, read_config, scored_checkpoint
+from dltoolkit.runs.folder import (
+    CLAIM,
+    CONFIG,
+    FINAL,
+    FROZEN,
+    INPUTS,
+    LAST,
+    OWN_LOOP,
+    SWEEP,
+    read_config,
+    scored_checkpoint,
+)
 from dltoolkit.runs.results import RESULT
 from dltoolkit.runs.status import Status, read_status
 from dltoolkit.utils.files import read_json, temporary_for, temporary_path
@@ -26,7 +37,7 @@ from dltoolkit.utils.own_files import LIST, written_files
 # For each sub-folder, the names that a run writes there.
 _NAMES = {
     "": r"(config|manifest|status|run_notes|\.named-files)\.json|events\.jsonl|curves\.png|report\.html|result\.pt",
-    "checkpoints": r"(best|last|step-\d{8,})\.pt",
+    "checkpoints": r"(best|last|step-\d{8,})\.pt|" + FROZEN,
     "evaluations": r"(best|last|final)\.json|"
     r"(train|val|test|other-[0-9a-f]{10})(-at-\d+(-no-ema|-changed)?)?(-\d{8,})?\.npz",
     "samples": r".+-\d{8,}\.png",
@@ -37,7 +48,7 @@ _NAMES = {
 }
 _DRAFT = "draft"
 
-# %% ../../nbs/api/runs/15_contents.ipynb #4af18816
+# %% ../../nbs/api/runs/15_contents.ipynb #45072ac2
 def _entries(folder: Path, part: str) -> list[Path]:
     inside = folder / part
     return list(inside.iterdir()) if inside.is_dir() and not (part and inside.is_symlink()) else []
@@ -47,7 +58,7 @@ def _code_files(code: Path) -> list[Path]:
     names = ["objects.pkl", "index.json"]
     with suppress(InputError, KeyError):
         index = read_json(code / "index.json")
-        names += list(index["cells"])
+        names += [*index["cells"], *(f"config/{name}" for name in index.get("config", []))]
         names += [entry[key] for entry in index["modules"].values() for key in ("copy", "settings") if key in entry]
     return [code / name for name in names if (code / name).resolve().is_relative_to(code.resolve())]
 
@@ -92,7 +103,11 @@ def own_files(folder: Path) -> Iterator[Path]:
     if _entries(folder, "code"):
         yield from _code_files(folder / "code")
     for copy in _entries(folder, INPUTS):
-        if copy.name in config["options"] or copy.name in config.get("input_digests", {}):
+        if (
+            re.fullmatch(FROZEN, copy.name)
+            or copy.name in config["options"]
+            or copy.name in config.get("input_digests", {})
+        ):
             yield from own_files(copy) if copy.is_dir() and not copy.is_symlink() else [copy]
     yield from (path for path in _entries(folder, "wandb") if path.name.endswith(f"-{config['id']}"))
     for part, names in _NAMES.items():

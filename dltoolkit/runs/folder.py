@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/runs/04_folder.ipynb #875343b1
+# %% ../../nbs/api/runs/04_folder.ipynb #f1fde432
 import itertools
 import os
+import re
 import shutil
 import time
 import uuid
@@ -150,8 +151,16 @@ def launch_lock(folder: Path) -> Iterator[None]:
     with turn or nullcontext():
         yield
 
-# %% ../../nbs/api/runs/04_folder.ipynb #0afab9f7
+# %% ../../nbs/api/runs/04_folder.ipynb #cfbbedf7
 INPUTS = "inputs"
+
+
+FROZEN = r"frozen-[0-9a-f]{16}\.pt"
+
+
+def frozen_files(folder: Path) -> list[Path]:
+    """The files of frozen weights in `folder`, which the checkpoints beside them need."""
+    return [file for file in folder.glob("frozen-*.pt") if re.fullmatch(FROZEN, file.name)]
 
 
 def chosen_checkpoint(run: Path, option: str) -> Path:
@@ -164,7 +173,7 @@ def chosen_checkpoint(run: Path, option: str) -> Path:
             return file
     raise InputError(f"{option} is {run}, which has no checkpoint. Resume it first.")
 
-# %% ../../nbs/api/runs/04_folder.ipynb #a627df01
+# %% ../../nbs/api/runs/04_folder.ipynb #e4bd7cb8
 def earlier_run(given: str, option: str, *recipes: str) -> tuple[Path, dict[str, Any]]:
     """The folder and the configuration of the run that `option` names, which must be of one of `recipes`."""
     if not ((folder := full_path(given)) / CONFIG).is_file():
@@ -189,6 +198,7 @@ def keep_inputs(folder: Path, inputs: dict[str, Path]) -> None:
         copy.parent.mkdir(exist_ok=True)
         if source.is_file():
             shutil.copyfile(source, copy)
+            _link_into(copy.parent, frozen_files(source.parent))
             continue
         checkpoint = chosen_checkpoint(source, option)
         (copy / "checkpoints").mkdir(parents=True)
@@ -198,12 +208,19 @@ def keep_inputs(folder: Path, inputs: dict[str, Path]) -> None:
         if (source / "code").is_dir():
             shutil.copytree(source / "code", copy / "code", symlinks=True)
         keep_inputs(copy, kept_inputs(source))
+        _link_into(copy / "checkpoints", [checkpoint, *frozen_files(checkpoint.parent)])
+
+
+def _link_into(folder: Path, files: list[Path]) -> None:
+    for file in files:
         try:
-            os.link(checkpoint, copy / "checkpoints" / checkpoint.name)
+            os.link(file, folder / file.name)
+        except FileExistsError:
+            continue
         except OSError:  # another file system, or another owner
-            shutil.copyfile(checkpoint, copy / "checkpoints" / checkpoint.name)
+            shutil.copyfile(file, folder / file.name)
 
 
 def kept_inputs(folder: Path) -> dict[str, Path]:
     """The copies that the run in `folder` holds."""
-    return {path.name: path for path in sorted(folder.glob(f"{INPUTS}/[!.]*"))}
+    return {path.name: path for path in sorted(folder.glob(f"{INPUTS}/[!.]*")) if not re.fullmatch(FROZEN, path.name)}

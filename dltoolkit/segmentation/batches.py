@@ -117,7 +117,7 @@ class _Scenes:
 def _as_scenes(scenes: list[Scene]) -> dict[str, list[Scene]]:
     return {"scenes": scenes}
 
-# %% ../../nbs/api/segmentation/05_batches.ipynb #e048a5bd
+# %% ../../nbs/api/segmentation/05_batches.ipynb #38ebc67a
 def pair_reader(recipe: Segment, plan: Plan[SegmentFacts], samples: Samples) -> Callable[[int], _Pair]:
     """A function from a sample's number to its image, with the model's channels, and its classes."""
     read = open_pairs(dict(recipe), samples, MaskCoding(**plan.facts["mask_coding"]))
@@ -179,4 +179,6 @@ def segment_batches(recipe: Segment, plan: Plan[SegmentFacts], split: str, train
         return images if recipe.model is None else images.contiguous(), masks
 
     patches = _Patches(recipe, read, patches_of(recipe, samples))
-    return DatasetBatches(patches, shuffle=True, seed=recipe.seed, transform=prepare, **loading)
+    batches = DatasetBatches(patches, shuffle=True, seed=recipe.seed, transform=prepare, **loading)
+    batches._samples = patches.rows
+    return batches

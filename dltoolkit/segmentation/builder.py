@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/segmentation/09_builder.ipynb #6404adfc
+# %% ../../nbs/api/segmentation/09_builder.ipynb #cb5dc029
 from typing import Any, cast
 
 import torch
@@ -20,12 +20,13 @@ from dltoolkit.models.unet import unet_of
 from dltoolkit.options.declarations import sides
 from dltoolkit.options.generative import NOISE_OPTIONS, NoiseOptions
 from dltoolkit.recipes.data import target_in
+from dltoolkit.recipes.own_task import make_task
 from dltoolkit.recipes.recipe import Plan
 from dltoolkit.runs.folder import kept_copy
 from dltoolkit.segmentation.batches import Scene, pair_reader
 from dltoolkit.segmentation.networks import DiffusionFeatures, ViTSegmenter, timm_unet
 from dltoolkit.segmentation.recipe import Segment, SegmentFacts
-from dltoolkit.segmentation.task import Segmentation
+from dltoolkit.segmentation.task import SegmentTask
 from dltoolkit.segmentation.tiles import Tiling
 from dltoolkit.targets.masks import Masks
 from dltoolkit.training.warm_start import WarmStart, starting_weights
@@ -69,8 +70,8 @@ def _network(recipe: Segment, plan: Plan[SegmentFacts], fresh: bool) -> nn.Modul
     network.to(memory_format=torch.channels_last)
     return network
 
-# %% ../../nbs/api/segmentation/09_builder.ipynb #5a437b7f
-def build_task(recipe: Segment, plan: Plan[SegmentFacts], fresh: bool) -> Segmentation:
+# %% ../../nbs/api/segmentation/09_builder.ipynb #370560f5
+def build_task(recipe: Segment, plan: Plan[SegmentFacts], fresh: bool) -> SegmentTask:
     """The task around a new network."""
     tiling = Tiling.of(plan.facts, dict(recipe))
     preprocessing = tiling.preprocessing
@@ -85,12 +86,14 @@ def build_task(recipe: Segment, plan: Plan[SegmentFacts], fresh: bool) -> Segmen
             scenes.append(Scene(centre(image, *size), centre(mask, *size)))
         return scenes
 
-    task = Segmentation(_network(recipe, plan, fresh), cast(Masks, target_in(plan)), tiling, recipe, examples)
+    task = make_task(
+        SegmentTask, plan, _network(recipe, plan, fresh), cast(Masks, target_in(plan)), tiling, recipe, examples
+    )
     task.anchor()
     return task
 
 
-def load_start(recipe: Segment, task: Segmentation) -> WarmStart | None:
+def load_start(recipe: Segment, task: SegmentTask) -> WarmStart | None:
     """Load `init_from` into a new task."""
     if not recipe.init_from:
         return None

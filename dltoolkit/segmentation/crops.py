@@ -26,7 +26,7 @@ from dltoolkit.recipes.recipe import Plan
 from dltoolkit.segmentation.batches import pair_reader
 from dltoolkit.segmentation.networks import TOKEN_SIDE, ViTSegmenter
 from dltoolkit.segmentation.recipe import Segment, SegmentFacts
-from dltoolkit.segmentation.task import Segmentation
+from dltoolkit.segmentation.task import SegmentTask
 from dltoolkit.segmentation.tiles import tile_spans
 from dltoolkit.supervised.features import image_digest
 from dltoolkit.targets.overlays import padded, resized
@@ -132,11 +132,11 @@ class _Remembered:
             self._room -= tokens.nbytes
         return tokens
 
-# %% ../../nbs/api/segmentation/08_crops.ipynb #507f8561
+# %% ../../nbs/api/segmentation/08_crops.ipynb #db24c69d
 def with_crops(
     recipe: Segment,
     plan: Plan[SegmentFacts],
-    task: Segmentation,
+    task: SegmentTask,
     batches: tuple[Batches, Batches | None],
     device: torch.device,
     fresh: bool,
@@ -168,6 +168,6 @@ def with_crops(
 
     crops = Crops(tiles, recipe.crop_size, crops_per_epoch(recipe, samples))
     size = batches[0].sampler.batch_size
-    return DatasetBatches(
-        crops, batch_size=size, shuffle=True, seed=recipe.seed, workers=0, transform=prepare
-    ), batches[1]
+    train = DatasetBatches(crops, batch_size=size, shuffle=True, seed=recipe.seed, workers=0, transform=prepare)
+    train._samples = []  # a crop may be of any of them
+    return train, batches[1]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/segmentation/03_planning.ipynb #e340a6e3
+# %% ../../nbs/api/segmentation/03_planning.ipynb #d507102e
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -20,7 +20,9 @@ from dltoolkit.recipes.recipe import Plan, with_defaults
 from dltoolkit.recipes.resolver import Resolver
 from dltoolkit.runs.data_files import split_slice
 from dltoolkit.runs.folder import chosen_checkpoint, earlier_run
+from dltoolkit.segmentation.batches import patches_of
 from dltoolkit.segmentation.builder import build_task
+from dltoolkit.segmentation.crops import crops_per_epoch
 from dltoolkit.segmentation.defaults import pick_for_vit, pick_training, typical_size, usual_encoder
 from dltoolkit.segmentation.networks import vit_width
 from dltoolkit.segmentation.recipe import Segment, SegmentFacts
@@ -160,7 +162,7 @@ def _check_monitor(recipe: Segment, target: Masks) -> None:
     stand_in.monitor, stand_in.higher_is_better_for = target.monitor, target.higher_is_better
     monitored(stand_in, recipe)
 
-# %% ../../nbs/api/segmentation/03_planning.ipynb #fb8a9dda
+# %% ../../nbs/api/segmentation/03_planning.ipynb #79b3001b
 def make_plan(given: Segment) -> Plan[SegmentFacts]:
     """Pair and check the data, pick what was left out, and try the network."""
     resolver = Resolver(given)
@@ -188,6 +190,8 @@ def make_plan(given: Segment) -> Plan[SegmentFacts]:
         facts["has_stacks"] = True
     _pick_for(resolver, backbone.encoder, train)
     recipe, typical = resolver.recipe, typical_size(train)
+    if whole := splits.whole_train:
+        facts["epoch_size"] = crops_per_epoch(recipe, whole) if recipe.crop_size else len(patches_of(recipe, whole))
     size = recipe.image_size or 1
     facts["input_shape"] = [len(scaling["mean"]), *sides(size)]
     facts["preprocessing"] = Preprocessing(size, is_whole=recipe.resize == "squeeze", **scaling).stored()

@@ -21,12 +21,13 @@ def _loss(given: Any) -> Any:
         raise ValueError("it should be ce+dice, ce, dice, or a function")
     return given
 
-# %% ../../nbs/api/segmentation/01_recipe.ipynb #09c54207
+# %% ../../nbs/api/segmentation/01_recipe.ipynb #955df09b
 class Segment(MaskOptions, SupervisedRecipe):
     """Train a model to give each pixel a class. Only `data` is needed: the rest is picked to suit it."""
 
     name = "segment"
     trained_class = "dltoolkit.segmentation.trained:Segmenter"
+    _task_class: ClassVar[str] = "dltoolkit.segmentation.task:SegmentTask"
     _usual: ClassVar[tuple[str, ...]] = ("backbone", "classes", "image_size", "steps", "batch_size", "lr")
 
     plan = deferred(Recipe.plan, "dltoolkit.segmentation.planning:make_plan")
@@ -76,7 +77,7 @@ class Segment(MaskOptions, SupervisedRecipe):
             raise ValueError("backbone and pretrained are for the built-in networks, not a model of your own")
         return self
 
-# %% ../../nbs/api/segmentation/01_recipe.ipynb #00ab8ebb
+# %% ../../nbs/api/segmentation/01_recipe.ipynb #cabf24cb
 class SegmentFacts(TypedDict):
     """The `facts` of its plan."""
 
@@ -89,5 +90,6 @@ class SegmentFacts(TypedDict):
     val_is_cut: bool  # whether we cut validation from training, and it did not come with the data
     denoiser: NotRequired[dict[str, Any]]  # all that is needed to build a diffusion backbone again
     encoder: NotRequired[str]  # the timm name of a backbone that is a Classify run
+    epoch_size: NotRequired[int]  # with `debug`, the patches that an epoch of all the data would have
     has_stacks: NotRequired[bool]  # whether it was trained on the slices of stacks
     picked: NotRequired[dict[str, str]]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/segmentation/02_tiles.ipynb #03030e70
+# %% ../../nbs/api/segmentation/02_tiles.ipynb #00f1bf13
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from dltoolkit.data.preprocessing import Preprocessing
+from dltoolkit.models.huggingface import logits_of
 from dltoolkit.options.declarations import sides
 from dltoolkit.targets.overlays import padded
 
@@ -28,7 +29,7 @@ def tile_spans(length: int, tile: int) -> list[tuple[int, slice]]:
     edges = [0, *((first + tile + second) // 2 for first, second in itertools.pairwise(starts)), length]
     return [(start, slice(*span)) for start, span in zip(starts, itertools.pairwise(edges), strict=True)]
 
-# %% ../../nbs/api/segmentation/02_tiles.ipynb #843a3ce3
+# %% ../../nbs/api/segmentation/02_tiles.ipynb #08c8cd75
 _PIXELS_AT_ONCE = 2**19
 _SCORES_AT_ONCE = 2**24
 _LEAST_SIDE = 33  # a timm encoder's BatchNorm needs two values, even from one image
@@ -75,7 +76,7 @@ class Tiling:
         height, width = inputs.shape[2:]
         inputs = padded(inputs, [self.least_side] * 2, 0)
         output = model(inputs)
-        scores = output.get("out", output.get("logits")) if isinstance(output, Mapping) else output
+        scores = logits_of(output)
         if (
             not isinstance(scores, Tensor)
             or scores.ndim != 4

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/supervised/03_defaults.ipynb #799ec6da
+# %% ../../nbs/api/supervised/03_defaults.ipynb #b7db41c1
 import dataclasses
 import math
 from dataclasses import dataclass
@@ -21,6 +21,7 @@ from dltoolkit.models.factory import CONVNET, FASTNET, SMALL_NETS, ModelCard, mo
 from dltoolkit.models.huggingface import is_hf
 from dltoolkit.options.data import DataOptions
 from dltoolkit.options.declarations import sides
+from dltoolkit.recipes.own_task import overrides, own_task
 from dltoolkit.recipes.recipe import is_built_in
 from dltoolkit.recipes.resolver import PLACEMENT, Resolver
 from dltoolkit.supervised.recipe import WholeImageRecipe
@@ -219,21 +220,21 @@ def pick_schedule(resolver: Resolver[WholeImageRecipe], count: int | None, size:
     resolver.pick(f"{count:,} training images of {size} px", batch_size=batch_size)
     return passes
 
-# %% ../../nbs/api/supervised/03_defaults.ipynb #68a97e04
+# %% ../../nbs/api/supervised/03_defaults.ipynb #9ee12f26
 def pick_head_first(resolver: Resolver[WholeImageRecipe], count: int, passes: float) -> None:
     """Pick whether fine-tuning begins by fitting the head."""
     recipe = resolver.recipe
     is_brief = passes < 1 or recipe.debug or recipe.max_steps_per_epoch or recipe.eval_only
-    is_ours = is_built_in(type(recipe)) and isinstance(recipe.model, str)
+    is_ours = is_built_in(type(recipe)) and isinstance(recipe.model, str) and not overrides(recipe, "forward")
     if count <= 5000 and is_ours and not is_brief and recipe.replace_head is not False:
         resolver.pick("few images to fine-tune on", head_first=True)
 
-# %% ../../nbs/api/supervised/03_defaults.ipynb #9c966f65
+# %% ../../nbs/api/supervised/03_defaults.ipynb #7813bf9d
 def pick_cpu_precision(resolver: Resolver[Any], option: str = "precision") -> None:
     """Pick bf16 as that `option` if the job is on this machine's processor, which has it, with our own loss."""
     recipe, where = resolver.recipe, PLACEMENT.get()
     is_here = where is not None and where.pool[0] == "cpu" and where.nnodes == 1 and where.slurm is None
-    has_our_loss = "loss" in type(recipe).model_fields and not callable(recipe.loss)
+    has_our_loss = "loss" in type(recipe).model_fields and not (callable(recipe.loss) or own_task(recipe))
     if is_here and has_our_loss and family(recipe) in ("adamw", "sgd") and cpu_has_bf16():
         resolver.pick("this processor has it", **{option: "bf16"})
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/supervised/05_linear_probe.ipynb #5f70ab60
+# %% ../../nbs/api/supervised/05_linear_probe.ipynb #b0fcb2fe
 import copy
 import math
 from collections.abc import Callable
@@ -20,6 +20,7 @@ from dltoolkit.data.samplers import ShardedBatchSampler
 from dltoolkit.errors import InputError
 from dltoolkit.models.factory import head_layers
 from dltoolkit.models.huggingface import logits_of
+from dltoolkit.recipes.own_task import own_task
 from dltoolkit.recipes.recipe import Plan, is_built_in
 from dltoolkit.supervised.batches import training_samples
 from dltoolkit.supervised.features import FeatureCache
@@ -197,7 +198,7 @@ def _trains_only(task: TunedTask, head: str) -> bool:
     own = set(task.model.get_submodule(head).parameters())
     return all(parameter in own for parameter in task.model.parameters() if parameter.requires_grad)
 
-# %% ../../nbs/api/supervised/05_linear_probe.ipynb #5d8291d3
+# %% ../../nbs/api/supervised/05_linear_probe.ipynb #fab3f3dd
 def with_features(
     recipe: WholeImageRecipe,
     plan: Plan[WholeImageFacts],
@@ -217,6 +218,7 @@ def with_features(
     fits = bool(recipe.head_first and fresh)
     is_long = (recipe.steps or len(train)) >= len(train) and not (recipe.max_steps_per_epoch or recipe.eval_only)
     keeps = head is not None and is_long and _trains_only(task, head) and _shows_same_images(recipe, plan)
+    keeps = keeps and not own_task(recipe)  # its loss may need the images
     if not (fits or keeps):
         return batches
 

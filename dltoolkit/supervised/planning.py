@@ -56,7 +56,7 @@ from dltoolkit.training.lineage import all_trained_on
 from dltoolkit.training.warm_start import starting_file
 from dltoolkit.usercode.packing import is_placeholder
 
-# %% ../../nbs/api/supervised/02_planning.ipynb #93bd4362
+# %% ../../nbs/api/supervised/02_planning.ipynb #ac4a16e0
 class Found(NamedTuple):
     """A recipe's checked `splits`, its fitted `target`, and the config of an `earlier` run that it starts from."""
 
@@ -65,7 +65,11 @@ class Found(NamedTuple):
     earlier: dict[str, Any]
 
     def facts(self) -> dict[str, Any]:
-        return self.target.facts() | {"warnings": self.splits.warnings, "val_is_cut": self.splits.pool is not None}
+        splits = self.splits
+        facts = self.target.facts() | {"warnings": splits.warnings, "val_is_cut": splits.pool is not None}
+        if splits.whole_train and not splits.whole_train.is_stream:
+            facts["epoch_size"] = len(splits.whole_train) + len(splits.samples.get(EXTRA, ()))
+        return facts
 
     def manifest(self) -> dict[str, Any]:
         return {split: samples.manifest() for split, samples in self.splits.samples.items()}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Supervised']
 
-# %% ../../nbs/api/supervised/01_recipe.ipynb #eed72018
+# %% ../../nbs/api/supervised/01_recipe.ipynb #cebccecf
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NotRequired, Self, TypedDict
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -14,12 +14,13 @@ from dltoolkit.options.data import SampleOptions, SplitOptions
 from dltoolkit.options.declarations import Arguments, Code, Count, Data, ImageSize, Metric, NameOrCode, Options, listed
 from dltoolkit.options.loaders import LoaderOptions
 from dltoolkit.options.text import Patterns, Rules
+from dltoolkit.options.training import TaskOptions
 from dltoolkit.recipes.recipe import Recipe, deferred
 
 if TYPE_CHECKING:
     from dltoolkit.targets.target import Target
 
-# %% ../../nbs/api/supervised/01_recipe.ipynb #fef40bca
+# %% ../../nbs/api/supervised/01_recipe.ipynb #f8a5172c
 class TuningOptions(Options):
     """Which parameters train, how fast, and what pulls them back."""
 
@@ -32,10 +33,11 @@ class TuningOptions(Options):
     l2_to_w0: Rules = Field([], description="The same, on their squared distance from the starting weights.")
 
 
-class SupervisedRecipe(TuningOptions, SplitOptions, Recipe):
+class SupervisedRecipe(TuningOptions, TaskOptions, SplitOptions, Recipe):
     """A recipe that learns a target from images."""
 
     _half_precisions: ClassVar[tuple[str, ...]] = ("bf16", "fp16")
+    _task_class: ClassVar[str] = "dltoolkit.supervised.task:SupervisedTask"
     with_other_data = deferred(Recipe.with_other_data, "dltoolkit.recipes.data:with_other_data")
 
     full_depth: bool | None = Field(
@@ -144,7 +146,7 @@ class WholeImageRecipe(InputOptions, SampleOptions, LoaderOptions, SupervisedRec
             raise ValueError("collate_fn gets the Dataset's own items, so it rules out transform")
         return self
 
-# %% ../../nbs/api/supervised/01_recipe.ipynb #e4c47399
+# %% ../../nbs/api/supervised/01_recipe.ipynb #0dd1483e
 class WholeImageFacts(TypedDict):
     """The `facts` of its plan."""
 
@@ -157,6 +159,7 @@ class WholeImageFacts(TypedDict):
     extra_inputs: NotRequired[list[str]]  # the keys of a dict item that go to the model by name
     val_is_cut: NotRequired[bool]  # whether we cut validation from training, and it did not come with the data
     synthetic: NotRequired[dict[str, str]]  # for each list of what some images' makers trained on, one such image
+    epoch_size: NotRequired[int]  # with `debug`, the samples that an epoch of all the data would have
     input_digests: NotRequired[dict[str, str]]
     picked: NotRequired[dict[str, str]]
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/training/08_checkpoints.ipynb #55d348f8
+# %% ../../nbs/api/training/08_checkpoints.ipynb #6d4976f5
 import copy
 import re
 from collections.abc import Iterator
@@ -18,12 +18,14 @@ import numpy as np
 import torch
 
 from dltoolkit.errors import InputError
-from dltoolkit.runs.folder import FORMAT
+from dltoolkit.runs.folder import FORMAT, frozen_files
 from dltoolkit.training.ema import ModelEma
+from dltoolkit.training.frozen import frozen_part, with_frozen, without_frozen
 from dltoolkit.training.monitor import ScoreMonitor
 from dltoolkit.training.task import Task
 from dltoolkit.training.updater import Updater
-from dltoolkit.training.window import LogWindow, diverged
+from dltoolkit.training.warm_start import weights_digest
+from dltoolkit.training.window import DivergedError, LogWindow
 from dltoolkit.usercode.pickling import without_spare_storage
 from dltoolkit.utils.distributed import broadcast_, gather, rank, world_size
 from dltoolkit.utils.files import atomic_write, make_parent
@@ -46,12 +48,17 @@ def load_task_weights(task: Task, checkpoint: dict[str, Any], ema: bool = True) 
     prefix = "" if task.plain_model() is task else "model."
     task.load_state_dict({prefix + key: value for key, value in checkpoint[model].items()} | checkpoint[rest])
 
-# %% ../../nbs/api/training/08_checkpoints.ipynb #3a7709a5
+# %% ../../nbs/api/training/08_checkpoints.ipynb #fe4f5a8e
 def save_checkpoint(path: Path, state: dict[str, Any]) -> None:
     """Replace the checkpoint at `path`; if that fails, the old one stands."""
     make_parent(path)
     with atomic_write(path) as file:
-        torch.save({"format": FORMAT, **_on_cpu(state)}, file)
+        try:
+            torch.save({"format": FORMAT, **_on_cpu(state)}, file)
+        except RuntimeError as error:
+            if isinstance(error.__context__, OSError):  # torch hides a full disk behind an error of its own
+                raise error.__context__ from None
+            raise
 
 
 def kept_steps(folder: Path) -> dict[int, Path]:
@@ -60,13 +67,14 @@ def kept_steps(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), file) for file, match in matches.items() if match))
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    """The checkpoint at `path`."""
+def read_checkpoint(path: Path, whole: bool = True) -> dict[str, Any]:
+    """The checkpoint at `path`; if it is to be `whole`, with any [frozen weights](17_frozen.ipynb) put back."""
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged pickle can raise almost anything
         reason = getattr(error, "strerror", None) or "it is damaged, or holds more than tensors and plain data"
         raise InputError(f"Cannot load {path}: {reason}.") from error
+    return with_frozen(checkpoint, path) if whole else checkpoint
 
 
 def _on_cpu(value: Any) -> Any:
@@ -78,7 +86,7 @@ def _on_cpu(value: Any) -> Any:
         return value.tolist()
     return without_spare_storage(value.cpu()) if isinstance(value, torch.Tensor) else value
 
-# %% ../../nbs/api/training/08_checkpoints.ipynb #84230039
+# %% ../../nbs/api/training/08_checkpoints.ipynb #4cf54a6f
 @dataclass
 class Checkpointer:
     """Saves a trainer's parts in `folder`, or nowhere if that is None. Every process must call its methods."""
@@ -122,14 +130,26 @@ class Checkpointer:
         # The last step's loss was taken before its update, so it cannot vouch for these weights.
         are_finite = torch.stack([parameter.isfinite().all() for parameter in self.task.parameters()])
         if not all(gather(bool(are_finite.all()))):
-            raise diverged(f"The weights were not finite after step {self.task.progress.step:,}")
+            raise DivergedError("The weights were not finite after step", self.task.progress.step)
         if rank() == 0:
             if self.average:
                 with self.average.applied():
                     averaged = copy.deepcopy(task_weights(self.task))
                 state = state | {"ema": averaged["model"], "ema_task": averaged["task"]}
+            state = vars(self.task.progress) | task_weights(self.task) | state
+            if file := self._frozen_file(self.folder):
+                state = without_frozen(state, file)
             for name in names:
-                save_checkpoint(self.folder / name, vars(self.task.progress) | task_weights(self.task) | state)
+                save_checkpoint(self.folder / name, state)
+
+    def _frozen_file(self, folder: Path) -> Path | None:
+        """The file of the frozen weights, which the first save writes. Its name tells it from another run's."""
+        if (frozen := frozen_part(self.task, task_weights(self.task))) is None:
+            return None
+        if (file := min(frozen_files(folder), default=None)) is None:
+            tensors = {f"{part}.{key}": value for part, state in frozen.items() for key, value in state.items()}
+            save_checkpoint(file := folder / f"frozen-{weights_digest(tensors)}.pt", frozen)
+        return file
 
     @contextmanager
     def best_applied(self) -> Iterator[int]:

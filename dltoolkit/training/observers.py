@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Observer']
 
-# %% ../../nbs/api/training/09_observers.ipynb #79f708ba
+# %% ../../nbs/api/training/09_observers.ipynb #27cd3921
 import faulthandler
 import io
 import time
@@ -25,17 +25,21 @@ from dltoolkit.runs.progress import ProgressBar, describe_scores, final_values
 from dltoolkit.runs.status import pause_file, progress_file, read_status, stop_file
 from dltoolkit.training.evaluation import Evaluation
 from dltoolkit.training.task import Progress
-from dltoolkit.utils.distributed import rank
+from dltoolkit.utils.distributed import gather, rank
 from dltoolkit.utils.files import atomic_write, make_parent, write_json
 from dltoolkit.utils.messages import say
 from dltoolkit.utils.signals import Flag
 
-# %% ../../nbs/api/training/09_observers.ipynb #c4b49201
+# %% ../../nbs/api/training/09_observers.ipynb #a48134d8
 class Observer:
-    """Override the methods that you need."""
+    """Watches a run, and may end it early. Override the methods that you need, and give it as `observers`."""
 
     def started(self, progress: Progress, monitor: str, best: dict[str, Any] | None) -> None:
-        """Training begins, or goes on from a checkpoint."""
+        """Training begins, or goes on from a checkpoint.
+
+        `progress` has the `step`, `epoch` and `total_steps`, and stays current. `monitor` names the score that picks
+        the best checkpoint. `best` has the `step` and the `value` of the best evaluation so far, if there is one.
+        """
 
     def entered(self, phase: str) -> None:
         """The trainer is now "training", "evaluating", or "scoring" at its close."""
@@ -44,7 +48,11 @@ class Observer:
         """A window of training has ended. `row` has `step`, `epoch`, `time`, `lr`, `train/...` and `speed/...`."""
 
     def evaluated(self, row: dict[str, Any], evaluation: Evaluation, best: dict[str, Any] | None) -> None:
-        """An evaluation has ended. `row` is the row just logged, with `val/...` added."""
+        """An evaluation has ended.
+
+        `row` is the row just logged, with `val/...` added. `evaluation` has all the `scores`, and each sample's
+        `outputs`. `best` is as in `started`, and includes this evaluation.
+        """
 
     def concluded(self, step: int, scores: dict[str, Any]) -> None:
         """The task has closed the run with `scores`, of the weights of `step`."""
@@ -53,18 +61,22 @@ class Observer:
         """A batch is done, in training or evaluation. Called in every process, so it must be quick."""
 
     def wants_stop(self) -> bool:
-        """Asked about twice a second."""
+        """Whether training should end. Asked in every process, after each evaluation and about twice a second.
+
+        A run that is ended in this way is evaluated and saved, and counts as finished.
+        """
         return False
 
     def ended(self) -> None:
         """Training is over, for whatever reason."""
 
-# %% ../../nbs/api/training/09_observers.ipynb #879b22c6
+# %% ../../nbs/api/training/09_observers.ipynb #ff832e2e
 class ObserverList:
     """Several observers as one."""
 
     def __init__(self, observers: Sequence[Observer]) -> None:
         self._observers = list(observers)
+        self._asked = self._observers
 
     def tell(self, event: str, *details: Any) -> None:
         """Call each observer's method `event`, in process 0 only."""
@@ -77,7 +89,19 @@ class ObserverList:
             observer.advanced()
 
     def wants_stop(self) -> bool:
-        return any(observer.wants_stop() for observer in self._observers)
+        return any(observer.wants_stop() for observer in self._asked)
+
+    def who_ended(self) -> str | None:
+        """After a stop, the user's observer that asked for it, if nothing else stopped the run. All must call this.
+
+        From then on, only the run's `Recorder` is asked.
+        """
+        recorders: list[Observer] = [each for each in self._observers if isinstance(each, Recorder)]
+        if not recorders or any(gather(any(each.wants_stop() for each in recorders))):
+            return None
+        names = [type(each).__name__ for each in self._observers if each not in recorders and each.wants_stop()]
+        self._asked = recorders
+        return next((name for own in gather(names) for name in own), "an observer")
 
 # %% ../../nbs/api/training/09_observers.ipynb #6b154707
 class BarObserver(Observer):

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Result', 'Progress', 'Objective', 'Task']
 
-# %% ../../nbs/api/training/01_task.ipynb #4edfd0fd
+# %% ../../nbs/api/training/01_task.ipynb #11f506ff
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,7 +52,7 @@ class Objective:
     parameter_groups: list[dict[str, Any]]
     active: Callable[[Progress], bool] | None = None
 
-# %% ../../nbs/api/training/01_task.ipynb #cf5b7cee
+# %% ../../nbs/api/training/01_task.ipynb #8c9ec1c7
 class Task(nn.Module):
     """One kind of learning. Keep the network in `self.model`: checkpoints store it under its plain keys."""
 
@@ -63,6 +63,7 @@ class Task(nn.Module):
     previews_of_data: tuple[str, ...] = ()  # previews that show the user's own images, which trackers do not get
     is_loaded = False  # true for the task of a loaded run, whose evaluation can afford slower scores
     progress: Progress  # kept current by the trainer, for losses that change as training goes
+    _teachers: Sequence[str] = ()  # parts that neither training nor `init_from` may change
 
     def forward(self, batch: Batch) -> Result | Tensor:
         """The loss of each sample, alone or in a `Result`."""

@@ -200,7 +200,7 @@ def batches_from(train: Batches, progress: Progress, device: torch.device) -> Ge
     for epoch in itertools.count(first_epoch + 1):
         yield from train.epoch(epoch, device=device)
 
-# %% ../../nbs/api/training/10_trainer.ipynb #334aa6a1
+# %% ../../nbs/api/training/10_trainer.ipynb #b0fd5ad3
 class Trainer:
     """Trains `task`. `options` are the training options that recipes have too: `epochs` or `steps`, `lr` and so on.
 
@@ -237,6 +237,7 @@ class Trainer:
         folder = None if checkpoints is None else Path(checkpoints)
         self._checkpointer = Checkpointer(folder, task, self._ema, self._updaters, self._monitor, self._window)
         self._seconds = self._checkpointer.restore()
+        self._ended_by: str | None = None  # the observer that finished a run early
         if (self.options.eval_first or self.options.eval_only) and not (self.progress.step or self._monitor.values):
             self._checkpointer.owes_evaluation = True
 
@@ -248,6 +249,8 @@ class Trainer:
             with self._training():
                 self._observers.tell("entered", "training")
                 self._loop()
+                if not self._is_done() and (name := self._observers.who_ended()):
+                    self._end_early(name)
                 return self._is_done() and _conclude(self.task, self._checkpointer, self._observers)
         finally:
             self._observers.tell("ended")
@@ -289,13 +292,22 @@ class Trainer:
                     row = self._log()
                     if cadence.evaluates(step):
                         self._validate(row)
+                        stop = stop or any(gather(self._observers.wants_stop()))
                 if saves:
                     self._save()
                     pacer.saved()
 
+    def _end_early(self, observer: str) -> None:
+        """Score and save the last step, as the end of a run would."""
+        self._ended_by = observer
+        step, cadence = self.progress.step, Cadence(self.options, self.progress)
+        if self._checkpointer.owes_evaluation or not (step and cadence.evaluates(step)):
+            self._validate(self._position() if cadence.logs(step) else self._log())
+            self._save()
+
     def _is_done(self) -> bool:
         is_over = self.progress.step >= self.progress.total_steps or self._monitor.is_out_of_patience
-        return (is_over or self.options.eval_only) and not self._checkpointer.owes_evaluation
+        return bool(is_over or self._ended_by or self.options.eval_only) and not self._checkpointer.owes_evaluation
 
     def _step(self, batch: Batch, logs: bool = False) -> None:
         progress = self.progress

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/training/15_tuning.ipynb #c0c46295
+# %% ../../nbs/api/training/15_tuning.ipynb #22c70876
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,8 @@ from dltoolkit.models.convnets import FastNet, FixupResNet
 from dltoolkit.models.factory import classifier_parameters
 from dltoolkit.models.huggingface import logits_of
 from dltoolkit.options.declarations import Options
-from dltoolkit.training.task import Task
+from dltoolkit.training.extending import BuiltInTask
+from dltoolkit.training.task import Result
 from dltoolkit.training.warm_start import WarmStart, Weights, warm_start
 
 # %% ../../nbs/api/training/15_tuning.ipynb #8a43dc9f
@@ -97,18 +98,24 @@ def _layer_scales(model: nn.Module, decay: float) -> dict[nn.Parameter, float]:
     groups = param_groups_layer_decay(model, layer_decay=decay)
     return {parameter: group["lr_scale"] for group in groups for parameter in group["params"]}
 
-# %% ../../nbs/api/training/15_tuning.ipynb #1536cc1d
+# %% ../../nbs/api/training/15_tuning.ipynb #40ad236d
 IMAGES = "(images)"  # their key, in a batch's inputs that have further ones by name
+
+
+def split_inputs(inputs: Tensor | dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
+    """A batch's images, and its further inputs by name."""
+    if not isinstance(inputs, dict):
+        return inputs, {}
+    return inputs[IMAGES], {name: each for name, each in inputs.items() if name != IMAGES}
 
 
 def model_scores(model: Callable[..., Any], inputs: Tensor | dict[str, Any]) -> Any:
     """What `model` makes of a batch's `inputs`."""
-    if not isinstance(inputs, dict):
-        return logits_of(model(inputs))
-    return logits_of(model(inputs[IMAGES], **{name: each for name, each in inputs.items() if name != IMAGES}))
+    images, further = split_inputs(inputs)
+    return logits_of(model(images, **further))
 
 
-class TunedTask(Task):
+class TunedTask(BuiltInTask):
     """A task whose `model` trains by the rules in `tuning`. Call `anchor` once it has its starting weights."""
 
     head_alone: str | None = None  # the name of the last layer, while batches hold its inputs in place of images
@@ -136,21 +143,24 @@ class TunedTask(Task):
             return self.model.get_submodule(self.head_alone)(inputs)
         return model_scores(self.model, inputs)
 
+    def _uses_terms(self) -> bool:
+        return super()._uses_terms() and self.head_alone is None  # `head_first` fits the built-in loss
+
     def anchor(self) -> None:
         """Take the weights as they are now for w₀."""
         if self.to_start:
             starts = (self.model.get_parameter(name).detach().clone() for name in self.to_start)
             self.w0 = nn.ParameterList(nn.Parameter(start, requires_grad=False) for start in starts)
 
-    def penalised(self, losses: Tensor) -> Tensor:
-        """In training, each of `losses` plus the penalties, which adds them once to the mean."""
+    def penalised(self, result: Result) -> Result:
+        """In training, `result` with the penalties added to each loss, which adds them once to the mean."""
         if not (self.training and (self.to_zero or self.to_start)):
-            return losses
+            return result
         weights = dict(self.model.named_parameters())
         terms = [value * weights[name].square().sum() for name, value in self.to_zero.items()]
         for number, (name, value) in enumerate(self.to_start.items()):
             terms.append(value * (weights[name] - self.w0[number]).square().sum())
-        return losses + torch.stack(terms).sum()
+        return Result(result.losses + torch.stack(terms).sum(), result.weights, result.outputs)
 
     def load_weights(
         self, weights: Weights, only: list[str], head: list[str] | None = None, replace_head: bool | None = None
@@ -210,7 +220,7 @@ class TunedTask(Task):
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         if self.tuning.freeze_bn_stats:
-            for module in self.modules():
+            for module in self.model.modules():
                 if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.SyncBatchNorm):
                     module.eval()
         for name in self._held:

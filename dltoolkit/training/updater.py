@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/training/03_updater.ipynb #46da445b
+# %% ../../nbs/api/training/03_updater.ipynb #09e5a104
 import functools
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -65,7 +66,7 @@ def _zero_momentum(optimizer: torch.optim.Optimizer) -> None:
             for parameter in group["params"]:
                 optimizer.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
 
-# %% ../../nbs/api/training/03_updater.ipynb #28027b61
+# %% ../../nbs/api/training/03_updater.ipynb #ec4b65ca
 @dataclass
 class Step:
     """What a step did: this process's `loss` or losses, its `results`, and its `rate` as a share of the peak."""
@@ -78,6 +79,8 @@ class Step:
 
 class Updater:
     """Trains one objective."""
+
+    before_update: Callable[[Batch, int, Step], None] | None = None  # called with the gradients, for diagnostics
 
     def __init__(
         self,
@@ -114,6 +117,8 @@ class Updater:
         """Take one step on `batch`. Micro-batch k draws its dropout from `seed + k`."""
         find = self._find_whole_gradients if self._is_whole else self._find_gradients
         done = find(batch, seed, wants_norm)
+        if self.before_update:
+            self.before_update(batch, seed, done)
         done.rate = self.schedule.apply()
         try:
             if isinstance(self.optimizer, torch.optim.LBFGS):

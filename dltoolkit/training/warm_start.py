@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/training/11_warm_start.ipynb #40ccb443
+# %% ../../nbs/api/training/11_warm_start.ipynb #39d7c088
 import functools
 import hashlib
 import pickle
@@ -23,6 +23,7 @@ from torch import Tensor, nn
 
 from dltoolkit.errors import InputError, headline, name_some, suggestion
 from dltoolkit.runs.folder import CONFIG, read_config
+from dltoolkit.training.frozen import with_frozen
 from dltoolkit.training.task import Task
 from dltoolkit.utils.files import atomic_write, cache_folder, full_path
 from dltoolkit.utils.messages import transient_bar
@@ -128,7 +129,7 @@ def _read(file: Path) -> Any:
             stream.seek(0)
             return torch.load(stream, map_location="cpu", weights_only=False, pickle_module=_weights_pickle())
 
-# %% ../../nbs/api/training/11_warm_start.ipynb #43f67248
+# %% ../../nbs/api/training/11_warm_start.ipynb #61c450a9
 class Weights(NamedTuple):
     """The state dicts of the plain `model` and of the `rest` of its task, and a `note` on which they are."""
 
@@ -180,8 +181,7 @@ def starting_weights(init_from: str) -> Weights:
             else getattr(error, "strerror", None)
         )
         raise InputError(f"Cannot load {init_from}: {reason or 'it is damaged, or holds more than weights'}.") from None
-    if not isinstance(content, dict):
-        content = {}
+    content = with_frozen(content, file) if isinstance(content, dict) else {}
     if content.keys() >= {"format", "model", "task"}:
         if isinstance(content.get("ema"), dict):
             return Weights(dict(content["ema"]), content["ema_task"], "They are the moving average.")
@@ -285,7 +285,7 @@ def _check_fit(faults: dict[str, list[str]], left_out: set[str], prefix: str) ->
             "Give the model that it was saved from, or name the parts to take with init_only."
         )
 
-# %% ../../nbs/api/training/11_warm_start.ipynb #260ffd9c
+# %% ../../nbs/api/training/11_warm_start.ipynb #616013fb
 def warm_start(
     task: Task, weights: Weights, only: list[str], head: list[str] | None = None, replace_head: bool | None = None
 ) -> WarmStart:
@@ -295,7 +295,7 @@ def warm_start(
     """
     model = task.plain_model()
     prefix = "" if model is task else "model."
-    learning = {name.partition(".")[0] for name, _ in task.named_parameters()}
+    learning = {name.partition(".")[0] for name, _ in task.named_parameters()} - set(task._teachers)
     own = {key: value for key, value in task.state_dict().items() if not prefix or key.partition(".")[0] in learning}
     given = {prefix + key: value for key, value in _unwrapped(weights.model, model.state_dict()).items()}
     state = given | weights.rest

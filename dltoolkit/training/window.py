@@ -19,7 +19,7 @@ from dltoolkit.training.task import Task
 from dltoolkit.training.updater import Step
 from dltoolkit.utils.distributed import gather, rank
 
-# %% ../../nbs/api/training/05_window.ipynb #1a6b8f8f
+# %% ../../nbs/api/training/05_window.ipynb #c41c74e0
 class LogWindow:
     """The scores and the speed of the steps since the last `close`."""
 
@@ -59,7 +59,7 @@ class LogWindow:
             bad = [step for step, loss in self.unchecked if not loss.isfinite().all()]
         self.unchecked = []
         if steps := [step for found in gather(bad[:1]) for step in found]:
-            raise diverged(f"The loss was not finite at step {min(steps):,}")
+            raise DivergedError("The loss was not finite at step", min(steps))
 
     def close(self) -> dict[str, float]:
         """The window's `train/...` and `speed/...` values. A new window begins."""
@@ -89,9 +89,15 @@ def _memory(device: torch.device) -> int:
     return torch.cuda.memory_reserved(device) if device.type == "cuda" else psutil.Process().memory_info().rss
 
 
-def diverged(symptom: str) -> JobError:
-    """The error for a run whose numbers have blown up."""
-    return JobError(f"{symptom}. Try a lower lr, and check the data. Any earlier checkpoint is kept.")
+class DivergedError(JobError):
+    """A run's numbers were not finite at `step`."""
+
+    def __init__(self, symptom: str, step: int) -> None:
+        super().__init__(symptom, step)
+        self.step = step
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} {self.step:,}. Try a lower lr, and check the data. Any earlier checkpoint is kept."
 
 
 def prefixed(prefix: str, scores: dict[str, Any]) -> dict[str, float]:

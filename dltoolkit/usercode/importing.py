@@ -33,7 +33,7 @@ class ModuleCopy:
     filename: str
     settings: bytes = b""
 
-# %% ../../nbs/api/usercode/07_importing.ipynb #03e88660
+# %% ../../nbs/api/usercode/07_importing.ipynb #424d6673
 class Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Imports `copies`, by module name. Other modules are also looked for on `path`."""
 
@@ -46,11 +46,18 @@ class Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
         if (copy := self.copies.get(name)) is None:
-            return None
+            return self._lost_folder(name)
         inside = [str(Path(copy.original).parent)] if copy.original.endswith("__init__.py") else None
         return importlib.util.spec_from_file_location(
             name, copy.filename, loader=self, submodule_search_locations=inside
         )
+
+    def _lost_folder(self, name: str) -> importlib.machinery.ModuleSpec | None:
+        """A package with no `__init__.py` has no copy. If its folder is gone too, an empty one stands in."""
+        inside = [copy for module, copy in self.copies.items() if module.startswith(f"{name}.")]
+        if not inside or any(Path(copy.original).parent.exists() for copy in inside):
+            return None
+        return importlib.machinery.ModuleSpec(name, None, is_package=True)
 
     def exec_module(self, module: ModuleType) -> None:
         copy = self.copies[module.__name__]

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/usercode/04_packing.ipynb #70329a62
+# %% ../../nbs/api/usercode/04_packing.ipynb #20c24e85
 import dataclasses
 import functools
 import hashlib
 import json
 import linecache
+import os
 import pickle
 import platform
 import sys
@@ -21,6 +22,7 @@ from typing import Any
 
 from dltoolkit.errors import InputError, headline
 from dltoolkit.usercode.fingerprint import VERSION, fingerprint, starting_weights_of, weights_fingerprint
+from dltoolkit.usercode.hydra import config_files, config_folder, targets_in
 from dltoolkit.usercode.importing import Importer, ModuleCopy
 from dltoolkit.usercode.parts import objects_in
 from dltoolkit.usercode.pickling import can_travel, cannot_travel, dumps
@@ -29,6 +31,7 @@ from dltoolkit.usercode.sources import cell_sources, local_modules, script_modul
 from dltoolkit.usercode.trust import UntrustedError, check_signed, sign
 
 PICKLE = "objects.pkl"
+CONFIG_COPY = "config"  # in a run's code/
 _TRAINED = ("model", "task", "$recipe", "function", "args")
 
 # %% ../../nbs/api/usercode/04_packing.ipynb #e5e98389
@@ -57,15 +60,16 @@ def fingerprints_of(objects: Mapping[str, Any]) -> Fingerprints:
             found.start[name] = digest
     return found
 
-# %% ../../nbs/api/usercode/04_packing.ipynb #c57e543d
+# %% ../../nbs/api/usercode/04_packing.ipynb #390c1cd1
 @dataclass(frozen=True)
 class PackedCode:
-    """The `pickled` objects, unless they cannot be; the text of their `cells`; and their local `modules`."""
+    """The `pickled` objects, unless they cannot be; the text of their `cells`; their local `modules`; and `config`."""
 
     pickled: bytes | None
     cells: dict[str, str]
     modules: dict[str, ModuleCopy]
     fingerprints: Fingerprints = dataclasses.field(default_factory=Fingerprints)
+    config: dict[str, bytes] = dataclasses.field(default_factory=dict)  # the files of a Hydra application
 
     def importer(self) -> Importer:
         """What a job would import its local modules with."""
@@ -87,13 +91,15 @@ class PackedCode:
                 files[f"{place}.pkl"] = copy.settings
                 modules[name]["settings"] = f"{place}.pkl"
         path = [str(Path(entry).absolute()) for entry in sys.path]
-        return files, {"python": platform.python_version(), "cells": cells, "modules": modules, "path": path}
+        files |= {f"{CONFIG_COPY}/{name}": text for name, text in self.config.items()}
+        index = {"python": platform.python_version(), "cells": cells, "modules": modules, "path": path}
+        return files, index | ({"config": list(self.config)} if self.config else {})
 
 
 def _file_name(module: str, copy: ModuleCopy) -> str:
     return module.replace(".", "/") + ("/__init__.py" if copy.original.endswith("__init__.py") else ".py")
 
-# %% ../../nbs/api/usercode/04_packing.ipynb #de38995b
+# %% ../../nbs/api/usercode/04_packing.ipynb #e74e44dc
 def pack(objects: dict[str, Any], must_travel: bool = True, options: Mapping[str, Any] | None = None) -> PackedCode:
     """Pack `objects` with their source. Unless they `must_travel`, ones that cannot be pickled leave only source.
 
@@ -127,23 +133,29 @@ def pack(objects: dict[str, Any], must_travel: bool = True, options: Mapping[str
     return PackedCode(pickled, cell_sources(things), modules, fingerprints)
 
 
-def script_name(script: Path) -> str:
-    """The name under which a run keeps `script` among its modules."""
-    return script.stem.replace(".", "_")
+def script_name(script: Path, module: str | None = None) -> str:
+    """The name under which a run keeps `script`, which may be run as `module`, among its modules."""
+    if module is None:
+        return script.stem.replace(".", "_")
+    return f"{module}.__main__" if script.stem == "__main__" and not module.endswith(".__main__") else module
 
 
-def pack_script(script: Path, args: list[str]) -> PackedCode:
-    """Pack `script` with its project's modules. Its `args` may name some."""
-    files = script_modules(script, args)
-    files[script_name(script)] = script
+def pack_script(script: Path, args: list[str], module: str | None = None) -> PackedCode:
+    """Pack `script` with its project's modules, and any Hydra config. Its `args` and that config may name modules."""
+    folder = config_folder(script, args)
+    found = config_files(folder.path) if folder else {}
+    config = found if folder and folder.is_certain else {}
+    texts = [*found.values(), *map(os.fsencode, args)]
+    name = script_name(script, module)
+    files = script_modules(script, args, module and name, targets_in(texts)) | {name: script}
     modules = {name: ModuleCopy(file.read_bytes(), str(file), str(file)) for name, file in files.items()}
-    return PackedCode(dumps({}), {}, modules, Fingerprints(_digests(modules)))
+    return PackedCode(dumps({}), {}, modules, Fingerprints(_digests(modules, config)), config)
 
 
-def _digests(modules: Mapping[str, ModuleCopy]) -> dict[str, str]:
-    return {
-        _file_name(name, copy): hashlib.blake2b(copy.text, digest_size=8).hexdigest() for name, copy in modules.items()
-    }
+def _digests(modules: Mapping[str, ModuleCopy], config: Mapping[str, bytes] | None = None) -> dict[str, str]:
+    texts = {_file_name(name, copy): copy.text for name, copy in modules.items()}
+    texts |= {f"{CONFIG_COPY}/{name}": text for name, text in (config or {}).items()}
+    return {name: hashlib.blake2b(text, digest_size=8).hexdigest() for name, text in texts.items()}
 
 
 def _copies(things: list[Any], options: Mapping[str, Any] | None) -> dict[str, ModuleCopy]:
@@ -160,7 +172,7 @@ def is_placeholder(value: object) -> bool:
     """Whether an option's stored `value` stands for an object."""
     return isinstance(value, dict) and "$code" in value
 
-# %% ../../nbs/api/usercode/04_packing.ipynb #aba59c35
+# %% ../../nbs/api/usercode/04_packing.ipynb #a10717ed
 _WITHOUT = "The weights load without it: dl.load(run, model=YourModel)."
 _ADOPTED: dict[Path, Importer] = {}
 
@@ -179,9 +191,15 @@ def stored_modules(folder: Path) -> dict[str, ModuleCopy]:
     return copies
 
 
+def stored_config(folder: Path) -> dict[str, bytes]:
+    """The files of a Hydra config in `folder`, a run's `code/`."""
+    return {name: (folder / CONFIG_COPY / name).read_bytes() for name in _index(folder).get("config", [])}
+
+
 def _signed_contents(folder: Path) -> list[bytes]:
     try:
         files = [file.read_bytes() for file in (folder / "index.json", folder / PICKLE) if file.exists()]
+        files += stored_config(folder).values()  # it can name any code to be run
         return files + [part for copy in stored_modules(folder).values() for part in (copy.text, copy.settings)]
     except (OSError, ValueError, KeyError) as error:
         raise InputError(f"Cannot unpack the code in {folder} ({headline(error)}). {_WITHOUT}") from error
@@ -205,10 +223,10 @@ def stored_cells(folder: Path) -> dict[str, str]:
 
 def repack(objects: dict[str, Any], folder: Path) -> PackedCode:
     """Pack `objects` that came out of `folder`, with the source that is stored there, whatever was edited since."""
-    modules = stored_modules(folder)
+    modules, config = stored_modules(folder), stored_config(folder)
     fingerprints = fingerprints_of(objects)
-    fingerprints.code.update(_digests(modules))
-    return PackedCode(dumps(objects), stored_cells(folder), modules, fingerprints)
+    fingerprints.code.update(_digests(modules, config))
+    return PackedCode(dumps(objects), stored_cells(folder), modules, fingerprints, config)
 
 
 def stored_importer(folder: Path) -> Importer:

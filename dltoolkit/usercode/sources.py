@@ -179,7 +179,7 @@ def _imports(whole: CodeType, package: str, words: Callable[[], set[str]]) -> se
             names |= {name for name in candidates if all(map(str.isidentifier, name.split(".")))}
     return names
 
-# %% ../../nbs/api/usercode/03_sources.ipynb #d35b3276
+# %% ../../nbs/api/usercode/03_sources.ipynb #35baa6a8
 def _script_source(name: str, homes: list[Path]) -> Path | None:
     top = name.partition(".")[0]
     for home in homes:
@@ -194,21 +194,43 @@ def _is_importable(top: str) -> bool:
     return top in sys.modules or importlib.util.find_spec(top) is not None
 
 
-def script_modules(script: Path, args: Sequence[str] = ()) -> dict[str, Path]:
-    """The local modules that `script` imports, itself or through each other, by name."""
-    homes = [script.parent]
+def main_module(name: str) -> Path | None:
+    """The file that `python -m name` runs. Nothing is imported to find out."""
+    search: Any = [str(Path.cwd()), *sys.path]
+    spec = None
+    for part in name.split("."):
+        spec = search and importlib.machinery.PathFinder.find_spec(part, search)
+        search = spec and list(spec.submodule_search_locations or ())
+    if search:  # it is a package
+        return main_module(f"{name}.__main__")
+    return Path(spec.origin).absolute() if spec and spec.origin and spec.origin.endswith(".py") else None
+
+
+def script_home(script: Path, module: str | None) -> Path:
+    """The folder that is first on the path of `script`, which may be run as a `module`."""
+    return script.parents[module.count(".") if module else 0]
+
+
+def script_modules(
+    script: Path, args: Sequence[str] = (), module: str | None = None, named: Iterable[str] = ()
+) -> dict[str, Path]:
+    """The local modules that `script` imports, itself or through each other, and those that are `named`."""
+    homes = [script_home(script, module)]
+    if module and _is_installed(script):
+        return {}
     if b"sys.path" in script.read_bytes():
         homes += [script.parent.parent, Path.cwd()]
     words = {word for arg in args for word in arg.split("=") if re.fullmatch(r"[\w.]{1,100}", word)}
     found: dict[str, Path] = {}
-    waiting = [(script, "")]
+    waiting = [(script, (module or "").rpartition(".")[0])]
+    named = {*named, waiting[0][1]}
     while waiting:
         file, package = waiting.pop()
         try:
             names = _imports(compile(file.read_bytes(), str(file), "exec", dont_inherit=True), package, lambda: words)
         except (SyntaxError, ValueError):  # importing it will say so, with a traceback
             continue
-        with_parents = {each.rsplit(".", cut)[0] for each in names for cut in range(each.count(".") + 1)}
+        with_parents = {each.rsplit(".", cut)[0] for each in names | named for cut in range(each.count(".") + 1)}
         for name in with_parents - found.keys():
             if name and (source := _script_source(name, homes)):
                 found[name] = source

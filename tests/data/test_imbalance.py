@@ -12,7 +12,7 @@ from torch.nn import functional
 from torchvision.ops import sigmoid_focal_loss
 
 import dltoolkit as dl
-from dltoolkit.classification.task import MultiLabelClassification, class_loss, label_loss
+from dltoolkit.classification.task import MultiLabelTask, class_loss, label_loss
 from dltoolkit.cli.parser import make_parser
 from dltoolkit.data import BalancedBatchSampler, Batches, ResampledBatchSampler, WeightedBatchSampler
 from dltoolkit.data.samples import Samples, fold_cut, marks_of, stratified_cut
@@ -157,7 +157,7 @@ def test_the_focal_loss_of_a_certain_prediction_has_a_finite_gradient(gamma):
 
 def test_mixed_labels_give_bce_against_the_blend_and_a_masked_batch_changes_nothing():
     inputs, first, second = torch.randn(2, 3), torch.tensor([[1, 0], [0, 1]]), torch.tensor([[0, 0], [1, 1]])
-    task = MultiLabelClassification(nn.Linear(3, 2), ["a", "b"])
+    task = MultiLabelTask(nn.Linear(3, 2), ["a", "b"])
     result = task(next(Batches(inputs, first, second, torch.full((2,), 0.3), batch_size=2).epoch()))
     expected = functional.binary_cross_entropy_with_logits(task.model(inputs), 0.3 * first + 0.7 * second)
     torch.testing.assert_close((result.losses * result.weights).sum() / result.weights.sum(), expected)

@@ -10,7 +10,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.utils.rnn import pad_sequence
 
 import dltoolkit as dl
-from dltoolkit.classification.task import Classification
+from dltoolkit.classification.task import ClassifyTask
 from dltoolkit.data import DatasetBatches
 from dltoolkit.training.evaluation import evaluate
 
@@ -103,6 +103,6 @@ def main(folder):
     results["resumes"] = [interrupted(f"{folder}/{step}", step) for step in (None, 6, 8, 10)]
     results["batch norm"] = trained(Plain(torch.nn.BatchNorm1d(8)), batches(24, batch_size=12))
     for count in (1, 7, 234):
-        evaluation = evaluate(Classification(network(), "abc"), batches(count, 16, shuffle=False), torch.device("cpu"))
+        evaluation = evaluate(ClassifyTask(network(), "abc"), batches(count, 16, shuffle=False), torch.device("cpu"))
         results[count] = {"scores": evaluation.scores, "outputs": evaluation.outputs}
     torch.save(results, f"{folder}/{rank}.pt")

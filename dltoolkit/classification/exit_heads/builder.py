@@ -20,7 +20,7 @@ from torch import nn
 from dltoolkit.classification.builder import plan_classes
 from dltoolkit.classification.exit_heads.task import ExitHeadsTask
 from dltoolkit.classification.recipe import ExitHeads
-from dltoolkit.classification.task import Classification
+from dltoolkit.classification.task import ClassifyTask
 from dltoolkit.data.batches import Batches
 from dltoolkit.data.sources import locate
 from dltoolkit.errors import InputError
@@ -161,7 +161,7 @@ def build_backbone(recipe: ExitHeads, plan: Plan[WholeImageFacts], fresh: bool) 
         with about_backbone():
             weights = starting_weights(str(start.init_from))
             own = {key: value for key, value in weights.model.items() if not _PUBLISHED_HEAD.search(key)}
-            models.load_start(start, Classification(backbone, classes), weights._replace(model=own))
+            models.load_start(start, ClassifyTask(backbone, classes), weights._replace(model=own))
     if recipe.new_classifier:
         for parameter in classifier_parameters(backbone):
             nn.init.zeros_(parameter)

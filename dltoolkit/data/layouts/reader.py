@@ -119,7 +119,7 @@ class Download:
             )
             self._splits.ignore(None, self.root, list(dict.fromkeys(names)), "in none of the splits")
 
-# %% ../../../nbs/api/data/layouts/03_reader.ipynb #1f52a33b
+# %% ../../../nbs/api/data/layouts/03_reader.ipynb #d2d5a18d
 class LabelledDownload(Download):
     """A download whose splits are added to `splits` one by one, training first."""
 
@@ -250,6 +250,11 @@ class LabelledDownload(Download):
         self.note_unused(split, ids, paths)
 
     def _why_unlabelled(self, paths: list[str]) -> str:
+        if any(name.endswith((".cls",) if paths else (".tar",)) for name in self.listing.others):
+            return (
+                f"{self.root} has no class folders. If it holds WebDataset shards, give them as a stream, as in "
+                "data=wds.WebDataset('train-{000..099}.tar'), with val_data. Give any other archive by its own name."
+            )
         if not paths:
             held = f" It holds {name_some(self.listing.others, 3)}." if self.listing.others else ""
             return f"{self.root} has no class folders with images.{held} Images may be {', '.join(EXTENSIONS)}."

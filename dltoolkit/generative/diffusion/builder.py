@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/generative/diffusion/02_builder.ipynb #6bc64fd1
+# %% ../../../nbs/api/generative/diffusion/02_builder.ipynb #1cf354dd
 import dataclasses
 import functools
 from pathlib import Path
@@ -29,6 +29,7 @@ from dltoolkit.generative.recipe import Diffusion, DrawingRecipe, ImageFacts
 from dltoolkit.models.factory import check_arguments, instantiate
 from dltoolkit.models.unet import level_sizes, unet_of
 from dltoolkit.options.generative import NOISE_OPTIONS, ExtractorOptions, UNetOptions
+from dltoolkit.recipes.own_task import make_task
 from dltoolkit.recipes.recipe import Plan, Recipe
 from dltoolkit.runs.folder import kept_copy, kept_inputs, read_config
 from dltoolkit.training.warm_start import WarmStart, starting_file
@@ -113,7 +114,7 @@ def drawing_arguments(recipe: DrawingRecipe, plan: Plan[ImageFacts]) -> dict[str
         "scorer": Scorer(recipe, extractor, real),
     }
 
-# %% ../../../nbs/api/generative/diffusion/02_builder.ipynb #cd76fd38
+# %% ../../../nbs/api/generative/diffusion/02_builder.ipynb #51250326
 def _network(recipe: Diffusion, plan: Plan[ImageFacts], fresh: bool) -> nn.Module:
     offer = plan.facts["model_offer"]
     if callable(recipe.model):
@@ -127,12 +128,14 @@ def _network(recipe: Diffusion, plan: Plan[ImageFacts], fresh: bool) -> nn.Modul
     network.to(memory_format=torch.channels_last)
     return network
 
-# %% ../../../nbs/api/generative/diffusion/02_builder.ipynb #67c7c69e
+# %% ../../../nbs/api/generative/diffusion/02_builder.ipynb #5046b9da
 def build_task(recipe: Diffusion, plan: Plan[ImageFacts], fresh: bool) -> DiffusionTask:
     """The task around a new network."""
     network = _network(recipe, plan, fresh)
     shape = plan.facts["latent_shape"] or plan.facts["input_shape"]
-    return DiffusionTask(network, shape, recipe, **drawing_arguments(recipe, plan), latents=latents_of(plan))
+    return make_task(
+        DiffusionTask, plan, network, shape, recipe, **drawing_arguments(recipe, plan), latents=latents_of(plan)
+    )
 
 # %% ../../../nbs/api/generative/diffusion/02_builder.ipynb #f2c1f601
 _PRESETS: dict[str, dict[str, Any]] = {
