@@ -15,6 +15,7 @@ from safetensors import safe_open
 from scenes import make_scenes, tiny_segmenter
 
 import dltoolkit as dl
+from dltoolkit.api.profiling import Profile
 from dltoolkit.cli.parser import make_parser
 from dltoolkit.data.named import load_part
 from dltoolkit.options.generative import FidOptions, GuidingOptions, SamplingOptions
@@ -22,6 +23,7 @@ from dltoolkit.options.training import TrainingOptions
 from dltoolkit.recipes.recipe import BaseRecipe
 from dltoolkit.runs.sampling import SamplingJob
 from dltoolkit.training.evaluation import Evaluation
+from dltoolkit.training.extending import ForwardPass
 from dltoolkit.training.task import Progress
 
 
@@ -84,6 +86,10 @@ def names():
         yield prefix, module.__all__
         for name in module.__all__:
             thing = getattr(module, name)
+            if hasattr(thing, "loss_terms"):  # the recipe makes it, and the guide shows a subclass only these
+                yield f"{prefix}.{name} members", {"setup", "loss_terms", "layers"} & set(dir(thing))
+                yield f"{prefix}.{name}.loss_terms", arguments(thing.loss_terms)
+                continue
             if isinstance(thing, type):
                 yield from members(f"{prefix}.{name}", thing)
             if isinstance(thing, type) and issubclass(thing, BaseRecipe):
@@ -97,7 +103,7 @@ def names():
         ("sample guide", GuidingOptions),
     ]:
         yield f"{name} options", options(kind)
-    for kind in (Progress, Evaluation):
+    for kind in (Progress, Evaluation, ForwardPass, Profile):
         yield from members(kind.__name__, kind)
 
 

@@ -12,7 +12,10 @@ ADDED = PROJECT / "tests/public_surface_added.json"
 
 
 def lacking(wanted, held):
-    return {name: sorted(gone) for name, facts in wanted.items() if (gone := set(facts) - set(held.get(name, ())))}
+    def known(facts):  # an option that was required may gain a default
+        return {*facts, *(fact.partition("=")[0] for fact in facts)}
+
+    return {name: sorted(gone) for name, facts in wanted.items() if (gone := set(facts) - known(held.get(name, ())))}
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
