@@ -27,7 +27,7 @@ from dltoolkit.usercode.packing import is_placeholder
 
 MOST_COMPARED = 20
 
-# %% ../../nbs/api/api/15_comparing.ipynb #274d1b0c
+# %% ../../nbs/api/api/15_comparing.ipynb #643a6399
 def _warnings(runs: dict[str, Run], are_sweeps: bool) -> list[str]:
     found = []
     sets = dict[ValidationSet, list[str]]()
@@ -80,11 +80,11 @@ def _cell(value: Any) -> Any:
         return "–"
     return f"{value:.4f}" if isinstance(value, float) else value
 
-# %% ../../nbs/api/api/15_comparing.ipynb #395a4246
+# %% ../../nbs/api/api/15_comparing.ipynb #5b4d9958
 class Comparison:
     """What `dl.compare` returns. It has the `options` and `code` that differ, the `scores`, and any `warnings`."""
 
-    def __init__(self, runs: list[Run], sides: Sequence[Any] = ()) -> None:
+    def __init__(self, runs: list[Run], sides: Sequence[Any] = (), *, are_settings: bool = False) -> None:
         self._sides = list(sides if len(sides) == 2 else runs)
         above = os.path.commonpath([run.path.parent for run in runs])
         self._runs = {str(run.path.relative_to(above)): run for run in runs}
@@ -105,7 +105,8 @@ class Comparison:
         rows = {name: row for name, row in rows.items() if any(value != row[0] for value in row)}
         self.options = pd.DataFrame(list(rows.values()), list(rows), list(self._runs), dtype=object)
         self.code = _code_differences(self._runs)
-        self.warnings = _warnings(self._runs, all(map(_is_sweep, self._sides)))
+        are_repeats = set(rows) <= {"fold", "seed"} and len({run.path.parent for run in runs}) == 1 and _is_sweep(above)
+        self.warnings = _warnings(self._runs, are_settings or are_repeats or all(map(_is_sweep, self._sides)))
 
     @property
     def scores(self) -> pd.DataFrame:

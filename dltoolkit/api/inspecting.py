@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['inspect_data', 'parameter_table']
 
-# %% ../../nbs/api/api/06_inspecting.ipynb #d870748e
+# %% ../../nbs/api/api/06_inspecting.ipynb #e1d8b7c2
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -34,6 +34,7 @@ from dltoolkit.models.registry import keeping_registry
 from dltoolkit.options.data import SplitOptions
 from dltoolkit.options.masks import MaskOptions
 from dltoolkit.recipes.data import check_data, with_depth
+from dltoolkit.recipes.own_task import own_task
 from dltoolkit.recipes.recipe import Plan, Recipe, recipe_named
 from dltoolkit.reports.data_report import DataReport
 from dltoolkit.runs.run import Run
@@ -118,7 +119,7 @@ def inspect_data(data: Any, *, recipe: str | None = None, unlabelled: bool = Fal
         raise InputError(f"inspect_data is for recipes that read images, and {type(given).__name__} does not.")
     return _images_report(given) if isinstance(given, ImageRecipe) else _supervised_report(given)
 
-# %% ../../nbs/api/api/06_inspecting.ipynb #e57378ca
+# %% ../../nbs/api/api/06_inspecting.ipynb #ce51a2e2
 @keeping_registry()
 def parameter_table(recipe: Recipe | Run) -> pd.DataFrame:
     """A row for each parameter of a recipe's or a run's model: where it starts from, and how it is trained."""
@@ -139,10 +140,13 @@ def parameter_table(recipe: Recipe | Run) -> pd.DataFrame:
     taken = set(loaded.taken if loaded else ())
     head = head_layers(model)
     rows = {}
-    for name, parameter in model.named_parameters():
+    added = {name: each for name, each in task.named_parameters() if not name.startswith(("model.", "w0."))}
+    for name, parameter in [*model.named_parameters(), *(added.items() if own_task(options) else ())]:
         group = groups.get(parameter, {})
         is_published = getattr(options, "pretrained", False) and name.rpartition(".")[0] not in head
         origin = "pretrained" if is_published else "model"
+        if added.get(name) is parameter and own_task(options):
+            origin = "setup"
         if isinstance(options, ExitHeads):
             is_new = name.startswith("heads.") or (options.new_classifier and name.rpartition(".")[0] in head)
             origin = "model" if is_new else "backbone"

@@ -84,7 +84,7 @@ def class_sampler(recipe: Classify, samples: Samples, classes: list[str]) -> Sha
         )
     return ResampledBatchSampler(resampler, labels, batch_size, features=features, seed=recipe.seed)
 
-# %% ../../nbs/api/classification/07_builder.ipynb #145173d6
+# %% ../../nbs/api/classification/07_builder.ipynb #3304446e
 def make_target(recipe: Classify) -> Classes:
     return Classes()
 
@@ -111,6 +111,7 @@ def build_task(recipe: Classify, plan: Plan[WholeImageFacts], fresh: bool) -> Cl
     task = make_task(
         kind,
         plan,
+        fresh,
         model,
         classes,
         **weights,

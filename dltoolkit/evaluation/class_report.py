@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['ClassReport']
 
-# %% ../../nbs/api/evaluation/06_class_report.ipynb #68b7268f
+# %% ../../nbs/api/evaluation/06_class_report.ipynb #2c59fe2e
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, cast
@@ -20,19 +21,23 @@ from dltoolkit.data.items import read_inputs
 from dltoolkit.errors import InputError, name_some, suggestion
 from dltoolkit.evaluation.class_intervals import units_by_side, widen_points
 from dltoolkit.evaluation.confusion import Matrix, cell_members, confusion_matrix
+from dltoolkit.evaluation.layout import beside, matrix_html, titled
 from dltoolkit.evaluation.predictions import Predictions
 from dltoolkit.evaluation.report import Lookups, Report
+from dltoolkit.evaluation.tables import MEAN
 from dltoolkit.metrics.calibration import calibration_error, forecasts, reliability
 from dltoolkit.metrics.ranking import is_rule, target_of
-from dltoolkit.reports.plots import count_matrix, heat_grid, image_grid, label_curves, reliability_diagram
-from dltoolkit.reports.text import telling_parts
+from dltoolkit.reports.plots import count_matrix, gallery_html, heat_grid, image_grid, label_curves, reliability_diagram
+from dltoolkit.reports.text import Markup, image_html, telling_parts
+from dltoolkit.runs.curves import to_png
 from dltoolkit.targets.classes import Classes
 from dltoolkit.targets.decisions import Outputs, decide
 
 _MOST_CLASSES = 1000  # in a confusion matrix, which then has more cells than pixels
+MOST_SHOWN = 80  # classes of a confusion matrix in a page; of more, it has the most confused
 _RULE_NAMES = {"youden": "Youden’s J", "f1": "F1"}
 
-# %% ../../nbs/api/evaluation/06_class_report.ipynb #cf2bd7d0
+# %% ../../nbs/api/evaluation/06_class_report.ipynb #178c65b4
 class ClassReport(Report):
     """The report of classes or labels."""
 
@@ -44,7 +49,6 @@ class ClassReport(Report):
     _on_groups = "groups, each by the mean probabilities of its images"
     _on_rare = "positive or negative {unit}"
     _on_intervals = "; at 0 and 1, binomial bounds"
-    _illustrations = ""
 
     def __init__(self, about: dict[str, Any], predictions: Predictions, lookups: Lookups) -> None:
         target = cast(Classes, predictions.target)
@@ -203,6 +207,34 @@ class ClassReport(Report):
             for name, row in zip(telling_parts(listing["id"].tolist()), listing.to_dict("records"), strict=True)
         ]
         return [read(number) for number in range(len(listing))], captions
+
+    def _gallery(self, listing: pd.DataFrame, about: str) -> Markup:
+        return gallery_html(*self._pictures(listing), about)
+
+    def _describe_mean(self) -> list[str]:
+        whole = "" if self.multi_label else ", except accuracy, which is of all the samples"
+        return [f"In the row {MEAN}, each score is the plain mean of the rows above{whole}."]
+
+    def _confusion_html(self, has_buttons: bool = False) -> Markup:
+        matrix = self.confusion(MOST_SHOWN)
+        axes = "Labels down" if self.multi_label else f"True classes down, predicted across{matrix.among}"
+        hint = f'<div class="dlt-notes"><p>{axes}.{" Press a cell." if has_buttons else ""}</p></div>'
+        return titled("Confusion", hint + matrix_html(matrix, has_buttons))
+
+    def _worst_html(self) -> Markup:
+        return titled("Worst predictions", self.gallery(self.worst(), "The worst predictions"), fills=True)
+
+    def _curves_html(self) -> Markup:
+        """Where a threshold is to be chosen, the curves that it is chosen from."""
+        if not (self.multi_label or len(self._outputs.classes) == 2):
+            return Markup("")
+        labels = None if self.multi_label else [self.scores.get("positive_class", self._outputs.classes[1])]
+        plots = {"ROC": self.plot_roc(labels), "Precision and recall": self.plot_precision_recall(labels)}
+        return beside(*(titled(title, image_html(to_png(plot), title), fills=True) for title, plot in plots.items()))
+
+    @functools.cached_property
+    def _illustrations(self) -> Markup:
+        return Markup(beside(self._confusion_html(), self._worst_html()) + self._curves_html())
 
     def plot_roc(self, labels: Sequence[str] | None = None) -> Figure:
         """The ROC curves of `labels`; by default of all, or of the 16 lowest."""

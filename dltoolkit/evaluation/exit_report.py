@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/evaluation/11_exit_report.ipynb #f4f1f50b
+# %% ../../nbs/api/evaluation/11_exit_report.ipynb #9d568850
 from typing import Any
 
 import pandas as pd
@@ -15,10 +15,10 @@ from matplotlib.ticker import MaxNLocator
 from dltoolkit.evaluation.class_report import ClassReport
 from dltoolkit.evaluation.predictions import Predictions
 from dltoolkit.evaluation.report import Lookups, Report
-from dltoolkit.reports.text import as_html
+from dltoolkit.reports.text import Markup, as_html
 from dltoolkit.runs.curves import NotebookFigure, to_png
 
-# %% ../../nbs/api/evaluation/11_exit_report.ipynb #7e8068de
+# %% ../../nbs/api/evaluation/11_exit_report.ipynb #86b2634c
 _OWN = "The backbone’s own output, class by class:"
 
 
@@ -68,6 +68,6 @@ class ExitReport(ClassReport):
         table = self.exits.reset_index().to_string(index=False, float_format="{:.3f}".format)
         return "\n\n".join([table, _OWN, super().__repr__()])
 
-    def _repr_html_(self) -> str:
+    def _above(self) -> Markup:
         table = self.exits.rename_axis(index=None, columns="exit")
-        return as_html([table, to_png(self.plot_exits()), _OWN]) + super()._repr_html_()
+        return Markup(as_html([table, to_png(self.plot_exits()), _OWN, super()._above()]))

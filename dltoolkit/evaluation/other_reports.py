@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NumberReport', 'MaskReport']
 
-# %% ../../nbs/api/evaluation/10_other_reports.ipynb #1ce263dc
+# %% ../../nbs/api/evaluation/10_other_reports.ipynb #f337021a
 import functools
 from typing import Any
 
@@ -17,21 +17,23 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from torch import Tensor
 
+from dltoolkit.evaluation.layout import beside, titled
 from dltoolkit.evaluation.report import Report
 from dltoolkit.evaluation.tables import MEAN, csv_bytes
 from dltoolkit.metrics.segmentation import DISTANCES
 from dltoolkit.reports.plots import predicted_against_true
-from dltoolkit.reports.text import Markup, as_html, as_text, for_plot
+from dltoolkit.reports.text import Markup, as_html, for_plot
 from dltoolkit.runs.curves import to_png
 from dltoolkit.targets.masks import Masks
 from dltoolkit.targets.overlays import class_colours
 
-# %% ../../nbs/api/evaluation/10_other_reports.ipynb #f2dc5efd
+# %% ../../nbs/api/evaluation/10_other_reports.ipynb #c3f7e20c
 class NumberReport(Report):
     """A regressor's report. `table` has a row for each number, and one for the means if there are several."""
 
     _plots = ("predictions",)
     _index_name = "target"
+    _on_mean = "each score is the plain mean of the rows above"
     _on_groups = "groups, each by the mean prediction for its images"
 
     def _rows(self, scores: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -54,11 +56,13 @@ class NumberReport(Report):
         return table.iloc[np.argsort(-errors.max(1), kind="stable")[: max(0, n)]]
 
     @functools.cached_property
-    def _illustrations(self) -> str:
-        worst = self.gallery(self.worst(), "The worst predictions")
-        return f"{as_html([to_png(self.plot_predictions())])}<h4>Worst predictions</h4>{worst}"
+    def _illustrations(self) -> Markup:
+        plot = titled("Predicted against true", as_html([to_png(self.plot_predictions())]))
+        return beside(
+            plot, titled("Worst predictions", self.gallery(self.worst(), "The worst predictions"), fills=True)
+        )
 
-# %% ../../nbs/api/evaluation/10_other_reports.ipynb #c19fad8c
+# %% ../../nbs/api/evaluation/10_other_reports.ipynb #4991791a
 class MaskReport(Report):
     """A segmenter's report. `per_image` has each image's own scores."""
 
@@ -67,6 +71,7 @@ class MaskReport(Report):
     _counts = ("pixels",)
     _columns = ("iou", "dice", "precision", "sensitivity", "image_iou", "image_dice", *DISTANCES)
     _headline = ("miou", "dice_macro", "iou_foreground", "dice_foreground", "image_dice_foreground", *DISTANCES)
+    _on_mean = "each score is the plain mean over the classes that have one"
     _on_groups = "groups, each with the pixels of its images together"
     _target: Masks
 
@@ -126,8 +131,10 @@ class MaskReport(Report):
         return super()._files() | {"images.csv": csv_bytes(self.per_image.set_index("id"))}
 
     @functools.cached_property
-    def _illustrations(self) -> str:
-        chips = [f'<span style="color:{colour}">■</span> {as_text(name)}' for name, colour in self._key().items()]
-        gallery = self.gallery(self.worst(6 if self._lookups.model is None else 4), "The worst images")
-        hint = [] if self._lookups.model else ["dl.load(run).report() also draws what was predicted for them."]
-        return f"<h4>Worst images</h4>{as_html([Markup(' '.join(chips)), gallery, *hint])}"
+    def _illustrations(self) -> Markup:
+        hint = (
+            []
+            if self._lookups.model
+            else ["The report of one loaded run, dl.load(run).report(), has their predictions too."]
+        )
+        return titled("Worst images", as_html([self.gallery(self.worst(4), "The worst images"), *hint]))

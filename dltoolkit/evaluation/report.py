@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Report']
 
-# %% ../../nbs/api/evaluation/03_report.ipynb #5b9afe2d
+# %% ../../nbs/api/evaluation/03_report.ipynb #31e3cbea
 import dataclasses
 import functools
 import math
@@ -21,11 +21,13 @@ from torch import Tensor
 from dltoolkit.data.samples import Samples
 from dltoolkit.errors import InputError, name_some
 from dltoolkit.evaluation.bootstrap import FEW, bootstrap_intervals
+from dltoolkit.evaluation.layout import REPORT_STYLE, cards_html, scores_html, titled
 from dltoolkit.evaluation.predictions import Predictions
 from dltoolkit.evaluation.subgroups import column_values, rows_by_value
 from dltoolkit.evaluation.tables import MEAN, ScoreTable, as_cells, cautions, csv_bytes, heading, origin
-from dltoolkit.reports.plots import gallery_html, image_grid
-from dltoolkit.reports.text import Markup, as_html, telling_parts
+from dltoolkit.reports.plots import image_grid
+from dltoolkit.reports.samples import Sample, captioned, samples_html
+from dltoolkit.reports.text import Markup, as_html, notice_html, telling_parts
 from dltoolkit.runs.directions import direction_by_name
 
 # %% ../../nbs/api/evaluation/03_report.ipynb #73bdc447
@@ -88,7 +90,7 @@ _ABOUT = [
     *("threshold_rule", "thresholds", "calibrated_thresholds", "thresholds_from", "positive_class", "temperature"),
 ]
 
-# %% ../../nbs/api/evaluation/03_report.ipynb #a0bb5022
+# %% ../../nbs/api/evaluation/03_report.ipynb #002f5483
 class Report(ScoreTable):
     """`table` has a row for each of the target's names and one for the means, and `scores` has all of it.
 
@@ -102,6 +104,7 @@ class Report(ScoreTable):
     _columns: tuple[str, ...] = ()  # the others; by default, every score
     _headline: tuple[str, ...] = ()  # the scores of each fold; by default, every one
     _on_groups = "groups, each by the means of its images"
+    _on_mean = "each score is the plain mean of the rows above, or else the score of the whole"
     _on_rare = "{unit}"
     _on_intervals = ""
 
@@ -156,7 +159,11 @@ class Report(ScoreTable):
         counted = self._on_groups if "per_group" in scores else f"images{groups}"
         skipped = f" ({scores['skipped']:,} bad files were skipped)" if scores.get("skipped") else ""
         opening = f"{heading(scores)}: {scores['n']:,} {counted}{skipped}, {origin(scores)}."
-        return [opening, *self._details(), *cautions(scores), *self._describe_intervals(scores.get("rare_labels", []))]
+        intervals = self._describe_intervals(scores.get("rare_labels", []))
+        return [opening, *self._details(), *self._describe_mean(), *cautions(scores), *intervals]
+
+    def _describe_mean(self) -> list[str]:
+        return [f"In the row {MEAN}, {self._on_mean}."] if MEAN in self._rows(self.scores) else []
 
     def _details(self) -> list[str]:
         return []
@@ -231,15 +238,19 @@ class Report(ScoreTable):
 
     def _pictures(self, listing: pd.DataFrame) -> tuple[list[Tensor], list[list[str]]]:
         """The pictures of some rows of a listing such as `worst`, and their captions."""
-        pictures, captions = [], []
+        return captioned(self._target, self._samples(listing))
+
+    def _samples(self, listing: pd.DataFrame) -> list[Sample]:
+        found = []
         for (row, own), name in zip(listing.iterrows(), telling_parts(listing["id"].tolist()), strict=True):
             samples = self._predictions.samples.subset([cast(int, row)])
             image, truth = self._target.pairs(self._lookups.options_for(samples), samples)(0)
-            shown = self._target.pictures(image, truth, self._output_of(cast(int, row), image))
             score = [f"{self._ranked_by} {own[self._ranked_by]:.3g}"] if self._ranked_by in own else []
-            pictures += [picture for picture, _ in shown]
-            captions += [[name, *score, *shown[0][1]], *(lines for _, lines in shown[1:])]
-        return pictures, captions
+            found.append(Sample(image, truth, self._output_of(cast(int, row), image), [name, *score]))
+        return found
+
+    def _gallery(self, listing: pd.DataFrame, about: str) -> Markup:
+        return samples_html(self._target, self._samples(listing), about)
 
     def _output_of(self, row: int, image: Tensor) -> Tensor | None:
         return self._predictions.records[self._target.output_name][row]
@@ -247,14 +258,29 @@ class Report(ScoreTable):
     def gallery(self, listing: pd.DataFrame, about: str = "Some images") -> Markup:
         """The images of some rows of `worst`, as HTML; or why they cannot be shown, and their ids."""
         try:
-            return gallery_html(*self._pictures(listing), about)
+            return self._gallery(listing, about)
         except InputError as error:
             return Markup(as_html([str(error), listing.dropna(axis=1).reset_index(drop=True)]))
 
     @functools.cached_property
-    def _illustrations(self) -> str:
-        """What a notebook shows under the table."""
-        return "<h4>Worst images</h4>" + self.gallery(self.worst(), "The worst images")
+    def _illustrations(self) -> Markup:
+        """What a notebook shows between the main scores and the table."""
+        return titled("Worst images", self.gallery(self.worst(), "The worst images"))
+
+    def _main_scores(self) -> Sequence[str]:
+        wanted = self._target.main_scores or dict.fromkeys([self._target.monitor, *self._names])
+        return [name for name in wanted if name in self._names and not math.isnan(self.scores[name])][:4]
+
+    def _above(self) -> Markup:
+        """What the scores are of, the main ones, and what speaks against them."""
+        cards = cards_html(self.scores, self._main_scores(), self._number_format)
+        return Markup(as_html([REPORT_STYLE, self._sentences[0], cards, *map(notice_html, cautions(self.scores))]))
+
+    def _below(self) -> Markup:
+        """The tables, and how to read them."""
+        notes = [text for text in self._sentences[1:] if text not in cautions(self.scores)]
+        tables = "".join(map(scores_html, self._shown()))
+        return titled("All scores", f'{tables}<div class="dlt-notes">{as_html([" ".join(notes)])}</div>')
 
     def _files(self) -> dict[str, bytes]:
         return super()._files() | ({} if self.folds is None else {"folds.csv": csv_bytes(self.folds)})
@@ -265,4 +291,4 @@ class Report(ScoreTable):
         return [*super()._shown(), as_cells(self.folds, ".4f").rename_axis(index=None, columns="fold")]
 
     def _repr_html_(self) -> str:
-        return super()._repr_html_() + self._illustrations
+        return as_html([self._above(), self._illustrations, self._below()])

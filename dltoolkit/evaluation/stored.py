@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/evaluation/09_stored.ipynb #66d52833
+# %% ../../nbs/api/evaluation/09_stored.ipynb #edc3fb5a
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from dltoolkit.data.samples import Samples
 from dltoolkit.errors import InputError
+from dltoolkit.evaluation.bootstrap import bootstrap_settings
 from dltoolkit.evaluation.class_report import ClassReport
 from dltoolkit.evaluation.exit_report import ExitReport
 from dltoolkit.evaluation.other_reports import MaskReport, NumberReport
@@ -25,9 +26,9 @@ from dltoolkit.evaluation.tables import MEAN
 from dltoolkit.metrics.segmentation import DISTANCES
 from dltoolkit.migrations.configs import stored_options
 from dltoolkit.recipes.data import run_target
+from dltoolkit.recipes.trained import load_run
 from dltoolkit.reports.plots import gallery_html
-from dltoolkit.reports.text import Markup, as_html, image_html
-from dltoolkit.runs.curves import to_png
+from dltoolkit.reports.text import Markup, as_html
 from dltoolkit.runs.folder import MANIFEST, scored_checkpoint, scored_step, whole_scores
 from dltoolkit.runs.predictions import read_arrays
 from dltoolkit.runs.run import Run
@@ -72,7 +73,7 @@ def kept_predictions(run: Run, target: Target, split: str, kept: dict[str, Tenso
     samples = Samples.from_manifest(read_json(run.path / MANIFEST)[split]).numbered(len(kept["_rows"]))
     return Predictions(target, samples.subset(kept["_rows"].tolist()), target.from_kept(kept))
 
-# %% ../../nbs/api/evaluation/09_stored.ipynb #363cc62f
+# %% ../../nbs/api/evaluation/09_stored.ipynb #f0d46c94
 def _kept_validation(run: Run, step: int) -> dict[str, Tensor]:
     """That at `step`, or else the latest."""
     if kept := kept_arrays(run, "val", step):
@@ -80,6 +81,9 @@ def _kept_validation(run: Run, step: int) -> dict[str, Tensor]:
     if not (latest := run.path / "evaluations/val.npz").exists():
         raise InputError("This run has not been evaluated yet.")
     return {name: torch.from_numpy(values) for name, values in read_arrays(latest).items()}
+
+
+_MOST_FOR_INTERVALS = 20_000  # samples times names; the bootstrap of more would keep the reader waiting
 
 
 def stored_report(run: Run) -> Report:
@@ -102,9 +106,20 @@ def stored_report(run: Run) -> Report:
         predictions = predictions.with_records(threshold=thresholds.expand_as(outputs.logits))
         about |= threshold_facts(target.names, "youden", thresholds)
         about |= {"chose_thresholds": True, "warnings": unchosen_warnings([outputs])}
-    return report_of(about, predictions, Lookups(stored_options(run.config)))
+    if len(predictions) * len(target.names) <= _MOST_FOR_INTERVALS:
+        about |= bootstrap_settings(1000, 0.95, seed=0)
+    model = _segmenter(run, step) if isinstance(target, Masks) else None
+    return report_of(about, predictions, Lookups(stored_options(run.config), model=model))
 
-# %% ../../nbs/api/evaluation/09_stored.ipynb #8889391d
+
+def _segmenter(run: Run, step: int) -> Any:
+    """The model of that `step`, as masks are too large to keep. None if it is gone, or its code is not trusted."""
+    with suppress(InputError):
+        trained = load_run(run, scored_checkpoint(run.path), device="cpu", wait=False)
+        return trained if trained.step == step else None
+    return None
+
+# %% ../../nbs/api/evaluation/09_stored.ipynb #22e2e340
 def _what_was_kept(run: Run) -> list[Any]:
     """The scores by class of a run that has no report, and an earlier segmenter's worst images."""
     step = scored_step(run.path, read_status(run.path)) or 0
@@ -129,8 +144,4 @@ def report_html(run: Run) -> Markup:
         report = stored_report(run)
     except InputError as error:
         return Markup(as_html([str(error), *_what_was_kept(run)]))
-    if not isinstance(report, ClassReport):
-        return Markup(report._repr_html_())
-    confusion = image_html(to_png(report.plot_confusion()), "The confusion matrix")
-    worst = report.gallery(report.worst(), "The worst predictions")
-    return Markup(f"{report._repr_html_()}<h4>Confusion</h4>{confusion}<h4>Worst predictions</h4>{worst}")
+    return Markup(report._repr_html_())

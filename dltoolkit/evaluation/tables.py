@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/evaluation/04_tables.ipynb #59c65ffa
+# %% ../../nbs/api/evaluation/04_tables.ipynb #abf469cf
 import io
 import os
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from dltoolkit.errors import InputError, suggestion
+from dltoolkit.evaluation.layout import REPORT_STYLE, scores_html
 from dltoolkit.reports.text import as_html, for_csv
 from dltoolkit.reports.typesetting import latex_table, markdown_table
 from dltoolkit.runs.curves import to_png
@@ -86,7 +87,7 @@ def _figure_bytes(figure: Figure, kind: str) -> bytes:
         figure.savefig(buffer, format=kind, dpi=300)
     return buffer.getvalue()
 
-# %% ../../nbs/api/evaluation/04_tables.ipynb #97045b7b
+# %% ../../nbs/api/evaluation/04_tables.ipynb #951af9bb
 class ScoreTable:
     """Some `scores`, and a `table` of them, under a few `sentences`."""
 
@@ -149,4 +150,4 @@ class ScoreTable:
         return "\n\n".join(["\n".join(self._sentences), *(table.to_string() for table in self._shown())])
 
     def _repr_html_(self) -> str:
-        return as_html([" ".join(self._sentences), *self._shown()])
+        return as_html([REPORT_STYLE, " ".join(self._sentences), *map(scores_html, self._shown())])

@@ -211,7 +211,7 @@ def _words(value: Any) -> Any:
         return [str(word) if isinstance(word, int | float | os.PathLike) else word for word in value]
     return value
 
-# %% ../../nbs/api/loops/01_recipe.ipynb #08c847b0
+# %% ../../nbs/api/loops/01_recipe.ipynb #8c61a64e
 class Script(Loop):
     """Run a Python script in every process, as torchrun would."""
 
@@ -267,7 +267,7 @@ class Script(Loop):
         script = self._file()
         code = compile(script.read_bytes(), script, "exec", dont_inherit=True)
         texts = [part for word in self.args for part in (word, *re.split("[=,@]", word))] + _files_named_in(code)
-        if (folder := config_folder(script, self.args)) and not folder.is_certain:
+        if (folder := config_folder(script, self.args)) and not folder.can_be_moved:
             texts += [str(folder.path / name) for name in config_files(folder.path)]  # the job reads the originals
         return texts
 

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/loops/04_scalars.ipynb #103bc214
+# %% ../../nbs/api/loops/04_scalars.ipynb #510a0373
 import importlib.util
 import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -35,7 +36,7 @@ def column_for(tag: str, folder: str = "") -> str:
     last_word = folder.lower().removeprefix(f"{name.replace('/', '_')}_")  # as add_scalars names its folders
     return f"{_SPLITS.get(last_word, 'train')}/{name}"
 
-# %% ../../nbs/api/loops/04_scalars.ipynb #b9896cdd
+# %% ../../nbs/api/loops/04_scalars.ipynb #789d9438
 _FILES = "events.out.tfevents.*"
 _WRITER = re.compile(r"events\.out\.tfevents\.\d+\..+\.(\d+)\.\d+\D*")
 
@@ -54,13 +55,16 @@ class ScalarReader:
                 (Path.cwd(), f"{folders}/{_FILES}") for folders in ("runs/*", "runs/*/*", "lightning_logs/*")
             ]
         self._logdir = logdir
+        self._cwd = Path.cwd()
         self._family = family
         self._seen = set(self._files())
         self._loaders: dict[Path, Any] = {}
         self._owners: dict[str, tuple[Path, str]] = {}
 
     def _files(self) -> Iterator[Path]:
-        for place, pattern in self._places:
+        # transformers' Trainer writes under its output_dir.
+        more = [(self._cwd, f"*/runs/*/{_FILES}")] if not self._logdir and "transformers" in sys.modules else []
+        for place, pattern in self._places + more:
             with suppress(OSError):  # the loop may be deleting what is being listed
                 yield from place.glob(pattern)
 

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/panels/21_arguments.ipynb #0f14f463
+# %% ../../nbs/api/panels/21_arguments.ipynb #09c5bc1d
 import ast
 import inspect
 import typing
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ConfigDict, Field, create_model
@@ -18,12 +19,12 @@ from pydantic import BeforeValidator, ConfigDict, Field, create_model
 from dltoolkit.errors import InputError
 from dltoolkit.loops.recipe import named_parameters
 from dltoolkit.options.declarations import Options
-from dltoolkit.panels.fields import OptionField
+from dltoolkit.panels.fields import OptionField, as_code
 from dltoolkit.panels.theme import close_all, stack
 from dltoolkit.usercode.packing import is_placeholder
 from dltoolkit.usercode.parts import is_plain
 
-# %% ../../nbs/api/panels/21_arguments.ipynb #9cf3ec23
+# %% ../../nbs/api/panels/21_arguments.ipynb #0042f10e
 def _literal(value: Any) -> Any:
     if isinstance(value, str):
         with suppress(ValueError, SyntaxError, MemoryError, RecursionError):
@@ -36,14 +37,14 @@ def _whole(value: Any) -> Any:
 
 
 def _takes_text(kind: Any) -> bool:
-    return kind is str or any(_takes_text(part) or isinstance(part, str) for part in typing.get_args(kind))
+    return kind in (str, Path) or any(_takes_text(part) or isinstance(part, str) for part in typing.get_args(kind))
 
 
 def _declaration(parameter: inspect.Parameter, hint: Any) -> type[Options]:
     """A set of one option, `value`. An argument's own name could be one of pydantic's."""
     default = parameter.default
     by_default: dict[type, Any] = {bool: bool, int: int | float, float: float, str: str}
-    kind = by_default.get(type(default), Any) if hint is None else hint
+    kind: Any = hint or (Path if isinstance(default, Path) else by_default.get(type(default), Any))
     is_sequence = typing.get_origin(kind) in (list, tuple, dict, set)
     reading = [BeforeValidator(_literal)] if is_sequence or not _takes_text(kind) else []
     if kind == int | float:
@@ -58,7 +59,7 @@ def _declaration(parameter: inspect.Parameter, hint: Any) -> type[Options]:
 class _Argument(Options):
     model_config = ConfigDict(allow_inf_nan=True)
 
-# %% ../../nbs/api/panels/21_arguments.ipynb #8079606b
+# %% ../../nbs/api/panels/21_arguments.ipynb #4a420a12
 class ArgumentFields:
     """A field for each argument of a function. Editing one calls `changed`."""
 
@@ -124,7 +125,7 @@ class ArgumentFields:
         """Code for those arguments."""
         values = self.get()
         texts = {
-            name: self.fields[name].in_python(value) if name in self.fields else repr(value)
+            name: self.fields[name].in_python(value) if name in self.fields else as_code(value, name)
             for name, value in values.items()
         }
         return "{" + ", ".join(f"{name!r}: {text}" for name, text in texts.items()) + "}"

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RunBrowser']
 
-# %% ../../nbs/api/panels/16_browser.ipynb #15670c5d
+# %% ../../nbs/api/panels/16_browser.ipynb #8f18309c
 import os
 import time
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ from dltoolkit.panels.table import Column, Row, Table
 from dltoolkit.panels.theme import error_html, set_shown, text_box
 from dltoolkit.reports.text import as_text
 from dltoolkit.runs.directions import direction_by_name
-from dltoolkit.runs.folder import CONFIG, scored_checkpoint, shown_options, whole_scores
+from dltoolkit.runs.folder import CONFIG, SWEEP, scored_checkpoint, shown_options, whole_scores
 from dltoolkit.runs.housekeeping import describe_size, disk_usage, find_renamed, identity, read_notes
 from dltoolkit.runs.run import Run, RunSummary, survey
 from dltoolkit.usercode.packing import is_placeholder
@@ -26,7 +26,7 @@ from dltoolkit.utils.files import full_path
 
 _MOST_IN_STILL = 30
 
-# %% ../../nbs/api/panels/16_browser.ipynb #a0bcb119
+# %% ../../nbs/api/panels/16_browser.ipynb #65bbcb21
 def _scores(entry: RunSummary, is_whole: bool) -> dict[str, float]:
     status = entry.status
     scores = {name: value for name, value in status.latest.items() if name.startswith("final/")}
@@ -66,9 +66,10 @@ def _row(entry: RunSummary, root: Path, is_whole: bool) -> Row:
         size = disk_usage(path)
         cells["size"] = size, describe_size(size)
     cells |= {f"score/{name}": (value, f"{value:.4f}") for name, value in _scores(entry, is_whole).items()}
-    return Row(str(path), cells)
+    is_in_sweep = path.parent != root and path.is_relative_to(root) and (path.parent / SWEEP).exists()
+    return Row(str(path), cells, str(path.parent.relative_to(root)) if is_in_sweep else "")
 
-# %% ../../nbs/api/panels/16_browser.ipynb #6ff71109
+# %% ../../nbs/api/panels/16_browser.ipynb #4452576a
 def _differing_options(entries: list[RunSummary]) -> list[str]:
     """The options that differ between runs that have them, with those that were most often given first."""
     first: dict[str, Any] = {}
@@ -98,9 +99,14 @@ def _columns(entries: list[RunSummary], rows: list[Row], options: list[str]) -> 
         descends = rises.get(name)
         if descends is None:
             descends = direction_by_name(name) is not False
-        columns.append(Column(key, name, "number", "Validation scores, at the best step", name in rises, descends))
+        columns.append(
+            Column(key, name, "number", "Validation scores, at the best step", name in rises, descends, "Validation")
+        )
     usual = [name for name in options if name in given and not name.endswith(("data", "data_root"))][:3]
-    columns += [Column(f"option/{name}", name, group="Options that differ", is_shown=name in usual) for name in options]
+    columns += [
+        Column(f"option/{name}", name, group="Options that differ", is_shown=name in usual, band="Options")
+        for name in options
+    ]
     return [
         *columns,
         Column("tags", "Tags", "tags", "Run", is_shown="tags" in present),
@@ -109,7 +115,7 @@ def _columns(entries: list[RunSummary], rows: list[Row], options: list[str]) -> 
         Column("started", "Started", "number", "Run", descends=True),
     ]
 
-# %% ../../nbs/api/panels/16_browser.ipynb #597ef178
+# %% ../../nbs/api/panels/16_browser.ipynb #7dd68515
 class RunBrowser(Panel):
     """A table of the runs under `folder`, live ones first. `selected` is the runs that are ticked."""
 
@@ -148,8 +154,14 @@ class RunBrowser(Panel):
         with self._lock:
             chosen = list(dict.fromkeys(runs))
             self._nest(view_of(chosen, self.refresh, LaunchPanel) if chosen else None)
-            self._selected = [(run, identity(run.path)) for run in chosen]
-            self._show_hint()
+            self._take(chosen)
+
+    def _take(self, runs: list[Run]) -> None:
+        from dltoolkit.panels.selection import curve_colours
+
+        self._selected = [(run, identity(run.path)) for run in runs]
+        self._table.view.colours = {str(run.path): [colour] for run, colour in curve_colours(runs).items()}
+        self._show_hint()
 
     def _refresh(self) -> bool:
         # Before the survey, which may miss both names of a run that is renamed while it goes on.
@@ -185,10 +197,16 @@ class RunBrowser(Panel):
             )
         options = _differing_options(self._listed)
         rows = []
+        sets: dict[tuple[str, ...], int] = {}  # runs that have the same options share those that do not differ
+        shared: list[dict[str, tuple[Any, str]]] = []
         for entry, row in self._rows.values():
             values = shown_options(entry.config)
-            rows.append(Row(row.id, row.cells | {f"option/{name}": _option_cell(values.get(name)) for name in options}))
-        self._table.show(_columns(self._listed, rows, options), rows)
+            if (names := tuple(values)) not in sets:
+                sets[names] = len(shared)
+                shared.append({name: _option_cell(values[name]) for name in names if name not in options})
+            cells = row.cells | {f"option/{name}": _option_cell(values.get(name)) for name in options}
+            rows.append(Row(row.id, cells, row.group, sets[names]))
+        self._table.show(_columns(self._listed, rows, options), rows, shared)
 
     def _follow_selected(self, gone: list[Run]) -> None:
         found = []
@@ -197,7 +215,9 @@ class RunBrowser(Panel):
                 found.append(run)
             elif renamed := find_renamed(known_by, self._rows):
                 found.append(Run(renamed))
-        if found != self.selected:
+        if found != self.selected and len(found) == len(self.selected) and self._inner and self._inner._moved(found):
+            self._take(found)
+        elif found != self.selected:
             said = self._inner._notice.value if self._inner else ""
             self._show(found)
             self._notice.value = said  # such as what was deleted

@@ -42,7 +42,7 @@ def _plotly() -> anywidget.AnyWidget:
 
     return Plotly(layout={"display": "none"})
 
-# %% ../../nbs/api/panels/04_chart.ipynb #28191174
+# %% ../../nbs/api/panels/04_chart.ipynb #8ce489c2
 _SCRIPT = """
 const GRID = { gridcolor: "#8883", linecolor: "#8886", zeroline: false, automargin: true };
 const SETTINGS = { displayModeBar: false, doubleClick: "autosize", showTips: false, typesetMath: false };
@@ -51,12 +51,41 @@ function make(tag, className, text = "") {
   return Object.assign(document.createElement(tag), { className, textContent: text });
 }
 
+// plotly.js fits y to all of a curve. This fits it to the stretch that is in view, without what is off the scale.
+function fittedRange(traces, span, ceiling, isLog) {
+  const [from, to] = span ? [Math.min(...span), Math.max(...span)] : [-Infinity, Infinity];
+  const inView = ({ x, y }) => y.filter((_, at) => (x[at + 1] ?? x[at]) >= from && (x[at - 1] ?? x[at]) <= to);
+  const curves = traces.map(inView).map((ys) => ys.filter((y) => !isLog || y > 0)).filter((ys) => ys.length);
+  const isCut = ceiling != null && curves.some((ys) => ys.length > 1 && ys.every((y) => y <= ceiling));
+  const values = curves.flat().filter((y) => !isCut || y <= ceiling).map((y) => (isLog ? Math.log10(y) : y));
+  if (!(span || isCut) || !values.length) return { autorange: true, fixedrange: true };
+  const [low, high] = [Math.min, Math.max].map((pick) => values.reduce((a, b) => pick(a, b)));
+  const margin = 0.06 * (high - low || Math.abs(high) || 1);
+  return { autorange: false, range: [low - margin, high + margin], fixedrange: true };
+}
+
+// A file has no theme and no page around it, so it gets a white ground, a title and a legend.
+function download(area, title) {
+  const plain = (text) => text.replace(/[&<>$]/g, (character) => `&#${character.charCodeAt(0)};`);
+  const boldest = new Map(area.data.filter((trace) => trace.meta).map((trace) => [trace.meta, trace]));
+  for (const trace of area.data) if (trace.meta && trace.line) boldest.set(trace.meta, trace);
+  const data = area.data.map((trace) => (
+    { ...trace, name: plain(trace.meta ?? ""), showlegend: boldest.get(trace.meta) === trace }
+  ));
+  const layout = { ...area.layout, title: { text: plain(title), x: 0.02 }, showlegend: true, paper_bgcolor: "#fff" };
+  layout.margin = { l: 60, r: 16, t: 48, b: 48 };
+  const filename = title.replace(/[^\\p{L}\\p{N}]+/gu, "-");
+  const file = { format: "png", width: 900, height: 500, scale: 2, filename };
+  window.dltoolkitPlotly.downloadImage({ data, layout }, file);
+}
+
 function render({ model, el }) {
   const grid = make("div", "dlt-plots");
   const legend = make("div", "dlt-legend");
   const reset = make("button", "dlt-link dlt-hint", "Reset zoom");
   const cells = new Map();
   const switchedOff = new Set();
+  const enlarged = new Set();
   let figure = null;
   let legendText = "";
   let span = null;
@@ -101,14 +130,18 @@ function render({ model, el }) {
     legend.replaceChildren(...entries, reset);
   }
 
-  function drawPlot({ title, traces, layout }) {
-    const area = cells.get(title).lastChild;
+  function drawPlot({ title, traces, layout, ceiling, note }) {
+    const cell = cells.get(title);
+    const area = cell.lastChild;
+    cell.querySelector(".dlt-plot-note").textContent = note ?? "";
     if (!area.offsetWidth) return;  // its tab is closed
+    const shown = traces.filter((trace) => !switchedOff.has(trace.meta));
+    const fitted = figure.shares_x ? fittedRange(shown, span, ceiling, layout.yaxis.type === "log") : {};
     const isNew = !area.on;
-    window.dltoolkitPlotly.react(area, traces.filter((trace) => !switchedOff.has(trace.meta)), {
+    window.dltoolkitPlotly.react(area, shown, {
       ...layout,
       width: area.offsetWidth,
-      height: 240,
+      height: enlarged.has(title) ? 520 : 240,
       margin: { l: 44, r: 8, t: 4, b: 36 },
       font: { size: 12, family: getComputedStyle(el).fontFamily },
       paper_bgcolor: "#0000",
@@ -116,9 +149,29 @@ function render({ model, el }) {
       showlegend: false,
       uirevision: `${figure.revision} ${resets} ${layout.yaxis?.type}`,
       xaxis: { ...GRID, ...layout.xaxis, ...(span ? { range: [...span] } : {}) },
-      yaxis: { ...GRID, ...layout.yaxis },
+      yaxis: { ...GRID, ...layout.yaxis, ...fitted },
     }, SETTINGS);
     if (isNew) area.on("plotly_relayout", zoomed);
+  }
+
+  function newCell(title) {
+    const cell = make("div", "dlt-plot");
+    const head = make("div", "dlt-plot-head");
+    const [enlarge, save] = ["", "Save PNG"].map((text) => make("button", "dlt-link dlt-hint", text));
+    const showSize = () => {
+      enlarge.textContent = enlarged.has(title) ? "Shrink" : "Enlarge";
+      cell.classList.toggle("dlt-enlarged", enlarged.has(title));
+    };
+    enlarge.onclick = () => {
+      if (!enlarged.delete(title)) enlarged.add(title);
+      showSize();
+      draw();
+    };
+    save.onclick = () => download(cell.lastChild, title);
+    showSize();
+    head.append(make("h4", "", title), enlarge, save);
+    cell.append(head, make("div", "dlt-plot-note"), make("div", ""));
+    return cell;
   }
 
   function draw() {
@@ -130,9 +183,7 @@ function render({ model, el }) {
     if (JSON.stringify(titles) !== JSON.stringify([...cells.keys()])) {
       clear();
       for (const title of titles) {
-        const cell = make("div", "dlt-plot");
-        cell.append(make("h4", "", title), make("div", ""));
-        cells.set(title, cell);
+        cells.set(title, newCell(title));
       }
       grid.append(...cells.values());
     }
@@ -169,6 +220,12 @@ export default { render };
 _STYLE = """
 .dlt-plots { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(100%, 300px), 1fr)); gap: 0 16px; }
 .dlt-plot { min-width: 0; overflow-wrap: anywhere; }
+.dlt-enlarged { grid-column: 1 / -1; }
+.dlt-plot-head { display: flex; align-items: baseline; gap: 12px; padding-right: 8px; }
+.dlt-plot-head h4 { flex: 1; }
+.dlt-plot-head button { flex: none; }
+.dlt-plot-note { font-size: 12px; border-left: 3px solid #c98a00; padding: 0 8px; }
+.dlt-plot-note:empty { display: none; }
 .dlt-plot :is(.xtick, .ytick, .g-xtitle, .g-ytitle) text { fill: var(--dlt-faint) !important; }
 .dlt-legend { display: flex; flex-wrap: wrap; gap: 4px 16px; font-size: 12px; overflow-wrap: anywhere; }
 .dlt-legend [aria-pressed]::before { content: ""; display: inline-block; width: 10px; height: 10px;
@@ -177,7 +234,7 @@ _STYLE = """
 .dlt-drawn ~ .dlt-fallback { display: none; }
 """
 
-# %% ../../nbs/api/panels/04_chart.ipynb #e0c3cbf6
+# %% ../../nbs/api/panels/04_chart.ipynb #d56fdc9e
 class _Plots(anywidget.AnyWidget):
     _esm = _SCRIPT
     _css = _STYLE
@@ -208,8 +265,13 @@ class Chart:
         self.plots.figure = msgspec.json.encode(figure).decode()
         self.picture.value = "" if self.plots.is_drawn else self.html()
 
+    def clear(self) -> None:
+        """Have no picture."""
+        self._draw = bytes
+        self.picture.value = ""
+
     def png(self) -> bytes:
         return self._draw()
 
     def html(self) -> str:
-        return image_html(self.png(), self._about)
+        return image_html(self.png(), self._about) if self.png() else ""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/panels/05_curves.ipynb #cbf125c8
+# %% ../../nbs/api/panels/05_curves.ipynb #9c52da72
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,25 +13,29 @@ from typing import Any
 import ipywidgets as widgets
 import numpy as np
 
+from dltoolkit.errors import name_some
 from dltoolkit.panels.chart import Chart, plotly_text
-from dltoolkit.panels.theme import close_all, row, stack
+from dltoolkit.panels.theme import close_all, row, set_shown, stack, text_box
 from dltoolkit.runs.curves import (
     BEST_MARK,
     TRAINING,
     VALIDATION,
     X_TITLES,
     best_point,
+    ceiling_for,
     curve_points,
     draw_curves,
     draw_overlay,
     known_axis,
     metric_names,
-    plotted_metrics,
+    metric_values,
     run_colours,
     smoothed,
     thinned,
     to_png,
+    usual_metrics,
 )
+from dltoolkit.runs.folder import OWN_LOOP
 from dltoolkit.runs.history import TableColumns
 from dltoolkit.runs.run import Run
 from dltoolkit.runs.status import Status
@@ -56,7 +60,7 @@ def _points(places: np.ndarray, values: np.ndarray, span: list[float]) -> dict[s
         shown = np.union1d(shown, first + thinned(values[first : last + 1]))
     return {"x": places[shown].tolist(), "y": values[shown].tolist()}
 
-# %% ../../nbs/api/panels/05_curves.ipynb #c90303e3
+# %% ../../nbs/api/panels/05_curves.ipynb #050d1561
 def _hover(label: str, view: View) -> str:
     return f"{plotly_text(label)}<br><b>%{{y:.5~g}}</b> at {X_TITLES[view.x]} %{{x:,.6~r}}<extra></extra>"
 
@@ -98,7 +102,18 @@ def _traces(
     return traces
 
 
-def _figure(runs: list[tuple[str, TableColumns, Status]], view: View) -> dict[str, Any]:
+def _gaps_note(name: str, run: Run, metric: str) -> str:
+    """A curve passes over NaN and infinity, so they are told. The trainer's own NaN is an objective that is waiting."""
+    keys = [metric, f"train/{metric}", f"val/{metric}"] if run.config.get(OWN_LOOP) else [f"val/{metric}"]
+    told = []
+    for key in keys:
+        if steps := run._not_finite().get(key):
+            more = f" and {len(steps) - 1:,} more" if steps[1:] else ""
+            told.append(f"{key}{f' of {name}' if name else ''} is NaN or infinite at step {steps[0]:,}{more}.")
+    return " ".join(told)
+
+
+def _figure(runs: list[tuple[str, TableColumns, Status]], view: View, notes: dict[str, str]) -> dict[str, Any]:
     is_one = len(runs) == 1
     colours = [TRAINING] if is_one else run_colours(len(runs))
     layout = {
@@ -112,7 +127,11 @@ def _figure(runs: list[tuple[str, TableColumns, Status]], view: View) -> dict[st
         traces = []
         for (name, columns, status), colour in zip(runs, colours, strict=True):
             traces += _traces(columns, status, metric, view, None if is_one else name, colour)
-        plots.append({"title": metric, "traces": traces, "layout": layout})
+        values = {} if is_one else {name: metric_values(columns, metric) for name, columns, _ in runs}
+        note = notes[metric]
+        if ceiling := ceiling_for(metric, list(values.values())):
+            note += f" Off the scale: {name_some([name for name, own in values.items() if (own > ceiling).any()], 3)}."
+        plots.append({"title": metric, "traces": traces, "layout": layout, "ceiling": ceiling, "note": note.strip()})
     if is_one:
         entries = {"training": TRAINING, "validation": VALIDATION, "best": BEST_MARK}
     else:
@@ -120,7 +139,7 @@ def _figure(runs: list[tuple[str, TableColumns, Status]], view: View) -> dict[st
     legend = [{"name": name, "colour": colour} for name, colour in entries.items()]
     return {"plots": plots, "legend": legend, "revision": view.x, "shares_x": True}
 
-# %% ../../nbs/api/panels/05_curves.ipynb #2e139be2
+# %% ../../nbs/api/panels/05_curves.ipynb #8516e683
 class Curves:
     """The controls above a chart. Changing one calls `changed`, which should `show` the runs again."""
 
@@ -143,7 +162,10 @@ class Curves:
         self.chart = Chart("Training and validation curves")
         self._more = widgets.ToggleButton(description="All metrics…").add_class("dlt-more")
         self._chips = row().add_class("dlt-chips")
-        self.widget = stack(self._chips, row(self.x, self.smoothing, self.log_scale), self.chart.widget)
+        self._plotted = stack(self._chips, row(self.x, self.smoothing, self.log_scale), self.chart.widget)
+        self._waiting = text_box("dlt-hint")
+        self.widget = stack(self._waiting, self._plotted)
+        self._config: dict[str, Any] = {}
         self._chosen: list[str] | None = None
         self._shown: list[str] = []
         self._drawn_for: object = None
@@ -154,7 +176,19 @@ class Curves:
 
     def show(self, runs: dict[str, Run], statuses: list[Status]) -> None:
         """Draw `runs`, by name, if anything has changed."""
-        self._offer(metric_names(name for status in statuses for name in status.latest), statuses[0].monitor)
+        metrics = metric_names(name for status in statuses for name in status.latest)
+        set_shown(self._plotted, metrics)
+        if not metrics:
+            is_live = any(status.is_live for status in statuses)
+            self._waiting.value = "The curves appear with the first logged step." if is_live else "Nothing was logged."
+            self.chart.clear()
+            self._drawn_for = None
+            return
+        self._waiting.value = ""
+        first, status = next(pair for pair in zip(runs.values(), statuses, strict=True) if metric_names(pair[1].latest))
+        if self._config.get("path") != first.path:
+            self._config = first.config | {"path": first.path}
+        self._offer(metrics, usual_metrics(self._config, status))
         self.x.value = known_axis(self.x.value, statuses)
         view = View(self._shown, self.x.value, self.smoothing.value, self.log_scale.value, self.chart.plots.span)
         state = view, list(runs), [(each.state, each.step, each.total_steps, each.latest) for each in statuses]
@@ -171,11 +205,12 @@ class Curves:
                 return to_png(draw_curves(histories[0][1], statuses[0], *arguments))
             return to_png(draw_overlay(histories, *arguments))
 
-        self.chart.show(_figure(histories, view), picture)
+        gaps = [(name, run) for (name, *_), run in zip(histories, runs.values(), strict=True) if run._not_finite()]
+        notes = {metric: " ".join(_gaps_note(*pair, metric) for pair in gaps[:3]) for metric in view.metrics}
+        self.chart.show(_figure(histories, view, notes), picture)
         self._drawn_for = state
 
-    def _offer(self, metrics: list[str], monitor: str | None) -> None:
-        usual = plotted_metrics(None, monitor, metrics)
+    def _offer(self, metrics: list[str], usual: list[str]) -> None:
         names = list(dict.fromkeys([*usual, *sorted(metrics, key=lambda name: ("/" in name, name))]))
         self._shown = [name for name in self._chosen or [] if name in names] or usual
         if names != list(self.switches):

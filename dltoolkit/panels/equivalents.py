@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/panels/23_equivalents.ipynb #14107b2a
+# %% ../../nbs/api/panels/23_equivalents.ipynb #858169de
+import re
 from typing import Any
 
 from dltoolkit.options.flags import command_line
@@ -15,7 +16,7 @@ from dltoolkit.recipes.recipe import BaseRecipe, is_built_in
 
 _RESULTS = {"launch": "run", "sweep": "sweep", "tune": "search", "cross_validate": "study"}
 
-# %% ../../nbs/api/panels/23_equivalents.ipynb #af1275b7
+# %% ../../nbs/api/panels/23_equivalents.ipynb #cd5ad9d5
 def equivalents(
     recipe: BaseRecipe, fields: list[OptionField], arguments: dict[str, Any], args: str, function: str
 ) -> tuple[str, str | None]:
@@ -28,6 +29,8 @@ def equivalents(
     launching = "".join(f", {name}={value!r}" for name, value in arguments.items())
     call = f"{_RESULTS[function]} = dl.{function}(recipe{launching})"
     python = f"recipe = {'dl.' if is_ours else ''}{kind.__name__}({inside})\n{call}"
+    if re.search(r"\bPath\(['\"]", inside):
+        python = f"from pathlib import Path\n\n{python}"
     if not (is_ours and kind._on_command_line) or any(field.variable for field in fields):
         return python, None
     options = {field.name: getattr(recipe, field.name) for field in fields}

@@ -5,7 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/panels/17_fields.ipynb #11b2a82a
+# %% ../../nbs/api/panels/17_fields.ipynb #a3a9e738
+import enum
+import math
+import os
 import shutil
 import types
 import typing
@@ -106,7 +109,7 @@ class DevicePicker:
         for gpu in self.gpus:
             gpu.disabled = not on_gpus
 
-# %% ../../nbs/api/panels/17_fields.ipynb #c0f24dbe
+# %% ../../nbs/api/panels/17_fields.ipynb #61a2d134
 def _choices(annotation: Any) -> list[Any] | None:
     if annotation in (bool, type(None)):
         return [True, False] if annotation is bool else []
@@ -123,11 +126,27 @@ def _word(value: Any) -> str:
     return str(value)
 
 
+def as_code(value: Any, name: str) -> str:
+    """Code for the `value` of `name`. An object that has none gets a name that is undefined until the user sets it."""
+    if isinstance(value, os.PathLike):
+        return f"Path({os.fspath(value)!r})"
+    if isinstance(value, enum.Enum):
+        return f"{type(value).__name__}.{value.name}"
+    if type(value) is float and not math.isfinite(value):
+        return f"float({str(value)!r})"
+    if type(value) is dict:
+        return "{" + ", ".join(f"{key!r}: {as_code(item, name)}" for key, item in value.items()) + "}"
+    if type(value) in (list, tuple):
+        items = ", ".join(as_code(item, name) for item in value)
+        return f"[{items}]" if type(value) is list else f"({items}{',' * (len(value) == 1)})"
+    return repr(value) if is_plain(value) else f"your_{name}"
+
+
 def _variables() -> dict[str, Any]:
     shell = get_ipython()
     return {name: value for name, value in shell.user_ns.items() if name[0] != "_"} if shell else {}
 
-# %% ../../nbs/api/panels/17_fields.ipynb #c8ab09b4
+# %% ../../nbs/api/panels/17_fields.ipynb #208d7727
 class OptionField:
     """The field of the option `name`, under that name or a `title`. Editing it calls `changed`."""
 
@@ -171,10 +190,12 @@ class OptionField:
             "grid_gap": "0 8px",
             "align_items": "center",
         }
+        notes = widgets.VBox([self._error, self._help])
+        if name in ("data", "path"):  # a path is long, so its help goes below it
+            columns["grid_template_columns"] = "170px minmax(0, 1fr)"
+            notes.layout.grid_column = "2"
         self.beside = row(self.input)
-        self.widget = widgets.GridBox(
-            [label, self.beside, widgets.VBox([self._error, self._help])], layout=columns
-        ).add_class(f"dlt-field-{self.name}")
+        self.widget = widgets.GridBox([label, self.beside, notes], layout=columns).add_class(f"dlt-field-{self.name}")
         self.input.observe(lambda _: changed(), "value")
 
     @property
@@ -212,6 +233,10 @@ class OptionField:
 
     def set(self, value: Any, may_be_picked: bool = False) -> None:
         """Show `value`. The default shows as an empty field, unless that `may_be_picked` as something else."""
+        if isinstance(value, os.PathLike) and not any(each is value for each in _variables().values()):
+            self._held = {os.fspath(value): value}  # it is shown as its text, and stays a Path until that is edited
+            self.input.value = os.fspath(value)
+            return
         stays = may_be_picked and isinstance(value, str | float) and not isinstance(self.input, widgets.Dropdown)
         if is_plain(value) and value in ("", self._default) and not stays:
             self.input.value = ""
@@ -237,13 +262,11 @@ class OptionField:
             self.input.value = text
 
     def in_python(self, value: Any) -> str:
-        """Code for this field's `value`. An object that no variable holds is left for the user to fill in."""
+        """Code for this field's `value`."""
         is_named = self.variable and self.input.value not in self._held
         if is_named:
             return str(self.variable)
-        if is_plain(value):
-            return repr(value)
-        return "..."
+        return as_code(value, self.name)
 
     def complain(self, message: str) -> None:
         self._error.value = error_html(message)

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['LaunchPanel']
 
-# %% ../../nbs/api/panels/19_form.ipynb #f747bda0
+# %% ../../nbs/api/panels/19_form.ipynb #ff28a2df
 import io
 import os
+import re
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -35,13 +36,14 @@ from dltoolkit.panels.arguments import ArgumentFields
 from dltoolkit.panels.data_picker import DataPicker
 from dltoolkit.panels.equivalents import equivalents
 from dltoolkit.panels.fields import DevicePicker
+from dltoolkit.panels.launches import Launches
 from dltoolkit.panels.leaderboard import SweepPanel
 from dltoolkit.panels.live import RunPanel
 from dltoolkit.panels.modes import ModePicker
 from dltoolkit.panels.panel import Panel
 from dltoolkit.panels.presses import button
 from dltoolkit.panels.recipe_fields import RecipeFields
-from dltoolkit.panels.theme import error_html, row, set_shown, text_box
+from dltoolkit.panels.theme import error_html, row, set_shown, stack, text_box
 from dltoolkit.recipes.recipe import BaseRecipe, Recipe, recipe_named, recipe_names
 from dltoolkit.reports.text import as_html, as_text, pre_html
 from dltoolkit.runs.detaching import STANDBYS
@@ -56,13 +58,21 @@ _STARTERS: dict[str, Callable[..., Run | Sweep]] = {
 }
 _DATA_OPTIONS = {*DataOptions.model_fields, *MaskOptions.model_fields, "target"}
 
-# %% ../../nbs/api/panels/19_form.ipynb #dcaee813
+# %% ../../nbs/api/panels/19_form.ipynb #dc81a842
 def _labelled(label: str, widget: widgets.Widget) -> widgets.GridBox:
     name = text_box()
     name.value = f'<b style="line-height:28px">{label}</b>'
     return widgets.GridBox(
         [name, widget],
         layout={"grid_template_columns": "170px minmax(0, 1fr)", "grid_gap": "0 8px"},
+    )
+
+
+def _in_form_words(message: str) -> str:
+    return (
+        message.replace("`out`", "Folder")
+        .replace("set if_exists to", "set “If it exists” to")
+        .replace(" as Folder", "")
     )
 
 
@@ -104,7 +114,7 @@ def _quietly() -> Iterator[list[str]]:
             if lines := [line for line in lines if line.strip()]:
                 said.append(f'<div class="dlt-hint">{as_html(lines)}</div>')
 
-# %% ../../nbs/api/panels/19_form.ipynb #576cad47
+# %% ../../nbs/api/panels/19_form.ipynb #7db519e0
 class LaunchPanel(Panel):
     """A form that launches a recipe. It may `start` from a recipe, a function, an earlier run or a config file.
 
@@ -118,7 +128,8 @@ class LaunchPanel(Panel):
         self._fields = RecipeFields(kind, self._check)
         self._is_filling = self._is_shown = False
         self._python = ""
-        self._launched: object = None
+        self._launches = Launches()
+        self._shown_job: Run | Sweep | None = None
         self._previewed: object = None
         self._reported: object = None
         self._chooser = widgets.Dropdown(options=recipe_names(), value=kind.name, layout={"width": "170px"})
@@ -135,6 +146,7 @@ class LaunchPanel(Panel):
         self._said = text_box()
         self._batch = text_box()
         self._out = widgets.Text(placeholder="a new folder under runs/", layout={"width": "min(100%, 280px)"})
+        self._folder_error = text_box()
         self._if_exists = widgets.Dropdown(
             options=get_args(IfExists),
             description="If it exists",
@@ -158,11 +170,11 @@ class LaunchPanel(Panel):
             self._fields.rest,
             _labelled("Start", self._mode.widget),
             _labelled("Run on", self._devices.widget),
-            _labelled("Folder", row(self._out.add_class("dlt-out"), self._if_exists)),
+            _labelled("Folder", stack(row(self._out.add_class("dlt-out"), self._if_exists), self._folder_error)),
             self._code,
             row(*self._buttons, tip),
         ]
-        super().__init__(controls, [self._said, self._batch])
+        super().__init__(controls, [self._said, self._batch, self._launches.widget])
         self._build(kind)
         self.set(**({"args": {}} if kind is Function else {}) | options)
 
@@ -240,12 +252,20 @@ class LaunchPanel(Panel):
         """Start the job, and show it below the form."""
         with self._working("Checking and launching…"):
             self.run = started = _STARTERS[self._mode.function](self.recipe, **self._arguments())
-        self._launched = self._request()
         self._batch.value = ""
         with self._lock:
-            self._nest(RunPanel(started) if isinstance(started, Run) else SweepPanel(started, form_for=LaunchPanel))
-        self.refresh()
+            self._launches.add(self._request(), started)
+        self._show_job(started)
         return started
+
+    def _show_job(self, job: Run | Sweep) -> None:
+        with self._lock:
+            self._nest(RunPanel(job) if isinstance(job, Run) else SweepPanel(job, form_for=LaunchPanel))
+            self._shown_job = job
+        self.refresh()
+
+    def _refresh(self) -> bool:
+        return self._launches.update(self._shown_job)
 
     def _ipython_display_(self) -> None:
         super()._ipython_display_()
@@ -267,11 +287,11 @@ class LaunchPanel(Panel):
         return self._kind, plain, self._mode.function, self._arguments()
 
     def _ask_to_launch(self) -> None:
-        if self._inner and self._inner._is_live and self._request() == self._launched:
-            self._inner.refresh()
-            if self._inner._is_live:
-                self._say("This job has been launched already, and is shown below. Change an option to launch another.")
-                return
+        if self._launches.jobs and (job := self._launches.live_for(self._request())):
+            if job is not self._shown_job:
+                self._show_job(job)
+            self._say("This job has been launched already, and is shown below. Change an option to launch another.")
+            return
         out = self._arguments().get("out")
         if self._arguments().get("if_exists") == "overwrite" and out and (full_path(out) / CONFIG).exists():
             self._question.ask(
@@ -312,6 +332,13 @@ class LaunchPanel(Panel):
         self._picker.open(self._fields["data"].input.value.strip())
 
     def _chose(self, value: str) -> None:
+        if pressed := re.fullmatch(r"(show|stop) (\d+)", value):  # a path's value has no space
+            job = self._launches.jobs[int(pressed[2])]
+            if pressed[1] == "show":
+                self._show_job(job)
+            else:
+                job.stop(wait=False)
+            return
         try:
             self._picker.pressed(value)
         except InputError as error:
@@ -402,6 +429,7 @@ class LaunchPanel(Panel):
 
     def _complain(self, problems: dict[str, str]) -> None:
         self._fields.complain(problems)
+        self._folder_error.value = error_html(problems.get("out", ""))
         self._notice.value = error_html(problems.get("", ""))
 
     @contextmanager
@@ -415,6 +443,9 @@ class LaunchPanel(Panel):
             with _quietly() as said:
                 yield
         except InputError as error:
+            if "`out`" in str(error):
+                self._complain({"out": (message := _in_form_words(str(error)))})
+                raise InputError(message) from None
             if not error._by_option:
                 self._complain(dict.fromkeys(self._fields.blamed(str(error))[:1], str(error)))
             raise

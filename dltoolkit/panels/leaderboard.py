@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/panels/15_leaderboard.ipynb #2095a80a
+# %% ../../nbs/api/panels/15_leaderboard.ipynb #d55d872a
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,7 @@ from dltoolkit.api.sweep import Sweep
 from dltoolkit.panels.chart import Chart, plotly_text
 from dltoolkit.panels.panel import Panel
 from dltoolkit.panels.presses import button
-from dltoolkit.panels.selection import view_of
+from dltoolkit.panels.selection import curve_colours, view_of
 from dltoolkit.panels.table import Column, Row, Table
 from dltoolkit.panels.theme import banner, error_html, row, set_shown, text_box
 from dltoolkit.reports.text import as_html, notice_html
@@ -28,7 +28,7 @@ from dltoolkit.runs.search import Search
 from dltoolkit.runs.status import Status, tally
 from dltoolkit.runs.sweep_plot import Plot, Series, draw_plots, score_groups
 
-# %% ../../nbs/api/panels/15_leaderboard.ipynb #d878f330
+# %% ../../nbs/api/panels/15_leaderboard.ipynb #016ea3a4
 def _mean(setting: Any) -> tuple[float | None, str]:
     if not setting["scored"]:
         return None, "–"
@@ -48,11 +48,14 @@ def _table(board: pd.DataFrame, descends: bool) -> tuple[list[Column], list[Row]
         *board.attrs.get("following", []),
         *(["score_group"] if "score_group" in board else []),
     ]
-    columns = [Column("place", "Place", "name"), *(Column(f"option/{name}", name, group="Options") for name in options)]
+    columns = [
+        Column("place", "Place", "name"),
+        *(Column(f"option/{name}", name, group="Options", band="Options") for name in options),
+    ]
     columns += [
-        Column("mean", _title(board), "number", "Scores", descends=descends),
-        Column("range", "range", "number", "Scores", bool((board["scored"] > 1).any()), descends),
-        Column("runs", "runs", group="Scores"),
+        Column("mean", _title(board), "number", "Scores", descends=descends, band="Scores"),
+        Column("range", "range", "number", "Scores", bool((board["scored"] > 1).any()), descends, "Scores"),
+        Column("runs", "runs", group="Scores", band="Scores"),
     ]
     groups = score_groups(board)
     rows = []
@@ -105,7 +108,7 @@ def _figure(plots: list[Plot]) -> dict[str, Any]:
         "shares_x": False,
     }
 
-# %% ../../nbs/api/panels/15_leaderboard.ipynb #c0590579
+# %% ../../nbs/api/panels/15_leaderboard.ipynb #8082cb05
 class SweepPanel(Panel):
     """The view of one sweep. Ticking a row shows its runs. `form_for` makes a form of a run, or of the best."""
 
@@ -174,8 +177,9 @@ class SweepPanel(Panel):
         self._troubles.value = ""
         if statuses:
             board = self.sweep._leaderboard()
-            self._members = {members[0]: members for members in board.attrs["members"]}
+            before, self._members = self._members, {members[0]: members for members in board.attrs["members"]}
             self._table.show(*_table(board, board.attrs["higher_is_better"]))
+            self._follow_ticks(before)
             failures = [f"{name}: {status.reason}" for name, status in statuses.items() if status.state == "failed"]
             self._troubles.value = "".join([*map(notice_html, board.attrs["warnings"]), *map(error_html, failures[:5])])
             if search:
@@ -188,11 +192,25 @@ class SweepPanel(Panel):
             self._chart.show(_figure(plots), lambda: to_png(draw_plots(plots)))
         set_shown(self._chart.widget, self._is_plotted)
 
+    def _follow_ticks(self, before: dict[str, list[str]]) -> None:
+        """A row is known by its first run. Its tick goes when all its runs have been deleted, and not before."""
+        ticked = {name for first in self._table.view.selected for name in before.get(first, [])}
+        if ticked - {name for members in self._members.values() for name in members}:
+            said = self._inner._notice.value if self._inner else ""
+            self._table.tick(ids := [first for first, members in self._members.items() if ticked & set(members)])
+            self._open(ids)
+            self._notice.value = said  # such as what was deleted
+
     def _open(self, ids: list[str]) -> None:
         with self._lock:
-            folders = [self.sweep.path / name for first in ids for name in self._members.get(first, [])]
-            runs = [Run(folder) for folder in folders if (folder / CONFIG).exists()]
-            self._nest(view_of(runs, self.refresh, self._form_for) if runs else None)
+            folders = {first: [self.sweep.path / name for name in self._members.get(first, [])] for first in ids}
+            by_row = {first: [Run(each) for each in own if (each / CONFIG).exists()] for first, own in folders.items()}
+            runs = [run for own in by_row.values() for run in own]
+            self._nest(view_of(runs, self.refresh, self._form_for, are_settings=True) if runs else None)
+            colours = curve_colours(runs)
+            self._table.view.colours = {
+                first: [colours[run] for run in own if run in colours] for first, own in by_row.items()
+            }
 
     def _show_form(self) -> None:
         with self._lock, warnings.catch_warnings():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/panels/13_live.ipynb #2ecd4f3f
+# %% ../../nbs/api/panels/13_live.ipynb #4d595eab
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -21,12 +21,12 @@ from dltoolkit.panels.presses import button
 from dltoolkit.panels.previews import Previews
 from dltoolkit.panels.sample_tab import SampleTab
 from dltoolkit.panels.snapshot import bundle, heading, trouble
-from dltoolkit.panels.theme import banner, close_all, row, set_shown, set_tabs, stack, text_box
+from dltoolkit.panels.theme import banner, close_all, row, set_shown, set_tab_shown, set_tabs, stack, text_box
 from dltoolkit.reports.text import pre_html
 from dltoolkit.runs.folder import CONFIG
 from dltoolkit.runs.housekeeping import find_renamed, identity
 from dltoolkit.runs.run import Run, short_path
-from dltoolkit.runs.status import Status, read_status, stop_file
+from dltoolkit.runs.status import Status, log_file, read_status, stop_file
 from dltoolkit.runs.tracebacks import split_notices
 
 if TYPE_CHECKING:
@@ -41,7 +41,13 @@ def _log_html(run: Run) -> str:
     summary = '<summary class="dlt-hint">Notices from DDP and torchrun</summary>'
     return f"{shown}<details>{summary}{pre_html(notices)}</details>"
 
-# %% ../../nbs/api/panels/13_live.ipynb #ed0d718d
+# %% ../../nbs/api/panels/13_live.ipynb #1938dcb0
+def _unmade(what: str) -> widgets.VBox:
+    waiting = text_box("dlt-hint")
+    waiting.value = f"The {what} appears when the kernel is free."
+    return stack(waiting)
+
+
 class RunTabs:
     """The tabs of `run` in `panel`. Housekeeping calls `changed`."""
 
@@ -57,10 +63,18 @@ class RunTabs:
         self.sampling: SampleTab | None = None
         self.report: ReportTab | None = None
         self.pages = {"Curves": self.curves.widget, "Previews": self.previews.widget}
-        self.pages |= {"Sample": stack(), "Report": stack(), "Log": text_box(), "Options": text_box("dlt-prose")}
+        self.pages |= {
+            "Sample": _unmade("form"),
+            "Report": _unmade("report"),
+            "Log": text_box(),
+            "Options": text_box("dlt-prose"),
+        }
         self.pages["Manage"] = self.manage.widget
-        self.titles: tuple[str, ...] = ()  # ipywidgets 7 keeps no such list
+        self.titles: tuple[str, ...] = ()  # of those that are shown
+        self._filled_for: dict[str, object] = {}
         self.widget = widgets.Tab()
+        set_tabs(self.widget, self.pages)
+        self.widget.selected_index = 0
         self.widget.observe(self._switched, "selected_index")
 
     def show(self, status: Status) -> bool:
@@ -73,19 +87,38 @@ class RunTabs:
             "Report": status.is_live or not self._has_report,
         }
         if (titles := tuple(title for title in self.pages if not absent.get(title))) != self.titles:
-            opened = self.opened()
             self.titles = titles
-            set_tabs(self.widget, {title: self.pages[title] for title in titles})
-            self.widget.selected_index = titles.index(opened) if opened in titles else 0
-        if self.opened() == "Log":
-            self.pages["Log"].value = _log_html(self._run)
-        if self.opened() == "Manage":
-            self.manage.show([self._run], [status])
+            for place, title in enumerate(self.pages):
+                set_tab_shown(self.widget, place, title in titles)
+            if self.opened() not in titles:
+                self.widget.selected_index = 0
+        self._keep_filled(status)
         return bool(self.sampling and self.sampling.update())
+
+    def _keep_filled(self, status: Status) -> None:
+        """A busy kernel does not hear that a tab was opened. So these are kept current while they are closed, too."""
+        log = log_file(self._run.path, status.attempt)
+        if self._is_due("Log", status.label, log, log.stat().st_size if log.exists() else 0):
+            self.pages["Log"].value = _log_html(self._run)
+        if self._is_due("Options", (self._run.path / CONFIG).stat().st_ctime_ns):
+            self.pages["Options"].value = options_html(self._run)
+        if self._is_due("Manage", status.state, self._run.path) or self.opened() == "Manage":
+            self.manage.show([self._run], [status])
+
+    def _is_due(self, title: str, *state: object) -> bool:
+        is_due = self._filled_for.get(title) != state
+        self._filled_for[title] = state
+        return is_due
+
+    def follow(self, run: Run) -> None:
+        """Go on with the same run under its new name."""
+        self._run = run
+        if self.sampling:
+            self.sampling.run = run
 
     def opened(self) -> str | None:
         index = self.widget.selected_index
-        return self.titles[index] if index is not None and index < len(self.titles) else None
+        return None if index is None else list(self.pages)[index]
 
     def close(self) -> None:
         for part in (self.widget, *self.pages.values()):
@@ -101,10 +134,9 @@ class RunTabs:
         self._panel._question.withdraw()
         if self.opened() == "Sample" and not self.sampling:
             self.sampling = SampleTab(self._run, self._pressed_in_sampling)
-            self.pages["Sample"].children = [self.sampling.widget]
+            (waiting,), self.pages["Sample"].children = self.pages["Sample"].children, [self.sampling.widget]
+            close_all(waiting)
         self._panel.refresh()
-        if self.opened() == "Options":
-            self.pages["Options"].value = options_html(self._run)
         if self.opened() == "Report" and self._reported_at != (step := read_status(self._run.path).step):
             self._make_report()
             self._reported_at = step if self.report else None
@@ -135,7 +167,7 @@ class RunTabs:
         page.children = [self.report.widget]
         close_all(waiting)
 
-# %% ../../nbs/api/panels/13_live.ipynb #dbf3b13b
+# %% ../../nbs/api/panels/13_live.ipynb #e1461ec0
 class RunPanel(Panel):
     """The view of one run. A button that changes the run calls `changed`."""
 
@@ -188,8 +220,8 @@ class RunPanel(Panel):
         if not (self.run.path / CONFIG).exists():
             if (renamed := find_renamed(self._identity, self.run.path.parent.glob("[!.]*"))) is None:
                 return False
-            self.run = Run(renamed)  # the user's own handle is left as it is
-        elif self.run.config["id"] == self._identity[0]:
+            return self._moved([Run(renamed)])  # the user's own handle is left as it is
+        if self.run.config["id"] == self._identity[0]:
             return True
         self._identity = identity(self.run.path)
         self._question.withdraw()
@@ -197,6 +229,14 @@ class RunPanel(Panel):
         self._tabs = RunTabs(self, self.run, self._changed)
         self._body.children = [self._tabs.widget]
         old.close()
+        return True
+
+    def _moved(self, runs: list[Any]) -> bool:
+        with self._lock:
+            (self.run,) = runs
+            self._question.withdraw()
+            self._tabs.follow(self.run)
+        self._roused.set()
         return True
 
     def _show_buttons(self, status: Status | None) -> None:

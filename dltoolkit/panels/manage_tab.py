@@ -20,18 +20,24 @@ from dltoolkit.runs.housekeeping import checked_tags, delete_run, describe_size
 from dltoolkit.runs.run import Run, short_path
 from dltoolkit.runs.status import Status
 
-# %% ../../nbs/api/panels/12_manage_tab.ipynb #4d168f9c
+# %% ../../nbs/api/panels/12_manage_tab.ipynb #ab6cbd1c
 def _field(kind: Any, label: str, **settings: Any) -> Any:
     return kind(
         description=label, style={"description_width": "44px"}, layout={"width": "min(100%, 440px)"}, **settings
     )
 
 
+def _stamp(run: Run) -> list[int]:
+    """What changes when a checkpoint or an evaluation is written or pruned, here or elsewhere."""
+    folders = [run.path / name for name in ("checkpoints", "evaluations")]
+    return [folder.stat().st_ctime_ns for folder in folders if folder.exists()]
+
+
 def _named(runs: list[Run]) -> str:
     names = name_some(map(short_path, runs))
     return names if len(runs) == 1 else f"{len(runs)} runs ({names})"
 
-# %% ../../nbs/api/panels/12_manage_tab.ipynb #28354c0f
+# %% ../../nbs/api/panels/12_manage_tab.ipynb #e9002820
 class ManageTab:
     """The housekeeping of `runs`, whose messages go to `panel`. Each change calls `changed`."""
 
@@ -68,7 +74,9 @@ class ManageTab:
                 if field.value in (text, self._stored.get(field, "")):
                     field.value = self._stored[field] = text
             self.rename.disabled = statuses[0].is_live
-        if self._measured_for != (state := [(each.state, each.step) for each in statuses]):
+        if self._measured_for != (
+            state := [(each.state, _stamp(run)) for run, each in zip(runs, statuses, strict=True)]
+        ):
             self._measured_for = state
             pairs = list(zip(runs, statuses, strict=True))
             self._ended = [run for run, status in pairs if not status.is_live]

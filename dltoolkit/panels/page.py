@@ -5,19 +5,24 @@
 # %% auto #0
 __all__ = ['save_html']
 
-# %% ../../nbs/api/panels/09_page.ipynb #538973ea
+# %% ../../nbs/api/panels/09_page.ipynb #1d75ce6d
+import math
 import os
 from html import escape
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from dltoolkit.api.comparing import option_value
+from dltoolkit.api.sweep import Sweep
 from dltoolkit.errors import InputError
 from dltoolkit.panels.previews import previews_by_step, previews_html
 from dltoolkit.panels.snapshot import Snapshot
-from dltoolkit.reports.text import Markup, as_html, pre_html
-from dltoolkit.runs.folder import shown_options
+from dltoolkit.panels.theme import time_now
+from dltoolkit.reports.text import Markup, as_html, as_text, notice_html, pre_html
+from dltoolkit.runs.curves import to_png
+from dltoolkit.runs.folder import SWEEP, shown_options
 from dltoolkit.runs.run import Run
 from dltoolkit.utils.files import atomic_write
 from dltoolkit.utils.own_files import write_own_files
@@ -25,7 +30,8 @@ from dltoolkit.utils.own_files import write_own_files
 _STYLE = """
 body { font: 14px/1.5 system-ui, sans-serif; max-width: 920px; margin: 24px auto; padding: 0 16px; color: #222 }
 table { border-collapse: collapse } th, td { padding: 3px 10px; text-align: right; border-bottom: 1px solid #ddd }
-tbody th { text-align: left } h3 { margin: 28px 0 4px } .dlt-scroll { max-height: none !important }"""
+tbody th { text-align: left } h3 { margin: 28px 0 4px } .dlt-scroll { max-height: none !important }
+h4 { margin: 12px 0 4px } footer { margin-top: 28px; color: #777; font-size: 12px }"""
 
 # %% ../../nbs/api/panels/09_page.ipynb #d5b51b34
 def options_html(run: Run) -> str:
@@ -49,15 +55,12 @@ def any_report_html(run: Run) -> str:
 def has_report(run: Run) -> bool:
     return bool(run.config.get("classes")) and (run.path / "evaluations/val.npz").exists()
 
-# %% ../../nbs/api/panels/09_page.ipynb #f2218d10
+# %% ../../nbs/api/panels/09_page.ipynb #2359ea34
 def _sources(run: Run) -> list[Path]:
     return sorted(run.path.glob("code/modules/**/*.py" if run.config["recipe"] == "script" else "code/cells/*.py"))
 
 
-def save_html(run: Run | str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> Path:
-    """Save a run's curves, report, newest previews, options and code as one page; by default as its `report.html`."""
-    run = Run(run)
-    file = run.path / "report.html" if out is None else Path(out).expanduser()
+def _run_page(run: Run) -> list[str]:
     sections = {
         "Note": as_html([run.note]) if run.note else "",
         "Report": any_report_html(run) if has_report(run) else "",
@@ -65,15 +68,66 @@ def save_html(run: Run | str | os.PathLike[str], out: str | os.PathLike[str] | N
         "Options": options_html(run),
         "Code": "".join(pre_html(cell.read_text("utf-8", "replace"), height="none") for cell in _sources(run)),
     }
-    parts = [
+    return [
         Snapshot.take(run).output["text/html"],
         *(f"<h3>{title}</h3>{part}" for title, part in sections.items() if part),
     ]
+
+
+def _sweep_page(sweep: Sweep) -> list[str]:
+    """Its leaderboard; and for a cross-validation that has finished, the pooled report and the methods."""
+    board = sweep._leaderboard()
+    parts = [f"<h2>{as_text(sweep.path.name)}</h2>", *map(notice_html, board.attrs["warnings"])]
+    if "fold" in sweep._record()["runs"][0]["values"] and sweep.status == "finished":
+        try:
+            parts += ["<h3>Report</h3>", sweep.report()._repr_html_(), "<h3>Methods</h3>", as_html([sweep.methods()])]
+        except InputError as error:  # such as a fold that failed
+            parts.append(notice_html(str(error)))
+    plot = [to_png(sweep.plot())] if board.attrs["options"] and board["scored"].any() else []
+    about = f"The scores are each run’s {board.attrs['checkpoint']} {board.attrs['monitor'] or 'score'}."
+    return [
+        *parts,
+        "<h3>Leaderboard</h3>",
+        as_html([about, *plot, board.map(_as_cell).set_axis(range(1, len(board) + 1))]),
+    ]
+
+
+def _as_cell(value: Any) -> str:
+    return (
+        "–"
+        if isinstance(value, float) and math.isnan(value)
+        else f"{value:.4g}"
+        if isinstance(value, float)
+        else str(value)
+    )
+
+
+def _page_of(shown: Any) -> tuple[Path | None, str, list[str]]:
+    """The folder that a page of `shown` belongs in, if any, its title and its parts."""
+    if isinstance(shown, str | os.PathLike):
+        if (Path(shown).expanduser() / SWEEP).exists():
+            return (sweep := Sweep(shown)).path, sweep.path.name, _sweep_page(sweep)
+        return (run := Run(shown)).path, run.path.name, _run_page(run)
+    if not (type(shown).__module__.startswith("dltoolkit.") and hasattr(shown, "_repr_html_")):
+        raise InputError(f"save_html takes a run, a sweep, a comparison or a report, not {shown!r:.60}.")
+    return None, type(shown).__name__, [shown._repr_html_()]
+
+
+def save_html(run: Any, out: str | os.PathLike[str] | None = None) -> Path:
+    """Save a run's curves, report, newest previews, options and code as one page; by default as its `report.html`.
+
+    It also takes a sweep or a cross-validation; and, with `out`, a comparison or a report.
+    """
+    folder, title, parts = _page_of(run)
+    if out is None and folder is None:
+        raise InputError(f"A {title} has no folder of its own. Name the file, as in save_html(it, 'page.html').")
+    file = Path(str(folder), "report.html") if out is None else Path(out).expanduser()
+    parts.append(f"<footer>Saved on {time_now()}.</footer>")
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-    head += f"<title>{escape(run.path.name)}</title>"
+    head += f"<title>{escape(title)}</title>"
     content = f"<!doctype html>{head}<style>{_STYLE}</style>{as_html(map(Markup, parts))}".encode(errors="replace")
     if out is None:
-        write_own_files(run.path, {file.name: content})
+        write_own_files(file.parent, {file.name: content})
         return file
     try:
         with atomic_write(file) as page:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/panels/03_panel.ipynb #8806dfe0
+# %% ../../nbs/api/panels/03_panel.ipynb #d4a72378
 import math
 import threading
 import time
@@ -13,16 +13,17 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import anywidget
 import ipywidgets as widgets
 from IPython import get_ipython
 from IPython.display import DisplayHandle, display
 
 from dltoolkit.errors import InputError, JobError, headline
 from dltoolkit.panels.presses import Presses, button
-from dltoolkit.panels.theme import STYLE, close_all, error_html, row, set_shown, stack, text_box
+from dltoolkit.panels.theme import STYLE, close_all, error_html, row, set_shown, stack, text_box, time_now
 from dltoolkit.reports.text import DARK_CHARTS, as_text
 
-# %% ../../nbs/api/panels/03_panel.ipynb #d3c640c4
+# %% ../../nbs/api/panels/03_panel.ipynb #183929fb
 _HIDE_DEAD_WIDGET = (
     "<style>.jp-OutputArea-child:has(+ .jp-OutputArea-child .dlt-still)"
     ":not(:has(.dlt:not(.jupyter-widgets-disconnected, .jupyter-widgets-disconnected *))) { display: none }</style>"
@@ -34,6 +35,33 @@ class _Frame(widgets.VBox):
         return ""
 
 
+_AS_PICTURE = (
+    "<style>.dlt-still .dlt-live { background: #6b7280 !important }"
+    '.dlt-still .dlt-live::before { content: "was " }</style>'
+)
+
+# A reloaded page no longer knows which output an update is for. So the panel finds its own, and replaces it.
+_RENEW = """
+function render({ model }) {
+  model.on("msg:custom", ({ name, data }) => {
+    for (const cell of model.widget_manager?.context?.model?.cells ?? []) {
+      for (let place = 0; place < (cell.outputs?.length ?? 0); place++) {
+        const page = [cell.outputs.get(place).data["text/html"] ?? ""].flat().join("");
+        if (page.includes(`dlt-still ${name}"`) && page !== data["text/html"]) {
+          cell.outputs.set(place, { output_type: "display_data", data, metadata: {} });
+        }
+      }
+    }
+  });
+}
+export default { render };
+"""
+
+
+class _Renewer(anywidget.AnyWidget):
+    _esm = _RENEW
+
+
 class _Stills:
     """The outputs that stand in for one panel."""
 
@@ -41,6 +69,7 @@ class _Stills:
         self.name = f"dlt-{uuid.uuid4().hex[:12]}"
         self.shown: dict[DisplayHandle, dict[str, Any]] = {}
         self.renewed_at = -math.inf
+        self.widget = _Renewer(layout={"display": "none"})
 
     def hiding_style(self) -> str:
         alive = f"body:has(.{self.name}-widget:not(.jupyter-widgets-disconnected))"
@@ -53,12 +82,17 @@ class _Stills:
 
     def renew(self, still: dict[str, Any]) -> None:
         self.renewed_at = time.monotonic()
-        for handle in [handle for handle, shown in self.shown.items() if shown != still]:
-            self.shown[handle] = still
-            handle.update(self._marked(still), raw=True)
+        if outdated := [handle for handle, shown in self.shown.items() if shown != still]:
+            marked = self._marked(still)
+            for handle in outdated:
+                self.shown[handle] = still
+                handle.update(marked, raw=True)
+            self.widget.send({"name": self.name, "data": marked})
 
     def _marked(self, still: dict[str, Any]) -> dict[str, Any]:
-        page = f'{_HIDE_DEAD_WIDGET}<div class="dlt-still {self.name}">{still["text/html"]}</div>'
+        note = f"This is a picture, from {time_now()}. Run the cell to see the panel as it is now."
+        mark = f'<div style="font-size:12px;opacity:0.7;margin-bottom:4px">{note}</div>'
+        page = f'{_HIDE_DEAD_WIDGET}{_AS_PICTURE}<div class="dlt-still {self.name}">{mark}{still["text/html"]}</div>'
         return still | {"text/html": page}
 
 # %% ../../nbs/api/panels/03_panel.ipynb #068e11c4
@@ -107,7 +141,7 @@ def _after_cell(_result: object = None) -> None:
     for panel in list(_OPEN):
         panel._after_cell()
 
-# %% ../../nbs/api/panels/03_panel.ipynb #6b7b1549
+# %% ../../nbs/api/panels/03_panel.ipynb #4e9c8499
 class Panel:
     """`controls` above a `view`. A subclass writes `_refresh` and `_still`, and calls `refresh` once it is built."""
 
@@ -121,7 +155,7 @@ class Panel:
         sheet = f"<style>{STYLE}{self._stills.hiding_style()}</style>{DARK_CHARTS}"
         presses = Presses(lambda value: self._pressed(lambda: self._chose(value))())
         parts = [widgets.HTML(sheet, layout={"display": "none"}), *controls]
-        parts += [presses, self._notice, self._question.widget, *view, self._inner_box]
+        parts += [presses, self._stills.widget, self._notice, self._question.widget, *view, self._inner_box]
         self.widget = _Frame(parts, _view_count=0).add_class("dlt").add_class(f"{self._stills.name}-widget")
         self.widget.observe(self._views_changed, "_view_count")
         self._lock = threading.RLock()
@@ -140,6 +174,10 @@ class Panel:
 
     def _chose(self, value: str) -> None:
         """An HTML button with this `data-value` was pressed."""
+
+    def _moved(self, runs: list[Any]) -> bool:
+        """Its runs were renamed to these. Returns whether it has followed them, with all that was typed into it."""
+        return False
 
     def refresh(self) -> None:
         """Bring the panel up to date now, and keep it so."""

@@ -38,7 +38,7 @@ def button(label: str, tooltip: str, action: Callable[[], Any], style: str = "")
     made.on_click(pressed)
     return made
 
-# %% ../../nbs/api/panels/02_presses.ipynb #4f6c6ac6
+# %% ../../nbs/api/panels/02_presses.ipynb #9ad23d1b
 _SCRIPT = """
 let subshell = null;  // it is kept, as the kernel may go on routing some messages to it
 
@@ -70,7 +70,7 @@ function render({ model, el }) {
     const kernel = model.widget_manager?.kernel;
     if (button.matches(".dlt-stop") && kernel?.status === "busy" && kernel.supportsSubshells) {
       event.stopPropagation();  // or it would arrive again, and might stop a later attempt
-      runBeside(kernel, model.get("stop_code")).then(answered);
+      runBeside(kernel, `${model.get("stop_code")}${JSON.stringify(button.dataset.value ?? "stop")})`).then(answered);
     } else {
       model.send({ value: button.dataset.value ?? null });
     }
@@ -106,25 +106,25 @@ function render({ model, el }) {
 export default { render };
 """
 
-# %% ../../nbs/api/panels/02_presses.ipynb #24b3fe01
+# %% ../../nbs/api/panels/02_presses.ipynb #d0277a03
 _LISTENERS: weakref.WeakValueDictionary[str, "Presses"] = weakref.WeakValueDictionary()
 
 
-def stop_pressed(listener: str) -> None:
+def stop_pressed(listener: str, value: str) -> None:
     """What the page runs in a subshell."""
-    _LISTENERS[listener]._pressed("stop")
+    _LISTENERS[listener]._pressed(value)
 
 
 class Presses(anywidget.AnyWidget):
     """Hears the buttons of the panel that it is in, and gives each `data-value` to `pressed`."""
 
     _esm = _SCRIPT
-    stop_code = traitlets.Unicode().tag(sync=True)
+    stop_code = traitlets.Unicode().tag(sync=True)  # the page adds the button's value, and closes the call
 
     def __init__(self, pressed: Callable[[str], Any]) -> None:
         super().__init__()
         _LISTENERS[self.model_id] = self
-        self.stop_code = f"__import__('importlib').import_module({__name__!r}).stop_pressed({self.model_id!r})"
+        self.stop_code = f"__import__('importlib').import_module({__name__!r}).stop_pressed({self.model_id!r}, "
         self._pressed = pressed
         self.on_msg(self._heard)
 

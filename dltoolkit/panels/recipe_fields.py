@@ -87,7 +87,7 @@ def _shared(kind: type[BaseRecipe]) -> set[str]:
         names |= set(DataOptions.model_fields)
     return names & set(kind.model_fields)
 
-# %% ../../nbs/api/panels/22_recipe_fields.ipynb #db097474
+# %% ../../nbs/api/panels/22_recipe_fields.ipynb #5a5a2192
 class RecipeFields(dict[str, OptionField]):
     """The fields of one `kind` of recipe, by name. `changed` is called after each edit."""
 
@@ -151,8 +151,10 @@ class RecipeFields(dict[str, OptionField]):
             fold.show(problems)
 
     def blamed(self, message: str) -> list[str]:
-        """The fields whose values a `message` quotes, and then those that it names."""
-        quoted = [
-            name for name, value in self.typed().items() if len(text := str(value).strip()) > 2 and text in message
-        ]
-        return quoted + [name for name in self.typed() if re.search(rf"\b{name}\b", message)]
+        """The fields that a `message` is about, the likeliest first. Words such as "data" and "model" prove nothing."""
+        typed = {name: str(value).strip().rstrip("/") for name, value in self.typed().items()}
+        opening = [name for name in self if re.match(rf"{name}\b", message)]
+        texts = {name: text for name, text in typed.items() if len(text) > 2 and not re.fullmatch(r"[\d.e,-]+", text)}
+        quoted = [name for name, text in texts.items() if re.search(rf"(?<![\w-]){re.escape(text)}(?![\w-])", message)]
+        named = [name for name in typed if re.search(rf"\b{name}(=|\b)" if "_" in name else rf"\b{name}=", message)]
+        return opening + quoted + named

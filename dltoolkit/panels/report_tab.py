@@ -5,65 +5,40 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/panels/10_report_tab.ipynb #dd5cb5ca
+# %% ../../nbs/api/panels/10_report_tab.ipynb #28f55b2b
 from typing import Any
 
-from dltoolkit.evaluation.class_report import ClassReport
-from dltoolkit.evaluation.confusion import MOST_CONFUSED, Matrix
+from dltoolkit.evaluation.class_report import MOST_SHOWN, ClassReport
 from dltoolkit.evaluation.stored import stored_report
 from dltoolkit.panels.theme import row, stack, text_box
-from dltoolkit.reports.text import as_text
+from dltoolkit.reports.text import as_html, as_text
 from dltoolkit.runs.run import Run
 
 _MOST_IMAGES = 24
-_STYLE = """<style>
-.dlt .dlt-matrix td { padding: 0; border: 1px solid var(--dlt-line); min-width: 28px; height: 26px; }
-.dlt .dlt-matrix th { border: none; font-weight: normal; min-width: 0; max-width: 200px; padding: 2px 8px; }
-.dlt .dlt-matrix tbody th { text-align: right; overflow-wrap: break-word; }
-.dlt .dlt-matrix thead th { text-align: center; vertical-align: bottom; }
-.dlt .dlt-matrix.dlt-upright thead span { writing-mode: vertical-rl; rotate: 180deg; max-height: 140px;
-  text-align: left; overflow-wrap: break-word; }
-.dlt .dlt-matrix.dlt-upright thead th { padding: 4px 0; }
-.dlt .dlt-matrix button { display: block; width: 100%; height: 100%; padding: 0 4px; text-align: center; }
-.dlt .dlt-matrix button:is(:hover, :focus) { outline: 2px solid var(--dlt-accent); }
-</style>"""
 
-# %% ../../nbs/api/panels/10_report_tab.ipynb #a6a8ad3b
-def matrix_html(matrix: Matrix) -> str:
-    """`matrix`, shaded by its shares, with a button in each cell that has any images."""
-    head = "".join(f'<th scope="col"><span>{as_text(name)}</span></th>' for name in matrix.columns)
-    lines = []
-    for down, name in enumerate(matrix.rows):
-        cells = []
-        for across, count in enumerate(matrix.counts[down].tolist()):
-            shade = f"background:rgb(59 125 216 / {0.08 + 0.72 * matrix.shares[down, across]:.2f})"
-            press = f'<button class="dlt-link" style="{shade}" data-value="{down},{across}">{count:,}</button>'
-            cells.append(f"<td>{press if count else ''}</td>")
-        lines.append(f'<tr><th scope="row">{as_text(name)}</th>{"".join(cells)}</tr>')
-    upright = " dlt-upright" if sum(max(3, len(name)) for name in matrix.columns) > 60 else ""
-    table = f'<table class="dlt-matrix{upright}"><thead><tr><th></th>{head}</tr></thead>{"".join(lines)}</table>'
-    return f'{_STYLE}<div class="dlt-scroll" style="overflow:auto;max-height:520px">{table}</div>'
-
-# %% ../../nbs/api/panels/10_report_tab.ipynb #4914a1c7
+# %% ../../nbs/api/panels/10_report_tab.ipynb #030b2400
 class ReportTab:
     """The stored report of `run`."""
 
     def __init__(self, run: Run) -> None:
         report = stored_report(run)
         self.scores = text_box()
-        self.scores.value = report._repr_html_()
-        self.widget = stack(self.scores, *([self._confusion(report)] if isinstance(report, ClassReport) else []))
+        self.table = text_box()
+        if not isinstance(report, ClassReport):
+            self.scores.value = report._repr_html_()
+            self.widget = stack(self.scores)
+            return
+        self.scores.value = report._above()
+        self.table.value = as_html([report._curves_html(), report._below()])
+        self.widget = stack(self.scores, self._confusion(report), self.table)
 
     def _confusion(self, report: ClassReport) -> Any:
         self._report = report
-        self._matrix = report.confusion(2 * MOST_CONFUSED)
-        axes = "Labels down" if report.multi_label else f"True classes down, predicted across{self._matrix.among}"
+        self._matrix = report.confusion(MOST_SHOWN)
         self.grid = text_box(flex="0 1 auto")
-        self.grid.value = (
-            f'<h4>Confusion</h4><div class="dlt-hint">{axes}. Press a cell.</div>{matrix_html(self._matrix)}'
-        )
+        self.grid.value = as_html([report._confusion_html(has_buttons=True)])
         self.images = text_box(flex="1 1 340px")
-        self.images.value = "<h4>Worst predictions</h4>" + report.gallery(report.worst(), "The worst predictions")
+        self.images.value = as_html([report._worst_html()])
         beside = row(self.grid, self.images)
         beside.layout.align_items = "flex-start"
         beside.layout.grid_gap = "8px 24px"

@@ -27,12 +27,12 @@ from dltoolkit.utils.files import cache_file, read_json, write_json
 
 _FORM = "form.json"
 
-# %% ../../nbs/api/panels/11_sample_tab.ipynb #4afdd56d
+# %% ../../nbs/api/panels/11_sample_tab.ipynb #fdca6040
 class SampleTab:
     """A seed, a label, a sampler, its steps and the guidance. `guarded` wraps what its buttons do."""
 
     def __init__(self, run: Run, guarded: Callable[[Callable[[], Any]], Callable[[], bool]]) -> None:
-        self._run = run
+        self.run = run
         config = run.config
         self.job = SamplingJob(cache_file("drawn", config["id"], ""))
         self._options = options = with_defaults(config)["options"]
@@ -41,9 +41,9 @@ class SampleTab:
         self._count = 16 if not classes or len(classes) > 16 else len(classes) * max(2, 16 // len(classes))
         self._shown_for: object = None
 
-        def field(kind: Any, name: str, width: int, **settings: Any) -> Any:
+        def field(kind: Any, name: str, width: int | None, **settings: Any) -> Any:
             style = {"description_width": "initial"}
-            layout = {"width": f"{width}px"}
+            layout = {"width": f"{width}px"} if width else {"width": "max-content", "max_width": "100%"}
             return kind(description=name, style=style, layout=layout, **settings).add_class(f"dlt-{name.lower()}")
 
         samplers: list[tuple[str, str | None]] = [(name, name) for name in SAMPLERS]
@@ -51,8 +51,8 @@ class SampleTab:
             samplers.append(("the run's own", None))
         labels = [("every class", None), *zip(classes, classes, strict=True)]
         self.seed = field(widgets.BoundedIntText, "Seed", 110, max=2**31)
-        self.label = field(widgets.Dropdown, "Label", 160, options=labels)
-        self.sampler = field(widgets.Dropdown, "Sampler", 170, options=samplers)
+        self.label = field(widgets.Dropdown, "Label", None, options=labels)
+        self.sampler = field(widgets.Dropdown, "Sampler", None, options=samplers)
         self.sampler.value = options["sampler"] if options["sampler"] in SAMPLERS else None
         self.steps = field(widgets.Text, "Steps", 110, value=str(options["sampling_steps"] or ""), placeholder="usual")
         self.guidance = field(widgets.BoundedFloatText, "Guidance", 130, value=options["guidance"], max=1000, step=0.5)
@@ -86,11 +86,11 @@ class SampleTab:
         try:
             # What a button prints goes to a log that nobody reads.
             with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-                trained = load(self._run, device="cpu", wait=False)
+                trained = load(self.run, device="cpu", wait=False)
                 trained._check_request(self._count, **arguments)  # a slip should not cost the images that are there
                 shutil.rmtree(self.job.out, ignore_errors=True)
                 trained.launch_sampling(self._count, self.job.out, batch_size=math.ceil(self._count / 4), **arguments)
-            write_json(self.job.path / _FORM, {"step": read_status(self._run.path).step, "arguments": arguments})
+            write_json(self.job.path / _FORM, {"step": read_status(self.run.path).step, "arguments": arguments})
         finally:
             self._shown_for = None
             self.update()
@@ -114,11 +114,11 @@ class SampleTab:
         self.start.disabled = is_live
         set_shown(self.cancel, is_live)
         drawn = self._drawn()
-        if status is None or not drawn or (not is_live and drawn["step"] != read_status(self._run.path).step):
+        if status is None or not drawn or (not is_live and drawn["step"] != read_status(self.run.path).step):
             self.progress.value = self.images.value = self._code.value = ""  # none, or of earlier weights
             return is_live
         told = "".join(f", {name}={value!r}" for name, value in drawn["arguments"].items())
-        self._code.value = pre_html(f"dl.load({short_path(self._run)!r}).sample({self._count}{told})", selects_all=True)
+        self._code.value = pre_html(f"dl.load({short_path(self.run)!r}).sample({self._count}{told})", selects_all=True)
         done, n = self.job.progress()
         if self._shown_for != (state := (done, status.state, status.reason)):
             self._shown_for = state

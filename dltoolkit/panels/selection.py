@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/panels/14_selection.ipynb #e9e53f49
+# %% ../../nbs/api/panels/14_selection.ipynb #e48978d2
 from collections.abc import Callable
 from typing import Any
 
@@ -18,16 +18,18 @@ from dltoolkit.panels.manage_tab import ManageTab
 from dltoolkit.panels.panel import Panel
 from dltoolkit.panels.theme import set_shown, set_tabs, stack, text_box
 from dltoolkit.reports.text import as_html, notice_html
+from dltoolkit.runs.curves import run_colours
 from dltoolkit.runs.folder import CONFIG
 from dltoolkit.runs.run import Run
 from dltoolkit.runs.status import read_status
 
-# %% ../../nbs/api/panels/14_selection.ipynb #d30cc65e
+# %% ../../nbs/api/panels/14_selection.ipynb #6d5ecc55
 class OverlayPanel(Panel):
     """The comparison of `runs`. Housekeeping calls `changed`."""
 
-    def __init__(self, runs: list[Run], changed: Callable[[], Any] = lambda: None) -> None:
+    def __init__(self, runs: list[Run], changed: Callable[[], Any] = lambda: None, are_settings: bool = False) -> None:
         self._runs = runs
+        self._are_settings = are_settings  # each with all its folds, which are meant to differ
         self._comparison: Comparison | None = None
         self._compared_for: object = None
         self._detailed_for: object = None
@@ -54,7 +56,7 @@ class OverlayPanel(Panel):
         compared = runs[:MOST_COMPARED]
         stamps = [len(runs), *((run.path / CONFIG).stat().st_ctime_ns for run in compared)]
         if self._comparison is None or stamps != self._compared_for:
-            self._comparison = Comparison(compared)
+            self._comparison = Comparison(compared, are_settings=self._are_settings)
             self._compared_for = stamps
             cut = [notice_html(f"The first {MOST_COMPARED} of these {len(runs)} runs are compared.")]
             self._warnings.value = as_html([*(cut if len(runs) > MOST_COMPARED else []), *self._comparison._notices()])
@@ -69,9 +71,16 @@ class OverlayPanel(Panel):
             picture = self._curves.chart.html() if self._comparison else ""
             return {"text/html": self._warnings.value + picture + self._details.value, "text/plain": ""}
 
-# %% ../../nbs/api/panels/14_selection.ipynb #a16da3cd
-def view_of(runs: list[Run], changed: Callable[[], Any], form_for: Callable[[Run], Panel] | None) -> Panel:
+# %% ../../nbs/api/panels/14_selection.ipynb #206ef024
+def view_of(
+    runs: list[Run], changed: Callable[[], Any], form_for: Callable[[Run], Panel] | None, are_settings: bool = False
+) -> Panel:
     """The panel for one or more `runs`."""
     if len(runs) == 1:
         return RunPanel(runs[0], changed, form_for)
-    return OverlayPanel(runs, changed)
+    return OverlayPanel(runs, changed, are_settings)
+
+
+def curve_colours(runs: list[Run]) -> dict[Run, str]:
+    """The colour that each of `runs` has in that panel, if it has one of its own."""
+    return dict(zip(runs, run_colours(min(len(runs), MOST_COMPARED)), strict=False)) if len(runs) > 1 else {}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['watch']
 
-# %% ../../nbs/api/panels/07_snapshot.ipynb #17a12751
+# %% ../../nbs/api/panels/07_snapshot.ipynb #61bfead3
 import base64
 import os
 import time
@@ -14,14 +14,14 @@ from typing import Any
 
 from dltoolkit.panels.theme import STATE_COLOURS, banner
 from dltoolkit.reports.text import as_text, image_html, pre_html
-from dltoolkit.runs.curves import to_png
+from dltoolkit.runs.curves import to_png, usual_metrics
 from dltoolkit.runs.progress import describe_progress, describe_resources, describe_scores, follow_in_terminal
 from dltoolkit.runs.run import Run, short_path
 from dltoolkit.runs.status import Status, read_status
 from dltoolkit.runs.tracebacks import own_line
 from dltoolkit.utils.messages import in_kernel
 
-# %% ../../nbs/api/panels/07_snapshot.ipynb #6a303ab8
+# %% ../../nbs/api/panels/07_snapshot.ipynb #163b37b5
 def heading(run: Run, status: Status) -> str:
     """The run's name, state, progress and latest scores."""
     done = status.step / status.planned_steps if status.planned_steps else float(status.state == "finished")
@@ -49,11 +49,11 @@ def trouble(run: Run, status: Status) -> str:
 
 def bundle(run: Run, status: Status, png: bytes) -> dict[str, Any]:
     """A run and its curves as a notebook output that needs no widgets and no kernel."""
-    picture = image_html(png, "Training and validation curves")
+    picture = image_html(png, "Training and validation curves") if png else ""
     page = f'<div style="max-width:900px">{heading(run, status)}{trouble(run, status)}{picture}</div>'
-    return {"text/html": page, "image/png": base64.b64encode(png).decode(), "text/plain": repr(run)}
+    return {"text/html": page, "text/plain": repr(run)} | ({"image/png": base64.b64encode(png).decode()} if png else {})
 
-# %% ../../nbs/api/panels/07_snapshot.ipynb #bfe7b044
+# %% ../../nbs/api/panels/07_snapshot.ipynb #24532066
 @dataclass(frozen=True)
 class Snapshot:
     """A run's `status`, and the `output` that shows it."""
@@ -67,7 +67,10 @@ class Snapshot:
     def take(cls, run: Run, previous: "Snapshot | None" = None) -> "Snapshot":
         status = read_status(run.path)
         drawn_for = status.state, status.step, status.total_steps, status.latest
-        png = previous.png if previous and previous.drawn_for == drawn_for else to_png(run.plot())
+        if previous and previous.drawn_for == drawn_for:
+            png = previous.png
+        else:
+            png = to_png(run.plot(usual_metrics(run.config, status))) if status.latest else b""
         return cls(status, bundle(run, status, png), png, drawn_for)
 
 # %% ../../nbs/api/panels/07_snapshot.ipynb #3e0a9dd2

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/panels/06_table.ipynb #5aa0e455
+# %% ../../nbs/api/panels/06_table.ipynb #f96fbc4c
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -18,9 +18,9 @@ import traitlets
 from dltoolkit.panels.theme import STATE_COLOURS, text_box
 from dltoolkit.reports.text import as_text
 
-_PAGE = 10
+_PAGE = 25
 
-# %% ../../nbs/api/panels/06_table.ipynb #df35bbfe
+# %% ../../nbs/api/panels/06_table.ipynb #07dac3cb
 @dataclass(frozen=True)
 class Column:
     """A column of the "name" kind opens its row. Those of the kinds "state" and "tags" get a filter."""
@@ -31,14 +31,17 @@ class Column:
     group: str = ""
     is_shown: bool = True
     descends: bool = False
+    band: str = ""  # the heading above it and its like
 
 
 @dataclass(frozen=True)
 class Row:
     id: str
     cells: dict[str, tuple[Any, str]] = field(default_factory=dict)
+    group: str = ""  # the name of its sweep
+    shared: int | None = None  # which of the table's `shared` values it has, beside its cells
 
-# %% ../../nbs/api/panels/06_table.ipynb #f38f49ae
+# %% ../../nbs/api/panels/06_table.ipynb #8523b0ad
 _SCRIPT = """
 const collator = new Intl.Collator(undefined, { numeric: true });
 
@@ -72,8 +75,40 @@ function compare(a, b, sign) {
   return sign * (typeof a === "number" ? a - b : collator.compare(a, b));
 }
 
+const CONDITION = /([^\\s<>=!]+)\\s*(<=|>=|!=|==|=|<|>)\\s*("[^"]*"|\\S*)/g;
+
+// "resnet lr = 1e-3 accuracy>0.9" is one word and two conditions.
+function parseFilter(text) {
+  const conditions = [...text.toLowerCase().matchAll(CONDITION)].map(([, name, sign, value]) => (
+    { name: name.replace(/^val\\//, ""), sign, value: value.replaceAll('"', "") }
+  ));
+  const words = text.toLowerCase().replace(CONDITION, " ").split(/\\s+/).filter(Boolean);
+  return { words, conditions: conditions.filter((each) => each.value) };
+}
+
+function holds([value, text], { sign, value: wanted }) {
+  const number = typeof value === "number" ? value : Number(text || NaN);
+  const areNumbers = !Number.isNaN(number) && !Number.isNaN(Number(wanted));
+  const word = (text || "none").toLowerCase();
+  const isEqual = areNumbers ? [number, Number(text)].includes(Number(wanted)) : word === wanted;
+  if (!/[<>]/.test(sign)) return isEqual !== (sign === "!=");
+  if (!areNumbers) return false;
+  return (sign.endsWith("=") && isEqual) || (sign[0] === "<" ? number < Number(wanted) : number > Number(wanted));
+}
+
+const LEADING = 3;  // the rows that a folded group shows
+
+// A group stands where its first row would, so after a sort the best row is still the first.
+function grouped(rows, isOpen) {
+  const groups = Map.groupBy(rows, (row) => row.group || row);
+  return [...groups].flatMap(([name, members]) => {
+    if (typeof name !== "string") return members;
+    return [{ heads: name, members }, ...(isOpen(name) ? members : members.slice(0, LEADING))];
+  });
+}
+
 function render({ model, el }) {
-  const search = make("input", { type: "search", placeholder: "Filter", ariaLabel: "Filter" });
+  const search = make("input", { type: "search", placeholder: "Filter: lr=1e-3 accuracy>0.9", ariaLabel: "Filter" });
   const states = make("select", { ariaLabel: "State" });
   const tags = make("select", { ariaLabel: "Tag" });
   const choose = make("button", { className: "dlt-button", ariaExpanded: "false" }, "Columns");
@@ -83,15 +118,17 @@ function render({ model, el }) {
   const back = make("button", { className: "dlt-button" }, "Previous");
   const forth = make("button", { className: "dlt-button" }, "Next");
   const tickAll = make("input", { type: "checkbox", ariaLabel: "Tick all that match", title: "Tick all that match" });
+  const bands = make("tr", { className: "dlt-bands" });
   const head = make("tr");
   const body = make("tbody");
   const tools = make("div", { className: "dlt-tools" }, search, states, tags, choose);
   const foot = make("div", { className: "dlt-tools" }, count, clear, back, forth);
-  const table = make("table", {}, make("thead", {}, head), body);
+  const table = make("table", {}, make("thead", {}, bands, head), body);
   el.append(tools, choices, make("div", { className: "dlt-rows" }, table), foot);
   el.classList.add("dlt-in-page", "dlt-drawn", "dlt-table");
 
   const isShown = new Map();
+  const unfolded = new Set();
   let data, columns, layout, matching, lines;
   let order = null;
   let page = 0;
@@ -112,13 +149,23 @@ function render({ model, el }) {
     return kind === "tags" ? cell[1].split(", ") : [cell[1]];
   }
 
-  function matches(row, words) {
+  function cellsCalled(row, name) {
+    const own = data.columns.filter((column) => column.label.toLowerCase().split(" ").at(-1) === name);
+    const shared = Object.entries(data.shared[row.shared] ?? {}).filter(([key]) => key.toLowerCase() === name);
+    return [...own.map((column) => row.cells[column.key]), ...shared.map(([, cell]) => cell)].filter(Boolean);
+  }
+
+  function matches(row, { words, conditions }) {
     if (states.value && !ofKind(row, "state").includes(states.value)) return false;
     if (tags.value && !ofKind(row, "tags").includes(tags.value)) return false;
     const searched = data.columns.filter((column) => column.kind !== "number");
     const texts = searched.map((column) => row.cells[column.key]?.[1] ?? "").join("\\n").toLowerCase();
-    const pairs = data.columns.map((column) => `${column.label}=${row.cells[column.key]?.[1]}`.toLowerCase());
-    return words.every((word) => texts.includes(word) || pairs.includes(word));
+    const meets = (condition) => {
+      const cells = cellsCalled(row, condition.name);
+      if (cells.length) return cells.some((cell) => holds(cell, condition));
+      return texts.includes(condition.name + condition.sign + condition.value);  // it may be part of a run's name
+    };
+    return words.every((word) => texts.includes(word)) && conditions.every(meets);
   }
 
   function heading(column) {
@@ -129,7 +176,46 @@ function render({ model, el }) {
       else order = order.sign === usual ? { key: column.key, sign: -usual } : null;
       turnTo(0);
     };
-    return make("th", { className: `dlt-${column.kind}`, scope: "col" }, press);
+    return make("th", { className: classOf(column), scope: "col" }, press);
+  }
+
+  function classOf(column) {
+    const before = columns[columns.indexOf(column) - 1];
+    return `dlt-${column.kind}${before && before.band !== column.band ? " dlt-edge" : ""}`;
+  }
+
+  function drawBands() {
+    bands.replaceChildren(make("th"));
+    for (const column of columns) {
+      if (column.kind === "name" || classOf(column).includes("dlt-edge") || bands.children.length < 3) {
+        bands.append(make("th", { className: classOf(column) }, column.band));
+      } else {
+        bands.lastChild.colSpan += 1;
+      }
+    }
+    bands.hidden = !columns.some((column) => column.band);
+  }
+
+  function groupLine({ heads, members }, selected, isOpen) {
+    const key = `group ${heads}`;
+    if (!lines.has(key)) {
+      const fold = make("button", { className: "dlt-link dlt-hint" });
+      const label = make("div", {}, make("b", {}, heads), make("span", { className: "dlt-hint" }), fold);
+      const box = make("input", { type: "checkbox", ariaLabel: `Tick ${heads}` });
+      const cells = [make("td", {}, box), make("td", { colSpan: columns.length }, label)];
+      lines.set(key, make("tr", { className: "dlt-group" }, ...cells));
+      fold.onclick = () => {
+        if (!unfolded.delete(heads)) unfolded.add(heads);
+        draw();
+      };
+    }
+    const [box, size, fold] = lines.get(key).querySelectorAll("input, span, button");
+    box.checked = members.every((row) => selected.has(row.id));
+    box.onchange = () => tick(members.map((row) => row.id), box.checked);
+    size.textContent = `${members.length} ${data.noun}${members.length === 1 ? "" : "s"}`;
+    fold.textContent = unfolded.has(heads) ? "Show fewer" : "Show all";
+    fold.hidden = members.length <= LEADING || (isOpen && !unfolded.has(heads));
+    return lines.get(key);
   }
 
   function drawChoices() {
@@ -149,12 +235,12 @@ function render({ model, el }) {
   function newLine(row) {
     const box = make("input", { type: "checkbox" });
     box.onchange = () => tick([row.id], box.checked);
-    const cells = columns.map(({ kind }) => {
-      const isName = kind === "name";
+    const cells = columns.map((column) => {
+      const isName = column.kind === "name";
       const text = isName ? make("button", { className: "dlt-link", onclick: () => select([row.id]) }) : make("span");
-      return make("td", { className: `dlt-${kind}` }, text);
+      return make("td", { className: classOf(column) }, text);
     });
-    return make("tr", {}, make("td", {}, box), ...cells);
+    return make("tr", { className: row.group ? "dlt-member" : "" }, make("td", {}, box, make("i")), ...cells);
   }
 
   function line(row, selected) {
@@ -163,9 +249,13 @@ function render({ model, el }) {
     const box = made.firstChild.firstChild;
     box.checked = selected.has(row.id);
     box.ariaLabel = `Tick ${ofKind(row, "name")}`;
+    const colours = model.get("colours")[row.id] ?? [];
+    const slices = colours.map((colour, at) => `${colour} 0 ${(at + 1) / colours.length}turn`);
+    box.nextSibling.style.background = colours.length > 1 ? `conic-gradient(${slices})` : (colours[0] ?? "");
     columns.forEach((column, place) => {
       const shown = made.children[place + 1].firstChild;
-      const text = row.cells[column.key]?.[1] ?? "";
+      let text = row.cells[column.key]?.[1] ?? "";
+      if (row.group && column.kind === "name") text = text.replace(`${row.group}/`, "");
       if (shown.textContent !== text) shown.textContent = text;
       if (column.kind === "state") shown.style.background = data.colours[text] ?? "";
     });
@@ -178,33 +268,37 @@ function render({ model, el }) {
       layout = JSON.stringify(columns);
       lines = new Map();
       head.replaceChildren(make("th", {}, tickAll), ...columns.map(heading));
+      drawBands();
     }
     columns.forEach((column, place) => {
       const direction = order?.sign > 0 ? "ascending" : "descending";
       head.children[place + 1].ariaSort = order?.key === column.key ? direction : null;
     });
-    const words = search.value.toLowerCase().split(/\\s+/).filter(Boolean);
-    const isFiltered = words.length || states.value || tags.value;
-    matching = data.rows.filter((row) => !isFiltered || matches(row, words));
+    const filter = parseFilter(search.value);
+    const isFiltered = Boolean(filter.words.length || filter.conditions.length || states.value || tags.value);
+    matching = data.rows.filter((row) => !isFiltered || matches(row, filter));
     if (order) matching.sort((a, b) => compare(a.cells[order.key]?.[0], b.cells[order.key]?.[0], order.sign));
-    page = Math.max(0, Math.min(page, Math.ceil(matching.length / data.page) - 1));
-    const first = page * data.page;
-    const onPage = matching.slice(first, first + data.page);
     const selected = new Set(model.get("selected"));
-    setChildren(body, onPage.map((row) => line(row, selected)));
+    const isOpen = (name) => isFiltered || unfolded.has(name);
+    const listed = grouped(matching, isOpen);
+    page = Math.max(0, Math.min(page, Math.ceil(listed.length / data.page) - 1));
+    const first = page * data.page;
+    const onPage = listed.slice(first, first + data.page);
+    const lineOf = (row) => (row.heads ? groupLine(row, selected, isOpen(row.heads)) : line(row, selected));
+    setChildren(body, onPage.map(lineOf));
 
     const ticked = matching.filter((row) => selected.has(row.id)).length;
     tickAll.checked = ticked > 0 && ticked === matching.length;
     tickAll.indeterminate = ticked > 0 && ticked < matching.length;
-    const isLong = matching.length > data.page;
-    const range = isLong ? `${first + 1}–${first + onPage.length} of ` : "";
+    const isLong = listed.length > data.page;
+    const range = isLong ? `Page ${page + 1}/${Math.ceil(listed.length / data.page)} of ` : "";
     const noun = matching.length === 1 ? data.noun : `${data.noun}s`;
     const unseen = selected.size > ticked ? ` (${selected.size - ticked} hidden by the filter)` : "";
     const total = `${range}${matching.length} ${noun}${selected.size ? `, ${selected.size} ticked${unseen}` : ""}`;
     if (count.textContent !== total) count.textContent = total;
     back.hidden = forth.hidden = !isLong;
     back.disabled = !page;
-    forth.disabled = first + data.page >= matching.length;
+    forth.disabled = first + data.page >= listed.length;
     clear.hidden = !selected.size;
   }
 
@@ -234,6 +328,7 @@ function render({ model, el }) {
   };
   model.on("change:data", load);
   model.on("change:selected", draw);
+  model.on("change:colours", draw);
   load();
 }
 export default { render };
@@ -249,11 +344,23 @@ _STYLE = """
 .dlt-choices > div + div { margin-top: 8px; }
 .dlt-choices b { flex: 1 1 100%; }
 .dlt-choices label { display: flex; align-items: center; gap: 4px; }
-.dlt-rows { overflow-x: auto; margin: 8px 0; }
-.dlt-rows table { width: 100%; }
-.dlt-rows tr > :first-child { width: 1px; padding: 0 0 0 2px; }
-.dlt-rows input { display: block; }
-.dlt-rows tbody tr:is(:hover, :has(:checked)) { background: var(--dlt-tint); }
+.dlt-tools input[type=search] { flex: 0 1 280px; max-width: none; }
+.dlt-rows { overflow: auto; max-height: 480px; margin: 8px 0; }
+.dlt .dlt-rows table { width: 100%; border-collapse: separate; border-spacing: 0; }
+.dlt-rows thead { position: sticky; top: 0; z-index: 2; }
+.dlt-rows :is(th, td) { background: linear-gradient(var(--row, #0000) 0 0), var(--dlt-ground); }
+.dlt .dlt-rows tr > :first-child { position: sticky; left: 0; z-index: 1; box-sizing: border-box; width: 36px;
+  min-width: 36px; padding: 0 0 0 2px; }
+.dlt-rows .dlt-name { position: sticky; left: 36px; z-index: 1; }
+.dlt-rows input { vertical-align: middle; margin: 3px; }
+.dlt-rows td > i { display: inline-block; width: 10px; height: 10px; margin-left: 2px; border-radius: 5px;
+  vertical-align: middle; }
+.dlt-rows tbody tr:is(:hover, :has(:checked)) { --row: var(--dlt-tint); }
+.dlt .dlt-rows .dlt-edge { border-left: 1px solid var(--dlt-line); padding-left: 12px; }
+.dlt .dlt-rows .dlt-bands th { border-bottom: none; padding-bottom: 0; text-align: left; font-weight: normal;
+  color: var(--dlt-faint); white-space: nowrap; }
+.dlt-rows .dlt-group div { position: sticky; left: 42px; display: flex; gap: 12px; width: max-content; }
+.dlt .dlt-rows .dlt-member .dlt-name { padding-left: 20px; }
 .dlt-rows th button { font-weight: 600; }
 .dlt-rows [aria-sort=ascending] button::after { content: "\\a0↑"; }
 .dlt-rows [aria-sort=descending] button::after { content: "\\a0↓"; }
@@ -266,12 +373,13 @@ _STYLE = """
 .dlt-drawn ~ .dlt-fallback { display: none; }
 """
 
-# %% ../../nbs/api/panels/06_table.ipynb #9f42d1f6
+# %% ../../nbs/api/panels/06_table.ipynb #1a399679
 class _Rows(anywidget.AnyWidget):
     _esm = _SCRIPT
     _css = _STYLE
     data = traitlets.Unicode().tag(sync=True)
     selected: Any = traitlets.List().tag(sync=True)
+    colours: Any = traitlets.Dict().tag(sync=True)  # of each row's curves
 
 
 class Table:
@@ -283,13 +391,16 @@ class Table:
         self._ticked = ticked
         self.columns: list[Column] = []
         self.rows: list[Row] = []
+        self._shared: Sequence[dict[str, tuple[Any, str]]] = ()
         self.view = _Rows(data=self._as_json())
         self.view.observe(self._on_change, "selected")
         self._plain = text_box("dlt-fallback")
         self.widget = widgets.VBox([self.view, self._plain])
 
-    def show(self, columns: list[Column], rows: list[Row]) -> None:
-        if (columns, rows) != (self.columns, self.rows):
+    def show(self, columns: list[Column], rows: list[Row], shared: Sequence[dict[str, tuple[Any, str]]] = ()) -> None:
+        """`shared` has sets of values that have no column, as rows do not differ in them. The filter knows them."""
+        if (columns, rows, shared) != (self.columns, self.rows, self._shared):
+            self._shared = shared
             self.columns = columns
             self.rows = rows
             self.view.data = self._as_json()
@@ -320,9 +431,8 @@ class Table:
     def _as_json(self) -> str:
         columns = [asdict(column) for column in self.columns]
         rows = [vars(row) for row in self.rows]
-        return json.dumps(
-            {"columns": columns, "rows": rows, "noun": self._noun, "page": _PAGE, "colours": STATE_COLOURS}
-        )
+        settings = {"noun": self._noun, "page": _PAGE, "colours": STATE_COLOURS}
+        return json.dumps({"columns": columns, "rows": rows, "shared": self._shared} | settings)
 
     def _on_change(self, change: dict[str, Any]) -> None:
         if not self._is_following:

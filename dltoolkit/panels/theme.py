@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/panels/01_theme.ipynb #486c6307
+# %% ../../nbs/api/panels/01_theme.ipynb #0050f155
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,7 +24,7 @@ STATE_COLOURS = {
     "pruned": "#6e5fa8",
 }
 
-# %% ../../nbs/api/panels/01_theme.ipynb #94dc67d7
+# %% ../../nbs/api/panels/01_theme.ipynb #e18343bc
 STYLE = """
 .dlt { --dlt-line: #8884; --dlt-tint: #8881; --dlt-faint: var(--jp-ui-font-color2, #888);
   --dlt-accent: var(--jp-brand-color1, #2563c9); --dlt-ground: var(--jp-layout-color0, Canvas);
@@ -60,6 +61,7 @@ body[data-jp-theme-light=false] .dlt-error { color: #ff8a80; }
 .dlt .dlt-waiting::after { content: " (waiting for the kernel)"; }
 .dlt :is(input[type=text], input[type=search], input[type=number], select, textarea) { border-radius: 4px; }
 .dlt select { appearance: auto !important; background-image: none !important; }
+.dlt :is(.dlt-label, .dlt-sampler) select { flex: 0 1 auto; width: auto; }
 .dlt summary { cursor: pointer; }
 .dlt .dlt-chips { gap: 4px; }
 .dlt .dlt-chips:not(:has(.dlt-more.mod-active)) .jupyter-button:not(.mod-active, .dlt-more) { display: none; }
@@ -75,6 +77,8 @@ body[data-jp-theme-light=false] .dlt-error { color: #ff8a80; }
 .dlt .widget-tab > .lm-TabBar .lm-TabBar-tab::before { display: none; }
 .dlt .widget-tab > .lm-TabBar .lm-TabBar-tab.lm-mod-current { color: inherit;
   box-shadow: inset 0 -2px var(--dlt-accent); }
+.dlt .dlt-earlier { display: flex; align-items: center; gap: 8px; margin: 4px 0; }
+.dlt .dlt-earlier > div { flex: 1; min-width: 0; }
 .dlt .dlt-fold { text-align: left; width: 100%; }
 
 .dlt table { border-collapse: collapse; font-variant-numeric: tabular-nums; font-size: 12px; }
@@ -89,7 +93,7 @@ body[data-jp-theme-light=false] .dlt-error { color: #ff8a80; }
 .dlt .widget-checkbox label { display: flex; align-items: center; }
 """
 
-# %% ../../nbs/api/panels/01_theme.ipynb #d0b1e419
+# %% ../../nbs/api/panels/01_theme.ipynb #f4f22cab
 def text_box(*classes: str, **layout: Any) -> widgets.HTML:
     """An HTML widget, which takes no room while it is empty."""
     box = widgets.HTML(layout=layout)
@@ -107,7 +111,12 @@ def badge(label: str) -> str:
     style = (
         f"background:{STATE_COLOURS.get(label, '#6b7280')};color:white;border-radius:9px;padding:1px 8px;font-size:12px"
     )
-    return f'<span style="{style}">{as_text(label)}</span>'
+    kind = ' class="dlt-live"' if label in ("queued", "running", "stalled") else ""
+    return f'<span{kind} style="{style}">{as_text(label)}</span>'
+
+
+def time_now() -> str:
+    return time.strftime("%Y-%m-%d at %H:%M %Z")
 
 
 def banner(name: str, label: str, about: str, done: float) -> str:
@@ -120,7 +129,7 @@ def banner(name: str, label: str, about: str, done: float) -> str:
         f'<div style="{bar};background:{colour};width:{100 * done:.1f}%"></div></div>'
     )
 
-# %% ../../nbs/api/panels/01_theme.ipynb #14c62d69
+# %% ../../nbs/api/panels/01_theme.ipynb #98d7f833
 def row(*children: widgets.Widget) -> widgets.HBox:
     """Widgets side by side, which wrap when they do not fit."""
     return widgets.HBox(children).add_class("dlt-row")
@@ -133,6 +142,18 @@ def stack(*children: widgets.Widget) -> widgets.VBox:
 
 def set_shown(widget: widgets.Widget, is_shown: Any) -> None:
     widget.layout.display = None if is_shown else "none"
+
+
+_MOST_TABS = 8
+STYLE += "".join(
+    f".dlt .dlt-no-tab-{place} > .lm-TabBar .lm-TabBar-tab:nth-child({place + 1}) {{ display: none; }}\n"
+    for place in range(_MOST_TABS)
+)
+
+
+def set_tab_shown(tabs: widgets.Tab, place: int, is_shown: bool) -> None:
+    """A tab is hidden, and never taken out. The page knows the open one by its number, which must not move."""
+    (tabs.remove_class if is_shown else tabs.add_class)(f"dlt-no-tab-{place}")
 
 
 def set_tabs(tabs: widgets.Tab, pages: dict[str, widgets.Widget]) -> None:

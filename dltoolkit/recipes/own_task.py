@@ -5,12 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/recipes/09_own_task.ipynb #e6e2ffe4
+# %% ../../nbs/api/recipes/09_own_task.ipynb #4a940565
 import dataclasses
 import inspect
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 from dltoolkit.errors import InputError, joined
 from dltoolkit.options.declarations import imported
@@ -53,24 +55,38 @@ def task_class(recipe: Recipe, built_in: type[AnyTask]) -> type[AnyTask]:
         )
     return given if issubclass(given, built_in) else type(given.__name__, (given, built_in), {})
 
-# %% ../../nbs/api/recipes/09_own_task.ipynb #d5d15431
+# %% ../../nbs/api/recipes/09_own_task.ipynb #2d231a1e
 TASK_INPUT = "task_args."  # in front of the argument's name, among a plan's inputs
 
 
-def make_task(built_in: type[AnyTask], plan: Plan[Any], *arguments: Any, **named: Any) -> AnyTask:
-    """The plan's task, made with these arguments and set up."""
+def _with_texts(value: Any, change: Callable[[str, str], str], name: str = TASK_INPUT[:-1]) -> Any:
+    """`value` with `change(name, text)` in place of each text in it, such as that of `task_args.teachers.0`."""
+    if isinstance(value, dict):
+        return {key: _with_texts(item, change, f"{name}.{quote(key, safe='')}") for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_texts(item, change, f"{name}.{place}") for place, item in enumerate(value)]
+    return change(name, value) if isinstance(value, str) else value
+
+
+def make_task(built_in: type[AnyTask], plan: Plan[Any], fresh: bool, *arguments: Any, **named: Any) -> AnyTask:
+    """The plan's task, made with these arguments and set up. Unless it is `fresh`, a checkpoint will fill it."""
     recipe: Any = plan.recipe
     task = task_class(recipe, built_in)(*arguments, **named)
     if own_task(recipe):
         for name in ("monitor", "higher_is_better_for"):  # some tasks take theirs from their target
             if overrides(recipe, name):
                 vars(task).pop(name, None)
-        runs = [name for name in plan.facts.get("input_digests", {}) if name.startswith(TASK_INPUT)]
-        copies = {name.removeprefix(TASK_INPUT): str(kept_copy(plan.inputs, name)) for name in runs}
-        task._set_up(recipe.task_args | copies)
+        if fresh:  # `setup` may copy the model, to keep it as a teacher
+            recipe.load_start(task)
+        kept = plan.facts.get("input_digests", {})
+        task._set_up(
+            _with_texts(
+                recipe.task_args, lambda name, text: str(kept_copy(plan.inputs, name)) if name in kept else text
+            )
+        )
     return task
 
-# %% ../../nbs/api/recipes/09_own_task.ipynb #a19e414d
+# %% ../../nbs/api/recipes/09_own_task.ipynb #733284ea
 def _scale_of(facts: Any) -> dict[str, Any]:
     scaling = facts.get("preprocessing") or {}
     return {name: list(scaling[name]) for name in ("mean", "std") if name in scaling} | {
@@ -90,10 +106,9 @@ def _mismatch(name: str, folder: Path, plan: Plan[Any]) -> list[str]:
     return [f"The run in {name} has the {joined(other)}. {cure}"] if other else []
 
 
-def _is_run(value: Any) -> bool:
+def _is_run(text: str) -> bool:
     # Unlike pathlib, os.path takes any text, however long or odd.
-    is_folder = isinstance(value, str) and os.path.isdir(os.path.expanduser(value))  # noqa: PTH111, PTH112
-    return is_folder and has_begun(full_path(value))
+    return os.path.isdir(os.path.expanduser(text)) and has_begun(full_path(text))  # noqa: PTH111, PTH112
 
 
 def with_task_inputs(plan: Plan[Any]) -> Plan[Any]:
@@ -109,10 +124,14 @@ def with_task_inputs(plan: Plan[Any]) -> Plan[Any]:
         raise InputError(
             f"{given.__name__}.setup cannot be called with task_args={recipe.task_args}: {error}."
         ) from None
-    runs = {name: full_path(value) for name, value in recipe.task_args.items() if _is_run(value)}
-    if not runs:
+    inputs: dict[str, Path] = {}
+
+    def located(name: str, text: str) -> str:
+        return str(inputs.setdefault(name, full_path(text))) if _is_run(text) else text
+
+    arguments = _with_texts(recipe.task_args, located)
+    if not inputs:
         return plan
-    inputs = {TASK_INPUT + name: folder for name, folder in runs.items()}
     files = {name: str(chosen_checkpoint(folder, name)) for name, folder in inputs.items()}
     digests = {name: weights_digest(starting_weights(file).model) for name, file in files.items()}
     warnings = [warning for name, folder in inputs.items() for warning in _mismatch(name, folder, plan)]
@@ -120,5 +139,5 @@ def with_task_inputs(plan: Plan[Any]) -> Plan[Any]:
         "input_digests": plan.facts.get("input_digests", {}) | digests,
         "warnings": [*plan.facts.get("warnings", []), *warnings],
     }
-    recipe = recipe.replace(task_args=recipe.task_args | {name: str(folder) for name, folder in runs.items()})
+    recipe = recipe.replace(task_args=arguments)
     return dataclasses.replace(plan, recipe=recipe, facts=facts, inputs=plan.inputs | inputs)

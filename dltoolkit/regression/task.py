@@ -66,7 +66,7 @@ class RegressTask(SupervisedTask):
             result = self._with_terms(result, seen, batch, split_inputs(images), truths, scaled)
         return self.penalised(result)
 
-# %% ../../nbs/api/regression/01_task.ipynb #2e62026c
+# %% ../../nbs/api/regression/01_task.ipynb #a8143fc2
 def make_target(recipe: Regress) -> Numbers:
     return Numbers()
 
@@ -83,6 +83,6 @@ def make_plan(recipe: Regress) -> Plan[Any]:
 
 def build_task(recipe: Regress, plan: Plan[Any], fresh: bool) -> RegressTask:
     """The task around a new model."""
-    task = make_task(RegressTask, plan, build_model(recipe, plan, fresh), cast(Numbers, target_in(plan)), recipe)
+    task = make_task(RegressTask, plan, fresh, build_model(recipe, plan, fresh), cast(Numbers, target_in(plan)), recipe)
     task.anchor()
     return task

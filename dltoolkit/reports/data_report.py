@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DataReport']
 
-# %% ../../nbs/api/reports/03_data_report.ipynb #b5c112d4
+# %% ../../nbs/api/reports/03_data_report.ipynb #4cefad50
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -22,6 +22,7 @@ from dltoolkit.data.samples import Problem, Samples, Splits
 from dltoolkit.data.splits import class_counts
 from dltoolkit.errors import InputError, name_some
 from dltoolkit.reports.plots import class_bars, gallery_html, histograms, image_grid
+from dltoolkit.reports.samples import Sample, samples_html
 from dltoolkit.reports.text import Markup, as_html, telling_parts
 from dltoolkit.runs.curves import to_png
 from dltoolkit.targets.classes import Classes
@@ -45,7 +46,7 @@ def _examples(target: Target, samples: Samples, count: int) -> list[int]:
 def _rounded(value: Any) -> Any:
     return f"{value:.5g}" if isinstance(value, float) else value
 
-# %% ../../nbs/api/reports/03_data_report.ipynb #6d09eb5e
+# %% ../../nbs/api/reports/03_data_report.ipynb #06a5dc9e
 class DataReport:
     """What `dl.inspect_data` returns: the tables `counts` (without bad files), `problems` and `duplicates`."""
 
@@ -100,12 +101,23 @@ class DataReport:
         """Some images of `split` as they are read, with their truths."""
         return image_grid(*self._examples(n, split))
 
-    def _examples(self, n: int = 12, split: str = "train") -> tuple[list[Tensor], list[list[str]]]:
+    def _some(self, n: int, split: str = "train") -> Samples:
         if split not in self._counts:
             raise InputError(f"This data has no {split!r} split, only {name_some(self._counts)}.")
         samples = self._splits.samples[split]
-        shown = self._shown(samples.subset(_examples(self._target, samples, n)))
+        return samples.subset(_examples(self._target, samples, n))
+
+    def _examples(self, n: int = 12, split: str = "train") -> tuple[list[Tensor], list[list[str]]]:
+        shown = self._shown(self._some(n, split))
         return [picture for picture, _ in shown], [lines for _, lines in shown]
+
+    def _examples_html(self) -> Markup:
+        if not isinstance(self._target, Masks):
+            return gallery_html(*self._examples(), "Some of the images")
+        some = self._some(6)
+        pairs = map(self._open_pairs(some), range(len(some)))
+        samples = [Sample(*pair, None, [name]) for pair, name in zip(pairs, telling_parts(some.ids), strict=True)]
+        return samples_html(self._target, samples, "Some of the images")
 
     def _shown(self, samples: Samples) -> list[Captioned]:
         """Each sample as the target draws it last, which is with its truth."""
@@ -158,7 +170,7 @@ class DataReport:
 
     def _repr_html_(self) -> str:
         pictures: list[Any] = [
-            gallery_html(*self._examples(), "Some of the images"),
+            self._examples_html(),
             to_png(self.plot_counts()),
         ]
         problems = [self.problems.astype(object).fillna("")] if len(self.problems) else []
@@ -174,7 +186,7 @@ class DataReport:
         summary = [f"Images: {sizes}{classes}.", *self._summary()]
         return as_html([*summary, *pictures, self._totals(), *copies, *problems])
 
-# %% ../../nbs/api/reports/03_data_report.ipynb #7d0b21a2
+# %% ../../nbs/api/reports/03_data_report.ipynb #0033b64e
 def _images_html(batch: Batch, facts: Mapping[str, Any], target: Target | None, count: int) -> Markup | str:
     parts = batch.data.values() if isinstance(batch.data, Mapping) else batch.data
     tensors = [each for each in parts if isinstance(each, Tensor)]
@@ -184,10 +196,10 @@ def _images_html(batch: Batch, facts: Mapping[str, Any], target: Target | None, 
         return f"A batch holds tensors of shape {', '.join(str(list(each.shape)) for each in tensors)}."
     if (settings := facts.get("preprocessing")) and images.is_floating_point():
         images = Preprocessing(**settings).denormalize(images)
-    shown: list[Captioned] = [(image, []) for image in images]
     if target and len(tensors) > 1 and not (isinstance(target, Classes) and tensors[1].is_floating_point()):
-        shown = [target.pictures(image, truth, None)[-1] for image, truth in zip(images, tensors[1], strict=False)]
-    return gallery_html([picture for picture, _ in shown], [lines for _, lines in shown], "A training batch")
+        samples = [Sample(image, truth, None, []) for image, truth in zip(images, tensors[1], strict=False)]
+        return samples_html(target, samples[: 6 if isinstance(target, Masks) else None], "A training batch")
+    return gallery_html(list(images), [[] for _ in images], "A training batch")
 
 
 def batch_html(

@@ -120,15 +120,16 @@ def count_matrix(counts: np.ndarray, shares: np.ndarray, rows: Sequence[str], co
             )
     return figure
 
-# %% ../../nbs/api/reports/02_plots.ipynb #8af6e58c
+# %% ../../nbs/api/reports/02_plots.ipynb #44bfd25d
 def predicted_against_true(predictions: np.ndarray, targets: np.ndarray, names: Sequence[str]) -> Figure:
     """A scatter plot for each column of [N, len(names)], with the line on which both are equal."""
     columns = min(3, len(names))
     rows = math.ceil(len(names) / columns)
     figure = _figure(3.6 * columns, 3.6 * rows)
+    size, alpha = (26, 0.75) if len(targets) <= 500 else (10, 0.5)
     for number, name in enumerate(names):
         axes = figure.add_subplot(rows, columns, number + 1)
-        axes.scatter(targets[:, number], predictions[:, number], s=10, alpha=0.5, color="#3b7dd8", linewidths=0)
+        axes.scatter(targets[:, number], predictions[:, number], s=size, alpha=alpha, color="#1f5fbf", linewidths=0)
         middle = float(targets[:, number].mean())
         axes.axline((middle, middle), slope=1, linestyle=":", color="grey", linewidth=1)
         limits = *axes.get_xlim(), *axes.get_ylim()

@@ -42,7 +42,7 @@ def telling_parts(paths: list[str], most: int = 24) -> list[str]:
     shared = set.intersection(*map(set, parts)) if is_long else set()
     return ["/".join(part for part in each if part not in shared) for each in parts]
 
-# %% ../../nbs/api/reports/01_text.ipynb #b99b0cff
+# %% ../../nbs/api/reports/01_text.ipynb #96694346
 DARK_CHARTS = (
     "<style>:is(body[data-jp-theme-light=false], body.vscode-dark, html[theme=dark]) .dlt-chart"
     " { filter: invert(0.933) hue-rotate(180deg) }</style>"
@@ -58,9 +58,12 @@ def as_text(text: str) -> str:
     return html.escape(text.encode(errors="backslashreplace").decode()).replace("$", "<span>$</span>")
 
 
+_JPEG = b"\xff\xd8"
+
+
 def image_html(png: bytes, about: str, is_chart: bool = True, style: str = "") -> Markup:
     """A picture that needs no file. A chart may have its colours turned round, for a dark theme."""
-    source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
+    source = f"data:image/{'jpeg' if png.startswith(_JPEG) else 'png'};base64,{base64.b64encode(png).decode()}"
     kind = "dlt-chart" if is_chart else "dlt-photo"
     image = f'<img class="{kind}" style="max-width:100%;{style}" alt="{html.escape(about)}" src="{source}">'
     return Markup(DARK_CHARTS + image if is_chart else image)

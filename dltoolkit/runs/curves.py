@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/runs/08_curves.ipynb #e3cc822d
+# %% ../../nbs/api/runs/08_curves.ipynb #ce17e6c7
 import io
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from dltoolkit.errors import InputError, suggestion
+from dltoolkit.runs.directions import direction_by_name
+from dltoolkit.runs.folder import OWN_LOOP
 from dltoolkit.runs.history import TableColumns
 from dltoolkit.runs.status import Status
 
@@ -60,7 +62,7 @@ def smoothed(values: np.ndarray, amount: float) -> np.ndarray:
     sums = np.append(0, values.clip(-most, most).cumsum())
     return (sums[high] - sums[low]) / (high - low)
 
-# %% ../../nbs/api/runs/08_curves.ipynb #5849942a
+# %% ../../nbs/api/runs/08_curves.ipynb #027ff4fa
 def metric_names(columns: Iterable[str]) -> list[str]:
     """The metrics that a history's `columns` hold."""
     names = [name.partition("/")[2] if name.startswith(("train/", "val/")) else name for name in columns]
@@ -75,6 +77,38 @@ def plotted_metrics(metric: str | Sequence[str] | None, monitor: str | None, kno
         loss = next((name for name in known if "loss" in name.lower()), known[0])
     names = [loss, metric or monitor or loss] if not metric or isinstance(metric, str) else metric
     return list(dict.fromkeys(str(name).removeprefix("val/").removeprefix("train/") for name in names))
+
+
+_MOST_AT_FIRST = 12
+_OF_ANY_RUN = ("lr", "grad_norm", "param_norm")
+
+
+def usual_metrics(config: Mapping[str, Any], status: Status) -> list[str]:
+    """What a panel plots at first: the loss and the monitored score, and whatever the user's own code has logged."""
+    known = metric_names(status.latest)
+    names = plotted_metrics(None, status.monitor, known)
+    if config.get(OWN_LOOP):
+        names += [name for name in known if not name.startswith("speed/")]
+    elif config["options"].get("task") and config["recipe"] != "custom":  # the terms of its loss
+        evaluated = [name for name in known if f"val/{name}" in status.latest]
+        names += [name for name in known if f"train/{name}" in status.latest and name not in (*_OF_ANY_RUN, *evaluated)]
+    if status.monitor == "loss" and "mae" in known:
+        names.append("mae")
+    return list(dict.fromkeys(names))[:_MOST_AT_FIRST]
+
+
+def ceiling_for(name: str, curves: Sequence[np.ndarray]) -> float | None:
+    """Where to cut the plot of a loss, if some of several runs' `curves` rise to over ten times the others' peak."""
+    peaks = sorted(float(values.max()) for values in curves if len(values))
+    if len(peaks) < 2 or not (direction_by_name(name) is False or name == "grad_norm"):
+        return None
+    usual = peaks[(len(peaks) - 1) // 2]
+    return max(peak for peak in peaks if peak <= 10 * usual) if 0 < 10 * usual < peaks[-1] else None
+
+
+def metric_values(columns: TableColumns, name: str) -> np.ndarray:
+    """All the finite values of a metric, of training and of validation."""
+    return np.concatenate([curve_points(columns, key, "step")[1] for key in (name, f"train/{name}", f"val/{name}")])
 
 
 def known_axis(x: str, statuses: Iterable[Status]) -> str:
@@ -105,8 +139,7 @@ def best_point(columns: TableColumns, status: Status, name: str, x: str) -> tupl
 
 def run_colours(count: int) -> list[str]:
     """A colour for each of `count` runs."""
-    colours = colormaps["tab10" if count <= 10 else "tab20"]
-    return [to_hex(colours(number % colours.N)) for number in range(count)]
+    return [to_hex(colormaps["tab20"](2 * number % 20 + number // 10 % 2)) for number in range(count)]
 
 # %% ../../nbs/api/runs/08_curves.ipynb #88eb635c
 def _line(axes: Axes, columns: TableColumns, key: str, x: str, smoothing: float, **style: Any) -> None:
@@ -186,7 +219,7 @@ def draw_curves(
             )
     return axes.figure
 
-# %% ../../nbs/api/runs/08_curves.ipynb #6fb1f910
+# %% ../../nbs/api/runs/08_curves.ipynb #2188b21a
 def draw_overlay(
     runs: Sequence[tuple[str, TableColumns, Status]],
     metric: str | Sequence[str] | None = None,
@@ -213,6 +246,9 @@ def draw_overlay(
                 axes.plot(*best, "*", color=colour, markersize=12)
         if log_scale:
             _log_scale(axes)
+        elif ceiling := ceiling_for(name, [metric_values(columns, name) for _, columns, _ in runs]):
+            lowest = axes.dataLim.y0
+            axes.set_ylim(lowest - 0.05 * (ceiling - lowest), ceiling + 0.05 * (ceiling - lowest))
     lines = [axes.plot([], color=colour)[0] for colour in colours]
     axes.figure.legend(lines, names, loc="lower center", ncols=across, frameon=False, fontsize=9)
     return axes.figure

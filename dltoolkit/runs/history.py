@@ -24,7 +24,7 @@ from dltoolkit.runs.events import EVENTS, EventReader, parse_event
 TableColumns = dict[str, np.ndarray]
 _POSITION = ("step", "epoch", "time")
 
-# %% ../../nbs/api/runs/10_history.ipynb #7eb90474
+# %% ../../nbs/api/runs/10_history.ipynb #b1eb470f
 def _key(name: str) -> str:
     return name if name.isprintable() and not {'"', "\\"} & set(name) else name.encode(errors="replace").hex()
 
@@ -70,20 +70,21 @@ class _Decoder:
             return None
 
 
-def _as_array(records: list[Any], numbers: Callable[[Any], tuple[Any, ...]]) -> np.ndarray:
+def _as_array(records: list[Any], numbers: Callable[[Any], tuple[Any, ...]]) -> tuple[np.ndarray, bool]:
+    """The `numbers` of each record, and whether any was None."""
     width = len(numbers(records[0]))
     try:  # several times quicker than giving NumPy the numbers, and it leaves the garbage collector idle
         packed = b"".join(itertools.starmap(struct.Struct(f"{width}d").pack, map(numbers, records)))
     except struct.error:  # one is None
-        return np.array(list(map(numbers, records)), float)
-    return np.frombuffer(packed).reshape(len(records), width)
+        return np.array(list(map(numbers, records)), float), True
+    return np.frombuffer(packed).reshape(len(records), width), False
 
 
-def _as_rows(events: list[Any]) -> np.ndarray:
-    values = _as_array([event.values for event in events], msgspec.structs.astuple)
-    return np.hstack([_as_array(events, operator.attrgetter(*_POSITION)), values])
+def _as_rows(events: list[Any]) -> tuple[np.ndarray, bool]:
+    values, has_gaps = _as_array([event.values for event in events], msgspec.structs.astuple)
+    return np.hstack([_as_array(events, operator.attrgetter(*_POSITION))[0], values]), has_gaps
 
-# %% ../../nbs/api/runs/10_history.ipynb #8cb79883
+# %% ../../nbs/api/runs/10_history.ipynb #5452fb2b
 class History:
     """The values logged in a folder, or `only` some of them. Each call reads just the events that are new."""
 
@@ -93,6 +94,7 @@ class History:
         self._lock = threading.Lock()
         self._table = np.empty((0, len(_POSITION)))
         self._length = 0
+        self.not_finite: dict[str, list[int]] = {}  # the steps at which each name was logged as NaN or infinity
 
     def columns(self) -> TableColumns:
         """`step`, `epoch`, `time` and each logged name, with NaN where a step lacks it. They must not be changed."""
@@ -123,7 +125,14 @@ class History:
             for row in rows
         ]
 
+    def _note_gaps(self, events: list[Any]) -> None:
+        for event in events:
+            if None in (values := msgspec.structs.astuple(event.values)):
+                for name in [name for name, value in zip(self._decoder.names, values, strict=False) if value is None]:
+                    self.not_finite.setdefault(name, []).append(event.step)
+
     def _rewind(self, step: int) -> None:
+        self.not_finite = {name: [each for each in steps if each <= step] for name, steps in self.not_finite.items()}
         kept = int(self._table[: self._length, 0].searchsorted(step, "right"))
         if kept < self._length:  # into a new array, as a plot may be reading the old one
             self._table = self._table[:kept].copy()
@@ -132,7 +141,9 @@ class History:
     def _append(self, events: list[Any]) -> None:
         if not events:
             return
-        rows = _as_rows(events)
+        rows, has_gaps = _as_rows(events)
+        if has_gaps:
+            self._note_gaps(events)
         old = self._length
         reached = np.maximum.accumulate(np.append(self._table[old - 1, 0] if old else -math.inf, rows[:, 0]))
         is_first = rows[:, 0] > reached[:-1]

@@ -83,7 +83,7 @@ def describe_size(size: int) -> str:
     """A number of bytes, as in 1.40GB."""
     return tqdm.format_sizeof(size, "B") if size >= 1000 else f"{size}B"
 
-# %% ../../nbs/api/runs/19_housekeeping.ipynb #c602c615
+# %% ../../nbs/api/runs/19_housekeeping.ipynb #2f1633ac
 @contextmanager
 def at_rest(folder: Path, done: str) -> Iterator[None]:
     """Keep jobs out of the run in `folder` for the block, in which it is to be `done`."""
@@ -111,6 +111,8 @@ def rename_run(folder: Path, name: str | os.PathLike[str]) -> Path:
         return folder
     if _is_in_sweep(folder):
         raise InputError(f"{folder} is part of a sweep, which finds it by its name. Give it a note or a tag instead.")
+    if _is_in_sweep(target):
+        raise InputError(f"{target} is the place of one of a sweep's runs. Choose another name.")
     if os.path.lexists(target):
         raise InputError(f"{target} exists already. Choose another name.")
     if target.name.startswith(".") or any(

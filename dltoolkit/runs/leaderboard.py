@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/runs/29_leaderboard.ipynb #8b22486f
+# %% ../../nbs/api/runs/29_leaderboard.ipynb #1a2b6e55
 import dataclasses
+import functools
 import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -74,7 +75,7 @@ def _groups(bases: dict[str, _Basis]) -> tuple[dict[str, int], list[str]]:
         numbers[name] = groups.index(group) + 1
     return numbers, list(dict.fromkeys(reasons))
 
-# %% ../../nbs/api/runs/29_leaderboard.ipynb #b168df2f
+# %% ../../nbs/api/runs/29_leaderboard.ipynb #9f7bdaa7
 def setting_key(values: dict[str, Any]) -> str:
     """The same text for the same grid `values`, in any order."""
     return json.dumps(values, sort_keys=True)
@@ -100,11 +101,26 @@ def following_options(options: list[dict[str, Any]], points: list[dict[str, Any]
     return [name for name in differing(options) if name not in named]
 
 
+@functools.lru_cache(maxsize=1024)
+def _run_id(folder: Path, _stamp: tuple[int, int]) -> str:
+    return read_config(folder)["id"]
+
+
+def _is_another(run: Path, entry: dict[str, Any]) -> bool:
+    """Whether some other run has been put in the place of a sweep's own. Earlier sweeps did not note the `id`."""
+    with suppress(OSError, InputError, KeyError):
+        found = (run / CONFIG).stat()
+        return entry["id"] != _run_id(run, (found.st_ino, found.st_ctime_ns))
+    return False
+
+
 def read_statuses(folder: Path, entries: list[dict[str, Any]]) -> dict[str, Status]:
     """The status of each of a sweep's runs, by name. One that was deleted, or is not written yet, has none."""
     statuses = {}
     for entry in entries:
         run = folder / entry["name"]
+        if _is_another(run, entry):
+            continue
         try:
             statuses[run.name] = read_status(run, strict=True)
         except InputError as error:

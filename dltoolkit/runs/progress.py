@@ -18,7 +18,7 @@ from dltoolkit.runs.folder import OWN_LOOP, read_config
 from dltoolkit.runs.status import Status, log_file, read_status
 from dltoolkit.utils.messages import say
 
-# %% ../../nbs/api/runs/05_progress.ipynb #bb8ce2da
+# %% ../../nbs/api/runs/05_progress.ipynb #5db98a73
 def final_values(scores: Mapping[str, Any]) -> dict[str, float]:
     """The closing scores, without their counts and settings."""
     return {f"final/{name}": value for name, value in scores.items() if isinstance(value, float)}
@@ -27,8 +27,13 @@ def final_values(scores: Mapping[str, Any]) -> dict[str, float]:
 def describe_scores(values: Mapping[str, Any], monitor: str | None) -> str:
     """The loss and the monitored score, for training and for validation, and any closing score."""
     keys = [f"{split}/{name}" for split in ("train", "val") for name in dict.fromkeys(["loss", monitor])]
+    keys += ["val/mae", "val/r2"] if monitor == "loss" else []  # a regressor's loss is of scaled numbers
     keys += [key for key in values if key.startswith("final/")]
-    return ", ".join(f"{key.replace('/', ' ')} {values[key]:.4f}" for key in keys if values.get(key) is not None)
+    return ", ".join(
+        f"{key.replace('/', ' ').replace('val r2', 'val R²')} {values[key]:.4f}"
+        for key in keys
+        if values.get(key) is not None
+    )
 
 
 def describe_progress(status: Status) -> str:

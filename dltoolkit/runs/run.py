@@ -101,7 +101,7 @@ class Job:
         status = read_status(self.path)
         return "\n\n".join(filter(None, [status.reason, own_line(self.path, status.error), status.error])).strip()
 
-# %% ../../nbs/api/runs/06_run.ipynb #d6cf2917
+# %% ../../nbs/api/runs/06_run.ipynb #08b9de5c
 class Run(Job):
     """The training run in the folder `path`. As a cell's value it shows live curves and its controls."""
 
@@ -261,6 +261,10 @@ class Run(Job):
         wanted = plotted_metrics(metric, status.monitor)
         names = [name for name in status.latest if set(metric_names([name])) & set(wanted)]
         return self._columns(tuple(names) if set(wanted) <= set(metric_names(names)) else ())
+
+    def _not_finite(self) -> dict[str, list[int]]:
+        """The steps at which each name was NaN or infinite, among the columns that were read last."""
+        return self._history.not_finite
 
     def _columns(self, needed: tuple[str, ...] = ()) -> "TableColumns":
         from dltoolkit.runs.history import shared_history

@@ -70,7 +70,7 @@ def _network(recipe: Segment, plan: Plan[SegmentFacts], fresh: bool) -> nn.Modul
     network.to(memory_format=torch.channels_last)
     return network
 
-# %% ../../nbs/api/segmentation/09_builder.ipynb #370560f5
+# %% ../../nbs/api/segmentation/09_builder.ipynb #4a363552
 def build_task(recipe: Segment, plan: Plan[SegmentFacts], fresh: bool) -> SegmentTask:
     """The task around a new network."""
     tiling = Tiling.of(plan.facts, dict(recipe))
@@ -87,7 +87,7 @@ def build_task(recipe: Segment, plan: Plan[SegmentFacts], fresh: bool) -> Segmen
         return scenes
 
     task = make_task(
-        SegmentTask, plan, _network(recipe, plan, fresh), cast(Masks, target_in(plan)), tiling, recipe, examples
+        SegmentTask, plan, fresh, _network(recipe, plan, fresh), cast(Masks, target_in(plan)), tiling, recipe, examples
     )
     task.anchor()
     return task

@@ -35,7 +35,7 @@ from dltoolkit.training.tuning import Tuning
 from dltoolkit.training.warm_start import starting_weights, weights_digest
 from dltoolkit.utils.rng import fork_rng
 
-# %% ../../nbs/api/segmentation/03_planning.ipynb #67995ca9
+# %% ../../nbs/api/segmentation/03_planning.ipynb #da900401
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _NOISE_SHARES = (0.025, 0.075, 0.15)
 
@@ -69,7 +69,7 @@ def _of_classifier(folder: Path, config: dict[str, Any]) -> _Backbone:
     if not (isinstance(name, str) and timm.is_model(name)):
         raise InputError(f"backbone is {folder}, which should be a run of a timm model, such as resnet18.")
     if len(scaling.get("mean", ())) != 3 or scaling.get("full_depth"):
-        raise InputError(f"backbone is {folder}, which should be a run on 8-bit pictures.")
+        raise InputError(f"backbone is {folder}, which should be a run on 8-bit pictures in colour, and not grey.")
     return _Backbone((scaling["mean"], scaling["std"]), {"encoder": name}, name, folder)
 
 

@@ -100,7 +100,7 @@ class SupervisedTask(TunedTask):
         rows = zip(images, truths, self.target.activate(raw).cpu(), strict=True)
         return {"predictions": torch.stack([self.target.pictures(*row)[0][0] for row in rows])}
 
-# %% ../../nbs/api/supervised/08_task.ipynb #d86908aa
+# %% ../../nbs/api/supervised/08_task.ipynb #3d951ce5
 def make_target(recipe: Supervised) -> Target:
     """The recipe's `target`, as an instance."""
     given = recipe.target
@@ -140,7 +140,7 @@ def build_task(recipe: Supervised, plan: Plan[WholeImageFacts], fresh: bool) -> 
     can_draw = type(target).show is not Target.show and settings and "extra_inputs" not in plan.facts
     model = build_model(recipe, plan, fresh)
     task = make_task(
-        SupervisedTask, plan, model, target, Tuning.of(recipe), recipe.metrics, examples if can_draw else None
+        SupervisedTask, plan, fresh, model, target, Tuning.of(recipe), recipe.metrics, examples if can_draw else None
     )
     task.anchor()
     return task

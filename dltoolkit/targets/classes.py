@@ -55,11 +55,12 @@ def _ranking_scores(outputs: Outputs, weights: np.ndarray) -> dict[str, np.ndarr
     by_label = [ranking_scores(*label, weights) for label in zip(odds.T, truths.T, strict=True)]
     return {name: with_mean(values.T) for name, values in zip(_RANKING, np.stack(by_label, axis=1), strict=True)}
 
-# %% ../../nbs/api/targets/03_classes.ipynb #ef7b8c8c
+# %% ../../nbs/api/targets/03_classes.ipynb #dbdfd772
 class Classes(Target):
     """One of `names` for each image. With no names, it reads them from the data."""
 
     output_name = "score"
+    main_scores: Sequence[str] = ("accuracy", "balanced_accuracy", "auroc", "f1_macro")
     overall_names = {name: f"{name}_macro" for name in RATIOS}  # noqa: RUF012
     depends_on_position = False
     reads_every_image = False
@@ -147,6 +148,8 @@ class Classes(Target):
 
 class Labels(Classes):
     """Any of `names` for each image. A truth has 1, 0, or -1 for a label that is unknown."""
+
+    main_scores = ("auroc", "average_precision", "f1_macro")
 
     multi_label = True
 

@@ -56,11 +56,12 @@ def _note_pixels(splits: Splits, counts: dict[str, np.ndarray]) -> None:
             if absent := [name for name, count in zip(splits.classes, counts[split], strict=True) if not count]:
                 splits.note(f"No pixel in {split} has {name_some(absent)}, which therefore cannot be {effect}.")
 
-# %% ../../nbs/api/targets/06_masks.ipynb #517554ba
+# %% ../../nbs/api/targets/06_masks.ipynb #7c140921
 class Masks(Target):
     """One of `names` for each pixel. `coding` leads from a mask file's values to those classes."""
 
     monitor = "miou"
+    main_scores = ("miou", "dice_macro", "accuracy", "hd95")
     overall_names = OVERALL_NAMES
     kept_names = ("true_pixels", "overlap", "predicted_pixels", *DISTANCES)
 

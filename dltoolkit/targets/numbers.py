@@ -23,12 +23,13 @@ from dltoolkit.options.data import DataOptions
 from dltoolkit.targets.reading import add_dataset, add_listed, numbers_in
 from dltoolkit.targets.target import Captioned, Records, Target
 
-# %% ../../nbs/api/targets/05_numbers.ipynb #8da27d5e
+# %% ../../nbs/api/targets/05_numbers.ipynb #7f708906
 class Numbers(Target):
     """The numbers `names`, which the model learns less their `mean` and over their `std`."""
 
     higher_is_better = {"mae": False, "rmse": False, "r2": True}  # noqa: RUF012
     depends_on_position = False  # the user knows whether they do, and chooses the augmentation
+    main_scores = ("mae", "rmse", "r2")
     reads_every_image = False
 
     def __init__(self, names: Sequence[str] = (), mean: Sequence[float] = (), std: Sequence[float] = ()) -> None:

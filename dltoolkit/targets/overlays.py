@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/targets/07_overlays.ipynb #a8b674be
+# %% ../../nbs/api/targets/07_overlays.ipynb #e9513fa3
 import colorsys
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -16,9 +17,8 @@ from torch.nn import functional
 
 from dltoolkit.data.images import interpolated, viewable
 from dltoolkit.data.masks.coding import IGNORED, MaskCoding
-from dltoolkit.data.readers.mask_values import colour_of
 
-# %% ../../nbs/api/targets/07_overlays.ipynb #98ad3982
+# %% ../../nbs/api/targets/07_overlays.ipynb #d0c2a707
 def resized(image: Tensor, mask: Tensor, size: Sequence[int]) -> tuple[Tensor, Tensor]:
     """uint8 [C, H, W] and [H, W], at `size`. The mask takes the nearest pixel, as a mixture of classes is no class."""
     if list(mask.shape) == list(size):
@@ -35,14 +35,24 @@ def padded(pixels: Tensor, size: Sequence[int], value: float | None = None) -> T
     return functional.pad(pixels, (0, beside, 0, below), value=value) if below or beside else pixels
 
 
+# Okabe and Ito's colours, and then Paul Tol's. Both sets were chosen to stay apart for colour-blind readers.
+_COLOURS = ["e69f00", "56b4e9", "009e73", "f0e442", "0072b2", "d55e00", "cc79a7"]
+_COLOURS += ["332288", "882255", "999933", "117733", "aa4499", "661100", "44aa99"]
+OPACITY = 0.55
+
+
 def class_colours(coding: MaskCoding) -> Tensor:
-    """Red, green, blue and opacity for each class number, as [256, 4] from 0 to 1."""
+    """Red, green, blue and opacity for each class number, as [256, 4] from 0 to 1. The mask value 0 is left clear."""
     colours = torch.zeros(256, 4)
     colours[IGNORED] = torch.tensor([1, 1, 1, 0.8])
+    turns = itertools.count()
     for number, code in enumerate(coding.class_codes):
-        own = [part / 255 for part in colour_of(coding.palette[code] if coding.palette and code < 256 else code)]
-        shown = own if len(set(own)) > 1 else colorsys.hsv_to_rgb((number - 1) * 0.382 % 1, 0.9, 1)
-        colours[number] = torch.tensor([*shown, 0.55 if code else 0])
+        if not code:
+            colours[number] = torch.tensor([0.3, 0.3, 0.3, 0])
+        elif (turn := next(turns)) < len(_COLOURS):
+            colours[number] = torch.tensor([*(part / 255 for part in bytes.fromhex(_COLOURS[turn])), OPACITY])
+        else:
+            colours[number] = torch.tensor([*colorsys.hsv_to_rgb(turn * 0.382 % 1, 0.9, 1), OPACITY])
     return colours
 
 

@@ -27,7 +27,7 @@ Records = Mapping[str, Tensor]
 Captioned = tuple[Tensor, list[str]]  # a picture, and the lines under it
 _SIDE = 256  # of a picture that `show` draws on
 
-# %% ../../nbs/api/targets/01_target.ipynb #ac87f3b3
+# %% ../../nbs/api/targets/01_target.ipynb #c3c3125a
 class Target:
     """A kind of truth. Subclass it, and give it to `dl.Supervised`."""
 
@@ -35,6 +35,7 @@ class Target:
     columns: Sequence[str] = ()  # the table's columns that `read` gets; with none, the data may be a plain folder
     monitor = "loss"  # the score that picks the best checkpoint
     higher_is_better: Mapping[str, bool] = {}  # for each score
+    main_scores: Sequence[str] = ()  # those that a report shows first; by default the monitor and the first others
     depends_on_position = True  # whether cropping or moving an image would make its truth wrong
 
     @property

@@ -119,7 +119,18 @@ def _checked_terms(terms: Any, batch: Batch) -> dict[str, Tensor]:
             raise InputError(f"The loss term {name!r} {given}. It needs a row for each of the {batch.size} samples.")
     return {name: per_sample(term, batch).float().reshape(batch.size, -1).mean(1) for name, term in terms.items()}
 
-# %% ../../nbs/api/training/16_extending.ipynb #4d13e284
+# %% ../../nbs/api/training/16_extending.ipynb #e7986326
+def _in_evaluation_mode(name: str, part: nn.Module, model: nn.Module) -> list[str]:
+    """The outermost modules that are, in or at `part`. A teacher may stand in a list, or behind a resize."""
+    if part in set(model.modules()):  # another name for a piece of the model
+        return []
+    if not part.training:
+        return [name]
+    return [
+        found for own, inner in part.named_children() for found in _in_evaluation_mode(f"{name}.{own}", inner, model)
+    ]
+
+# %% ../../nbs/api/training/16_extending.ipynb #d87701c2
 class BuiltInTask(Task):
     """A recipe's own task. A subclass overrides `loss_terms`, and `setup` if it needs parts or arguments."""
 
@@ -149,9 +160,10 @@ class BuiltInTask(Task):
             self.layers = [self.layers]
         for name in set(self.layers) - set(names):
             raise InputError(f"The task's layers has {name!r}, which the model lacks. {suggestion(name, names[1:])}")
-        self._teachers = [name for name, part in self.named_children() if name not in before and not part.training]
+        added = [(name, part) for name, part in self.named_children() if name not in before]
+        self._teachers = [teacher for name, part in added for teacher in _in_evaluation_mode(name, part, model)]
         for name in self._teachers:
-            setattr(self, name, copy.deepcopy(self.get_submodule(name)).requires_grad_(False))
+            self.set_submodule(name, copy.deepcopy(self.get_submodule(name)).requires_grad_(False))
 
     @property
     def _has_own_terms(self) -> bool:

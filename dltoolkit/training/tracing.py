@@ -55,7 +55,7 @@ def _largest(value: Any) -> float:
     sizes = [each.detach().nan_to_num(0, 0, 0).abs().max().item() for each in _tensors(value) if each.numel()]
     return max(sizes, default=0.0)
 
-# %% ../../nbs/api/training/18_tracing.ipynb #439fdded
+# %% ../../nbs/api/training/18_tracing.ipynb #02171147
 class Tracer:
     """Finds the first `fault` in the passes of `task`."""
 
@@ -88,6 +88,11 @@ class Tracer:
         counted = result.losses if result.weights is None else torch.where(result.weights == 0, 0, result.losses)
         self._look(counted)
         if self._suspect and not _are_finite(counted):
+            terms: Any = result.outputs.get("terms", {})
+            if self._suspect.module == self._outermost and isinstance(terms, dict):
+                self._suspect.module += "".join(
+                    f", in its term {name!r}" for name in terms if not _are_finite(terms[name])
+                )
             is_of_input = not _are_finite(batch.data) and self._is_from(self._suspect, batch)
             self._found(Fault("input", "", _bad_samples(batch.data, batch)) if is_of_input else self._suspect)
         return result

@@ -285,7 +285,7 @@ def _check_fit(faults: dict[str, list[str]], left_out: set[str], prefix: str) ->
             "Give the model that it was saved from, or name the parts to take with init_only."
         )
 
-# %% ../../nbs/api/training/11_warm_start.ipynb #616013fb
+# %% ../../nbs/api/training/11_warm_start.ipynb #79f50b91
 def warm_start(
     task: Task, weights: Weights, only: list[str], head: list[str] | None = None, replace_head: bool | None = None
 ) -> WarmStart:
@@ -295,8 +295,9 @@ def warm_start(
     """
     model = task.plain_model()
     prefix = "" if model is task else "model."
-    learning = {name.partition(".")[0] for name, _ in task.named_parameters()} - set(task._teachers)
+    learning = {name.partition(".")[0] for name, _ in task.named_parameters()}
     own = {key: value for key, value in task.state_dict().items() if not prefix or key.partition(".")[0] in learning}
+    own = {key: value for key, value in own.items() if not key.startswith(tuple(f"{each}." for each in task._teachers))}
     given = {prefix + key: value for key, value in _unwrapped(weights.model, model.state_dict()).items()}
     state = given | weights.rest
 

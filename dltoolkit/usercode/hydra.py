@@ -20,13 +20,15 @@ from dltoolkit.errors import InputError
 _PATH_FLAGS = ("--config-path", "-cp")
 _MOST_FILES = 2000
 
-# %% ../../nbs/api/usercode/10_hydra.ipynb #359eada7
-def _main_call(text: bytes) -> ast.Call | None:
+# %% ../../nbs/api/usercode/10_hydra.ipynb #6a880446
+def _call_of(function: str, text: bytes) -> ast.Call | None:
+    if b"hydra" not in text:
+        return None
     tree = ast.parse(text)
-    names = {"hydra.main"}
+    names = {f"hydra.{function}"}
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and node.module == "hydra":
-            names |= {each.asname or each.name for each in node.names if each.name == "main"}
+            names |= {each.asname or each.name for each in node.names if each.name == function}
     return next(
         (node for node in ast.walk(tree) if isinstance(node, ast.Call) and ast.unparse(node.func) in names), None
     )
@@ -34,7 +36,7 @@ def _main_call(text: bytes) -> ast.Call | None:
 
 def calls_hydra(text: bytes) -> bool:
     """Whether a script with this `text` calls `hydra.main`."""
-    return b"hydra" in text and _main_call(text) is not None
+    return _call_of("main", text) is not None
 
 
 def _without_path_flag(args: Sequence[str]) -> tuple[list[str], str | None]:
@@ -51,27 +53,30 @@ def _without_path_flag(args: Sequence[str]) -> tuple[list[str], str | None]:
 
 @dataclass(frozen=True)
 class ConfigFolder:
-    """A script's config folder. Unless it `is_certain`, the script computes a path that is probably this one."""
+    """A script's config folder. It `can_be_moved` if it is known for certain, and the command line can name another."""
 
     path: Path
-    is_certain: bool
+    can_be_moved: bool
 
 
 def config_folder(script: Path, args: Sequence[str]) -> ConfigFolder | None:
     """That of `script`, if it is a Hydra application that has one."""
-    if b"hydra" not in (text := script.read_bytes()) or (call := _main_call(text)) is None:
+    text = script.read_bytes()
+    if (
+        call := _call_of("main", text) or _call_of("initialize", text) or _call_of("initialize_config_dir", text)
+    ) is None:
         return None
-    given = [*call.args[:1], *(each.value for each in call.keywords if each.arg == "config_path")]
+    given = [*call.args[:1], *(each.value for each in call.keywords if each.arg in ("config_path", "config_dir"))]
     path = _without_path_flag(args)[1]
     if path is None and given and isinstance(given[0], ast.Constant) and isinstance(given[0].value, str):
         path = given[0].value
     if path is not None:
         folder = script.parent / path.removeprefix("file://")
-        return ConfigFolder(folder.resolve(), is_certain=True) if folder.is_dir() else None
+        return ConfigFolder(folder.resolve(), can_be_moved=calls_hydra(text)) if folder.is_dir() else None
     texts = [node.value for each in given for node in ast.walk(each) if isinstance(node, ast.Constant)]
     names = [text for text in texts if isinstance(text, str) and text] or ["conf", "config", "configs"]
     places = (above / name for above in script.parents[:2] for name in names)
-    return next((ConfigFolder(place.resolve(), is_certain=False) for place in places if place.is_dir()), None)
+    return next((ConfigFolder(place.resolve(), can_be_moved=False) for place in places if place.is_dir()), None)
 
 # %% ../../nbs/api/usercode/10_hydra.ipynb #ae7703bb
 def config_files(folder: Path) -> dict[str, bytes]:

@@ -99,7 +99,7 @@ class PackedCode:
 def _file_name(module: str, copy: ModuleCopy) -> str:
     return module.replace(".", "/") + ("/__init__.py" if copy.original.endswith("__init__.py") else ".py")
 
-# %% ../../nbs/api/usercode/04_packing.ipynb #e74e44dc
+# %% ../../nbs/api/usercode/04_packing.ipynb #775f0389
 def pack(objects: dict[str, Any], must_travel: bool = True, options: Mapping[str, Any] | None = None) -> PackedCode:
     """Pack `objects` with their source. Unless they `must_travel`, ones that cannot be pickled leave only source.
 
@@ -144,7 +144,7 @@ def pack_script(script: Path, args: list[str], module: str | None = None) -> Pac
     """Pack `script` with its project's modules, and any Hydra config. Its `args` and that config may name modules."""
     folder = config_folder(script, args)
     found = config_files(folder.path) if folder else {}
-    config = found if folder and folder.is_certain else {}
+    config = found if folder and folder.can_be_moved else {}
     texts = [*found.values(), *map(os.fsencode, args)]
     name = script_name(script, module)
     files = script_modules(script, args, module and name, targets_in(texts)) | {name: script}

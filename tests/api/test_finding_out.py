@@ -92,7 +92,7 @@ def test_a_diverged_run_and_a_bad_term_and_bad_starting_weights_are_told_apart()
         def loss_terms(self, forward):
             return {"log": (forward.losses * 0).log()}
 
-    with pytest.raises(dl.JobError, match="output of the loss of Logarithm, for every sample"):
+    with pytest.raises(dl.JobError, match="output of the loss of Logarithm, in its term 'log', for every sample"):
         dl.check(recipe.replace(task=Logarithm))
     (model := deep())[2].bias.data[0] = torch.inf
     with pytest.raises(dl.JobError, match=r"starting weights 'model\.2\.bias'"):

@@ -74,6 +74,16 @@ def test_a_config_folder_that_the_script_computes_is_compared():
         dl.launch(script, out="run")
 
 
+def test_a_config_that_the_script_composes_is_found_and_compared():
+    project()
+    code = "from hydra import compose, initialize\nwith initialize('../configs'):\n    print(compose('config'))"
+    write({"src/own.py": code})
+    assert "'size': 1" in dl.launch(dl.Script(path="src/own.py"), out="run").wait().log()
+    write({"configs/part/small.yaml": "size: 2\n"})
+    with pytest.raises(dl.InputError, match=r"small\.yaml"):
+        dl.launch(dl.Script(path="src/own.py"), out="run")
+
+
 def test_a_sweep_gives_hydra_its_overrides():
     script = project().replace(args=["lr=5"])
     sweep = dl.sweep(script, {"lr": [1e-5], "part": ["small", "large"], "tag": ["it's 1, 2"]}).wait()
@@ -163,9 +173,10 @@ def test_an_installed_module_runs_too():
 
 def test_the_summary_that_transformers_logs_is_not_mixed_into_the_last_loss():
     def train():
+        import transformers  # noqa: F401
         from torch.utils.tensorboard import SummaryWriter
 
-        with SummaryWriter(dl.current_job().folder / "logs_of_trainer") as writer:
+        with SummaryWriter("output_dir/runs/Jan02") as writer:
             for tag, value, step in [("train/loss", 4, 1), ("train/loss", 2, 2), ("train/train_loss", 3, 2)]:
                 writer.add_scalar(tag, value, step)
 

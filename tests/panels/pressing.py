@@ -15,5 +15,6 @@ def press(*buttons):
 
 
 def open_tab(panel, title):
-    panel._tabs.widget.selected_index = panel._tabs.titles.index(title)
+    assert title in panel._tabs.titles
+    panel._tabs.widget.selected_index = list(panel._tabs.pages).index(title)
     return panel._tabs

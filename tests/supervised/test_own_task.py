@@ -1,5 +1,6 @@
 """`task=`: a subclass of a recipe's task, with a loss of its own."""
 
+import copy
 import shutil
 from pathlib import Path
 
@@ -168,6 +169,34 @@ def test_a_teacher_stays_as_it_is_and_is_part_of_the_run():
     assert same_weights(dl.load(run).task.teacher.state_dict(), taught_by)
     run.delete()
     assert not Path("student").exists()
+
+
+class TaughtByMany(dl.ClassifyTask):
+    def setup(self, teachers):
+        loaded = [dl.load(each, device="cpu").model for each in teachers]
+        self.all = nn.ModuleList(
+            [nn.Sequential(nn.Upsample(8), loaded[0]), loaded[1], copy.deepcopy(self.model).eval()]
+        )
+        self.scale = nn.Linear(1, 1)
+
+    def loss_terms(self, forward):
+        return {
+            "teachers": self.scale(
+                sum((forward.scores - each(forward.inputs)).square() for each in self.all)[..., None]
+            )
+        }
+
+
+def test_teachers_in_containers_and_a_copy_of_the_starting_model_stay_as_they_are():
+    runs = [dl.fit(dl.Classify(data="digits", steps=2, seed=seed)) for seed in range(3)]
+    recipe = dl.Classify(data="digits", steps=3, task=TaughtByMany, task_args={"teachers": runs[:2]}, init_from=runs[2])
+    run = dl.fit(recipe)
+    expected = [weights(each, "best") for each in runs]
+    runs[0].delete()
+    first, *others = dl.load(run).task.all
+    assert all(same_weights(each.state_dict(), own) for each, own in zip([first[1], *others], expected, strict=True))
+    table = dl.parameter_table(run)
+    assert table.loc["scale.weight", "trains"] and not table.filter(like="all.", axis=0)["trains"].any()
 
 
 def test_a_teacher_that_saw_the_validation_images_is_refused_and_one_of_another_scale_is_named():

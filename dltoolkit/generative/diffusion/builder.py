@@ -128,13 +128,13 @@ def _network(recipe: Diffusion, plan: Plan[ImageFacts], fresh: bool) -> nn.Modul
     network.to(memory_format=torch.channels_last)
     return network
 
-# %% ../../../nbs/api/generative/diffusion/02_builder.ipynb #5046b9da
+# %% ../../../nbs/api/generative/diffusion/02_builder.ipynb #38d68fc2
 def build_task(recipe: Diffusion, plan: Plan[ImageFacts], fresh: bool) -> DiffusionTask:
     """The task around a new network."""
     network = _network(recipe, plan, fresh)
     shape = plan.facts["latent_shape"] or plan.facts["input_shape"]
     return make_task(
-        DiffusionTask, plan, network, shape, recipe, **drawing_arguments(recipe, plan), latents=latents_of(plan)
+        DiffusionTask, plan, fresh, network, shape, recipe, **drawing_arguments(recipe, plan), latents=latents_of(plan)
     )
 
 # %% ../../../nbs/api/generative/diffusion/02_builder.ipynb #f2c1f601
