@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/evaluation/12_layout.ipynb #39bfa856
+# %% ../../nbs/api/evaluation/12_layout.ipynb #efa1068d
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,8 @@ from dltoolkit.reports.text import Markup, as_html, as_text
 
 REPORT_STYLE = Markup("""<style>
 .dlt-cards { display: flex; flex-wrap: wrap; gap: 8px; margin: 8px 0 12px; font-variant-numeric: tabular-nums; }
-.dlt-cards > div { flex: 0 1 150px; padding: 8px 12px; border: 1px solid #8884; border-radius: 6px; line-height: 1.35; }
+.dlt-cards > div { flex: 1 1 120px; max-width: 160px; padding: 8px 12px; border: 1px solid #8884; border-radius: 6px;
+  line-height: 1.35; }
 .dlt-cards b { display: block; font-size: 22px; font-weight: 600; }
 .dlt-cards small, .dlt-scores small { font-size: 11px; opacity: 0.7; white-space: nowrap; }
 .dlt-cards span { font-size: 12px; overflow-wrap: anywhere; }
@@ -28,6 +29,8 @@ REPORT_STYLE = Markup("""<style>
 .dlt-scores.dlt-scores table { table-layout: auto; margin: 0; }
 .dlt-scores.dlt-scores :is(td, thead th) { white-space: nowrap; max-width: none; }
 .dlt-scores.dlt-scores tbody th { text-align: left; }
+.dlt-scores { container-type: inline-size; }
+@container (max-width: 1060px) { .dlt-scores:has(thead th:nth-child(8)) small { display: block; } }
 .dlt-notes p { font-size: 12px; opacity: 0.75; margin: 4px 0 !important; }
 table.dlt-matrix.dlt-matrix { border-collapse: collapse; table-layout: auto; font-size: 12px; margin: 0; }
 table.dlt-matrix.dlt-matrix :is(tr, tr:hover) { background: none; }

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/reports/02_plots.ipynb #28108e00
+# %% ../../nbs/api/reports/02_plots.ipynb #e03550a3
+import html
 import io
 import math
 from collections.abc import Mapping, Sequence
@@ -51,9 +52,9 @@ def _viewable(image: Tensor) -> np.ndarray:
         values = functional.avg_pool2d(values, factor, ceil_mode=True)
     return values.expand(3, -1, -1).permute(1, 2, 0).clamp(0, 1).numpy()
 
-# %% ../../nbs/api/reports/02_plots.ipynb #da8dca3a
+# %% ../../nbs/api/reports/02_plots.ipynb #4c8d6858
 def gallery_html(images: Sequence[Tensor], captions: Sequence[Sequence[str]], about: str) -> Markup:
-    """The same in a page, where the captions are text: whole, readable at any width, and in the theme's colours."""
+    """The same in a page, where the captions are text: readable at any width, and in the theme's colours."""
     cells = []
     for image, lines in zip(images, captions, strict=True):
         png = io.BytesIO()
@@ -61,8 +62,12 @@ def gallery_html(images: Sequence[Tensor], captions: Sequence[Sequence[str]], ab
         sharp = ";image-rendering:pixelated" if max(image.shape[-2:], default=0) <= 64 else ""
         style = f"width:100%;aspect-ratio:1;object-fit:contain;object-position:left;display:block;margin:0 0 4px{sharp}"
         picture = image_html(png.getvalue(), lines[0] if lines else "", is_chart=False, style=style)
-        cells.append(f"<div>{picture}{'<br>'.join(map(as_text, lines))}</div>")
-    grid = "display:grid;grid-template-columns:repeat(auto-fill,108px);gap:8px;max-width:720px;margin:8px 0"
+        rows = [f"<div>{as_text(line)}</div>" for line in lines]
+        if lines[1:]:  # the first is a file's name, which would take several lines
+            cut = "white-space:nowrap;overflow:hidden;text-overflow:ellipsis;opacity:0.7"
+            rows[0] = f'<div style="{cut}" title="{html.escape(lines[0])}">{as_text(lines[0])}</div>'
+        cells.append(f"<div>{picture}{''.join(rows)}</div>")
+    grid = "display:grid;grid-template-columns:repeat(auto-fill,minmax(108px,1fr));gap:8px;max-width:800px;margin:8px 0"
     text = "font-size:12px;line-height:1.35;overflow-wrap:anywhere"
     return Markup(f'<div role="group" aria-label="{about}" style="{grid};{text}">{"".join(cells)}</div>')
 

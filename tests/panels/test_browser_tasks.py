@@ -108,8 +108,8 @@ def test_browse_preview_and_report_for_each_kind_of_target(lab):
         expect(card).to_have_text(re.compile(rf"^{first_card}[\d.]+ ?[\d.]+ to [\d.]+$"))
         expect(view.get_by_role("group", name=re.compile("The worst")).locator("img").first).to_be_visible()
         lab.look_at(view, f"{kind}-report")
-        cells = view.locator(".dlt-scores td:has(small)").evaluate_all("all => all.map(each => each.offsetHeight)")
-        assert 0 < max(cells) < 32 and is_plain_text(view)  # no interval wraps
+        cells = view.locator(".dlt-scores td small").evaluate_all("all => all.map(each => each.offsetHeight)")
+        assert 0 < max(cells) < 24 and is_plain_text(view)  # no interval wraps
         expect(view.locator(".dlt-notes").last).to_contain_text("In the row (mean)")
     expect(lab.cell("['numbers']").locator(".dlt .dlt")).to_contain_text(re.compile(r"val mae [\d.]+, val R² -?[\d.]+"))
 

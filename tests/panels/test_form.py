@@ -86,7 +86,7 @@ def test_a_form_never_changes_the_recipe_that_it_starts_from():
 
     form = dl.LaunchPanel(recipe := Unnamed(data="digits", clip=None, mode=None, model=lambda: None))
     form._catch_up()
-    assert type(form.recipe) is Unnamed and dict(form.recipe) == dict(recipe) and "model=..." in form._python
+    assert type(form.recipe) is Unnamed and dict(form.recipe) == dict(recipe) and "model=your_model" in form._python
     Path("job.yaml").write_text("data: digits\nlearning_rate: 0.5\n")
     with pytest.raises(dl.InputError, match="Did you mean 'lr'"):
         dl.LaunchPanel("job.yaml")

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from clinic import fitted_folds
 from helpers import make_images, wait_until
 from hypothesis import given
 from hypothesis import strategies as st
@@ -251,3 +252,17 @@ def test_a_question_is_not_answered_for_another_run(digits_run):
     other = dl.fit(dl.Classify(data="digits", steps=1), out="a", if_exists="overwrite")
     press(panel._question.yes)
     assert other.status == "finished" and "another run" in panel._notice.value
+
+
+def test_a_comparison_a_study_and_a_large_confusion_matrix_are_saved_as_pages():
+    images, labels = torch.rand(240, 1, 8, 8), torch.arange(240) % 60
+    recipe = dl.Classify(data=(images, labels), steps=1)
+    study = fitted_folds(recipe, Path("study").resolve(), folds=2)
+    page = dl.save_html(study).read_text()
+    assert page.count('<th scope="row">59</th>') == page.count('<th scope="col"><span>59</span>') == 1
+    assert all(part in text_of(page) for part in ("Balanced accuracy", "Methods", "Leaderboard", "Saved on"))
+    assert "do not compare" not in (page := dl.save_html(dl.compare(study), "both.html").read_text()) and "<img" in page
+    with pytest.raises(dl.InputError, match="Name the file"):
+        dl.save_html(dl.compare(study))
+    with pytest.raises(dl.InputError, match="takes a run, a sweep"):
+        dl.save_html(recipe)
