@@ -20,6 +20,7 @@ from dltoolkit.data import splits
 from dltoolkit.options.data import DataOptions
 from dltoolkit.runs.detaching import STANDBYS
 from dltoolkit.runs.status import read_status
+from dltoolkit.training.checkpoints import read_checkpoint
 from dltoolkit.training.observers import BarObserver
 
 PROJECT = Path(__file__).resolve().parents[1]
@@ -79,7 +80,7 @@ def cli_process(*arguments):
 
 
 def weights(run, name="last"):
-    return torch.load(Path(run, "checkpoints", f"{name}.pt"), weights_only=True)["model"]
+    return read_checkpoint(Path(run, "checkpoints", f"{name}.pt"))["model"]
 
 
 def same_weights(first, second):
@@ -88,7 +89,7 @@ def same_weights(first, second):
 
 def everything(run):
     """The last checkpoint's weights: the model's, the rest of the task's, and their averages."""
-    checkpoint = torch.load(run.path / "checkpoints/last.pt", weights_only=True)
+    checkpoint = read_checkpoint(run.path / "checkpoints/last.pt")
     return {
         (part, name): value for part in ("model", "task", "ema") for name, value in checkpoint.get(part, {}).items()
     }

@@ -137,7 +137,7 @@ def _warn_of_other_sets(shown: list[dict[str, Any]], prepared: list[Prepared]) -
             )
             return
 
-# %% ../../nbs/api/api/08_sweeping.ipynb #a55034dd
+# %% ../../nbs/api/api/08_sweeping.ipynb #bc453a1d
 def sweep(
     recipe: BaseRecipe | Callable[..., Any],
     grid: Mapping[str, Iterable[Any]] | Sequence[Mapping[str, Any]],
@@ -175,10 +175,12 @@ def sweep(
         _check_same_options(folder, record, varied_names(points))
         prepared = dict(zip(folder_names(shown, record["runs"]), planned, strict=True))
         _check_extension(folder, record, recipe, fixed, prepared)
-        entries: list[dict[str, Any]] = [
-            {"name": name, "values": values} for name, values in zip(prepared, shown, strict=True)
-        ]
-        entries += [entry for entry in record["runs"] if entry["name"] not in prepared]
+        earlier = {entry["name"]: entry for entry in record["runs"]}
+        asked = {
+            name: earlier.pop(name, {}) | {"name": name, "values": values}
+            for name, values in zip(prepared, shown, strict=True)
+        }
+        entries = [*asked.values(), *earlier.values()]
         if record["runs"]:  # an earlier release's record need not gain the options that were added since
             fixed = {name: fixed.get(name, value) for name, value in record["options"].items()}
         settings = {"options": fixed} | stored_placement(nproc, where, max_jobs)
@@ -190,8 +192,7 @@ def sweep(
             make_folder(folder / name)
             jobs.append((folder / name, held.enter_context(lock_folder(folder / name))))
             prepared[name].write(folder / name)
-        for entry in entries[: len(prepared)]:
-            entry["id"] = read_config(folder / entry["name"])["id"]
+            asked[name]["id"] = read_config(folder / name)["id"]
         write_json(folder / SWEEP, {"format": FORMAT, "runs": entries} | settings)
         if jobs:
             enqueue(folder, jobs, where, most)

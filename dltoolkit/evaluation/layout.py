@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/evaluation/12_layout.ipynb #efa1068d
+# %% ../../nbs/api/evaluation/12_layout.ipynb #718cd4f7
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ REPORT_STYLE = Markup("""<style>
 .dlt-cards { display: flex; flex-wrap: wrap; gap: 8px; margin: 8px 0 12px; font-variant-numeric: tabular-nums; }
 .dlt-cards > div { flex: 1 1 120px; max-width: 160px; padding: 8px 12px; border: 1px solid #8884; border-radius: 6px;
   line-height: 1.35; }
-.dlt-cards b { display: block; font-size: 22px; font-weight: 600; }
+.dlt-cards strong { display: block; font-size: 22px; font-weight: 600; }
 .dlt-cards small, .dlt-scores small { font-size: 11px; opacity: 0.7; white-space: nowrap; }
 .dlt-cards span { font-size: 12px; overflow-wrap: anywhere; }
 .dlt-beside { display: flex; flex-wrap: wrap; align-items: flex-start; gap: 0 24px; }
@@ -46,7 +46,7 @@ table.dlt-matrix.dlt-matrix td > * { display: block; box-sizing: border-box; wid
 table.dlt-matrix button:is(:hover, :focus) { outline: 2px solid var(--dlt-accent); }
 </style>""")
 
-# %% ../../nbs/api/evaluation/12_layout.ipynb #74f5ab6c
+# %% ../../nbs/api/evaluation/12_layout.ipynb #0fb4f555
 _TITLES = {
     "accuracy": "Accuracy",
     "balanced_accuracy": "Balanced accuracy",
@@ -69,7 +69,7 @@ def cards_html(scores: Mapping[str, Any], names: Sequence[str], number_format: s
         low, high = scores.get("intervals", {}).get(name, (math.nan, math.nan))
         interval = "" if math.isnan(low) else f"<small>{low:{number_format}} to {high:{number_format}}</small>"
         title = as_text(_TITLES.get(name, name))
-        cards.append(f"<div><span>{title}</span><b>{scores[name]:{number_format}}</b>{interval}</div>")
+        cards.append(f"<div><span>{title}</span><strong>{scores[name]:{number_format}}</strong>{interval}</div>")
     return Markup(f'<div class="dlt-cards" role="group" aria-label="Main scores">{"".join(cards)}</div>')
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/migrations/01_names.ipynb #c10e927f
+# %% ../../nbs/api/migrations/01_names.ipynb #2eaed2ba
 _AFTER_FIRST = {
     "api.fid": "generative.fid",
     "api.fid:fid": "generative.fid:fid",
@@ -277,6 +277,7 @@ _AFTER_SECOND = {
     "studies.weighted": "metrics.regression",
 }
 _AFTER_THIRD = {
+    "api.fitting:check": "api.checking:check",
     "classification.task:Classification": "classification.task:ClassifyTask",
     "classification.task:MultiLabelClassification": "classification.task:MultiLabelTask",
     "regression.task:Regression": "regression.task:RegressTask",

@@ -190,4 +190,4 @@ def test_a_recipes_observer_watches_and_stops_its_run():
             return self.evaluations > 1
 
     run = fit(dl.Classify(data=PAIRS, epochs=500, observers=Enough))
-    assert run.status == "stopped" and 2 <= run.history()["val/loss"].count() < 500
+    assert run.status == "finished" and 2 <= run.history()["val/loss"].count() < 500

@@ -132,8 +132,8 @@ def test_scores_by_a_column_and_by_patient_are_scikit_learn_s_on_those_rows(two,
     assert report.per_group().by("site").scores["=south"]["n"] == 23
     with pytest.raises(dl.InputError, match="differ in 'age'"):
         report.per_group().by("age")
-    with pytest.raises(dl.InputError, match=r"by names 'sight'.*Did you mean 'site'"):
-        report.by("sight")
+    with pytest.raises(dl.InputError, match=r"by names 'sites'.*Did you mean 'site'"):
+        report.by("sites")
     with pytest.raises(dl.InputError, match="No table gives a 'site' for"):
         report.by("site", labels.head(20))
 
