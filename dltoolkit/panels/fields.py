@@ -146,7 +146,7 @@ def _variables() -> dict[str, Any]:
     shell = get_ipython()
     return {name: value for name, value in shell.user_ns.items() if name[0] != "_"} if shell else {}
 
-# %% ../../nbs/api/panels/17_fields.ipynb #208d7727
+# %% ../../nbs/api/panels/17_fields.ipynb #6acf19be
 class OptionField:
     """The field of the option `name`, under that name or a `title`. Editing it calls `changed`."""
 
@@ -193,7 +193,7 @@ class OptionField:
         notes = widgets.VBox([self._error, self._help])
         if name in ("data", "path"):  # a path is long, so its help goes below it
             columns["grid_template_columns"] = "170px minmax(0, 1fr)"
-            notes.layout.grid_column = "2"
+            notes.layout.grid_area = "2 / 2"
         self.beside = row(self.input)
         self.widget = widgets.GridBox([label, self.beside, notes], layout=columns).add_class(f"dlt-field-{self.name}")
         self.input.observe(lambda _: changed(), "value")

@@ -90,6 +90,7 @@ def test_a_job_survives_a_restart_and_stops_by_its_button_while_a_cell_waits(lab
     lab.command("application:toggle-left-area")
     lab.run_cell("dl.launch")
     expect(lab.cell("dl.launch")).to_contain_text("val accuracy")
+    expect(lab.cell("dl.launch").locator(".dlt-still img")).to_be_attached()  # the picture is renewed every 15 s
     lab.restart_kernel()
     expect(lab.cell("dl.launch").locator(".dlt")).to_be_hidden()
     expect(lab.cell("dl.launch").locator(".dlt-still img")).to_be_visible()

@@ -77,7 +77,7 @@ KINDS = {
     "labels": ("odd", "AUROC"),
     "numbers": (re.compile(r"x \d.*y \d"), "MAE"),
     "masks": ("truth", "Mean IoU"),
-    "own": (re.compile(""), "miss"),
+    "own": (".png", "miss"),
 }
 
 
@@ -92,7 +92,9 @@ def test_browse_preview_and_report_for_each_kind_of_target(lab):
         press(form, "table.csv")
         expect(images := form.get_by_role("group", name="Some of the images")).to_contain_text(caption)
         press(form, "Preview data")
-        expect(batch := form.get_by_role("group", name="A training batch")).to_contain_text(caption)
+        expect(batch := form.get_by_role("group", name="A training batch")).to_be_visible()
+        if kind != "own":  # which draws on the images, and writes nothing under them
+            expect(batch).to_contain_text(caption)
         assert min(images.locator("img").count(), batch.locator("img").count()) >= 12 and is_plain_text(form)
         assert form.locator(".dlt-field-data input").bounding_box()["width"] > 400
         lab.look_at(form, f"{kind}-form")
