@@ -2705,6 +2705,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                       'dltoolkit/generative/extractors.py'),
                                                  'dltoolkit.generative.extractors._of_run': ( 'api/generative/extractors.html#_of_run',
                                                                                               'dltoolkit/generative/extractors.py'),
+                                                 'dltoolkit.generative.extractors._shrink_dinov2': ( 'api/generative/extractors.html#_shrink_dinov2',
+                                                                                                     'dltoolkit/generative/extractors.py'),
                                                  'dltoolkit.generative.extractors._weights_file': ( 'api/generative/extractors.html#_weights_file',
                                                                                                     'dltoolkit/generative/extractors.py'),
                                                  'dltoolkit.generative.extractors.clean_resize': ( 'api/generative/extractors.html#clean_resize',

@@ -113,12 +113,24 @@ def _inception_in_torch_hub(url: str) -> str | None:
     file = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
     return str(file) if file.is_file() else None
 
-# %% ../../nbs/api/generative/11_extractors.ipynb #211147cd
+# %% ../../nbs/api/generative/11_extractors.ipynb #13267b89
+_DINOV2 = {"dinov2": "vit_large_patch14_dinov2.lvd142m", "dinov2-small": "vit_small_patch14_dinov2.lvd142m"}
+_DINOV2_SIDE = 224
+
+
+def _shrink_dinov2(network: Any) -> None:
+    from timm.layers import resample_abs_pos_embed
+
+    positions = network.pos_embed.detach()
+    network.set_input_size((_DINOV2_SIDE, _DINOV2_SIDE))
+    network.pos_embed.data = resample_abs_pos_embed(positions, network.patch_embed.grid_size, antialias=False)
+
+# %% ../../nbs/api/generative/11_extractors.ipynb #4f31d4a6
 def timm_extractor(name: str, weights: str | None, device: torch.device) -> Extractor:
-    """The pooled features of a pretrained timm model."""
+    """The pooled features of a pretrained timm model, or of `dinov2` or `dinov2-small` at 224 px."""
     import timm
 
-    card = model_card(name)
+    card = model_card(_DINOV2.get(name.lower(), name))
     if not (card.has_weights or (weights and timm.is_model(card.name))):
         raise InputError(f"{name} has no published weights. Choose another extractor, or a classifier's run.")
     state = starting_weights(str(_weights_file(weights)))[0] if weights else None
@@ -130,13 +142,17 @@ def timm_extractor(name: str, weights: str | None, device: torch.device) -> Extr
         cure = "Check that they are this model's" if weights else "Check the network, or give extractor_weights"
         raise InputError(f"Cannot load the weights of {card.name} ({headline(error)}). {cure}.") from error
     mean, std = (255 * torch.tensor(values, device=device).view(-1, 1, 1) for values in (card.mean, card.std))
+    shown, side = card.name, card.size
+    if name.lower() in _DINOV2:
+        shown, side = name.lower(), _DINOV2_SIDE
+        _shrink_dinov2(network)
     network.to(device).eval()
 
     def features(images: Sequence[Tensor]) -> Tensor:
-        inputs = (clean_resize(images, card.size, device) - mean) / std
+        inputs = (clean_resize(images, side, device) - mean) / std
         return network(inputs.contiguous(memory_format=torch.channels_last))
 
-    return Extractor(card.name, weights_digest(network.state_dict()), "clean", _in_batches(features))
+    return Extractor(shown, weights_digest(network.state_dict()), "clean", _in_batches(features))
 
 # %% ../../nbs/api/generative/11_extractors.ipynb #4c3055ba
 _MOST_FEATURES = 4096  # the covariance grows with its square
@@ -167,13 +183,13 @@ def _of_run(folder: Path, device: torch.device) -> Extractor:
         f"classifier {config['id'][:8]}", weights_digest(trained.model.state_dict()), "own", trained.features
     )
 
-# %% ../../nbs/api/generative/11_extractors.ipynb #39138d54
+# %% ../../nbs/api/generative/11_extractors.ipynb #3512d8e4
 def extractor_inputs(options: ExtractorOptions) -> dict[str, Path]:
     """The run or the file that the options name, if they do."""
     name = options.extractor
     weights = options.extractor_weights
     is_path = "/" in name.removeprefix("hf-hub:").removeprefix("timm/") or name.startswith(("~", "."))
-    if is_path or (name != "inception" and Path(name, CONFIG).exists()):
+    if is_path or (name not in ("inception", *_DINOV2) and Path(name, CONFIG).exists()):
         if weights:
             raise InputError("extractor_weights is for Inception and timm's models. A run has weights of its own.")
         return {"extractor": full_path(name)}

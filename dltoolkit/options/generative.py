@@ -143,7 +143,7 @@ class SamplingOptions(Options):
         changed = SamplingOptions(**own | changes)
         return changed if changed.sampler == self.sampler or "eta" in changes else changed.replace(eta=0)
 
-# %% ../../nbs/api/options/09_generative.ipynb #b65da156
+# %% ../../nbs/api/options/09_generative.ipynb #5542867d
 class GuidingOptions(Options):
     """The classifier that steers sampling."""
 
@@ -163,7 +163,7 @@ class ExtractorOptions(Options):
     """The network whose features are compared."""
 
     extractor: Annotated[str, Field(min_length=1), BeforeValidator(path_as_text)] = Field(
-        "inception", description="inception (the standard one), a timm name, or a classify or autoencoder run."
+        "inception", description="inception (the standard one), dinov2, a timm name, or a classify or autoencoder run."
     )
     extractor_weights: Location | None = Field(None, description="A file of its weights, in place of a download.")
     extractor_resize: Literal["clean", "legacy"] = Field(

@@ -155,6 +155,26 @@ def test_a_diffusers_autoencoder_takes_its_place(place, tmp_path):
     assert (trained.decode(states) - expected).abs().max() < 0.51 and trained.sample(2).shape == (2, 3, 8, 8)
 
 
+@pytest.mark.slow
+def test_stable_diffusion_s_autoencoder_encodes_and_decodes_as_in_diffusers(tmp_path):
+    from diffusers import AutoencoderKL
+    from sklearn.datasets import load_sample_images
+
+    name = "stabilityai/sd-vae-ft-mse"
+    try:
+        theirs = AutoencoderKL.from_pretrained(name).requires_grad_(False)
+    except OSError as error:
+        unavailable(f"needs {name} from the model hub: {error}")
+    trained = dl.load(dl.fit(latent(name, data=make_images(tmp_path / "photos", {"a": 12}, size=(32, 32)))))
+    photos = torch.stack(
+        [torch.tensor(each[200:232, 300:332]).permute(2, 0, 1) for each in load_sample_images().images]
+    )
+    states = 0.18215 * theirs.encode(photos / 127.5 - 1).latent_dist.mean
+    torch.testing.assert_close(trained._states(photos / 127.5 - 1), states, atol=1e-4, rtol=0)
+    expected = 127.5 * (theirs.decode(states / 0.18215).sample.clamp(-1, 1) + 1)
+    assert (trained.decode(states) - expected).abs().max() < 0.52 and trained.sample(2).shape == (2, 3, 32, 32)
+
+
 def test_presets_have_the_published_settings(autoencoder, tmp_path):
     make_images(tmp_path, {"tiles": 12})
     first = dl.Autoencoder(data="tiles", preset="histodiffusion", perceptual="none").plan()

@@ -194,3 +194,22 @@ def test_a_pretrained_model_ranks_blur_and_noise_as_further_off(fashion_root):
     for key in ("frechet_distance", "kernel_distance"):
         assert near[key] < soft[key] < far[key]
     assert near["extractor"] == "resnet18.a1_in1k" and "fid" not in near
+
+
+@pytest.mark.slow
+def test_dinov2_has_the_features_that_transformers_gives():
+    from sklearn.datasets import load_sample_images
+    from transformers import AutoModel
+
+    from dltoolkit.generative.extractors import clean_resize, timm_extractor
+
+    try:
+        theirs, ours = AutoModel.from_pretrained("facebook/dinov2-small"), timm_extractor("DINOv2-small", None, "cpu")
+    except (OSError, InputError) as error:
+        unavailable(f"needs DINOv2 from the model hub: {error}")
+    photos = [torch.tensor(photo).permute(2, 0, 1) for photo in load_sample_images().images]
+    mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)
+    with torch.no_grad():
+        wanted = theirs((clean_resize(photos, 224, "cpu") / 255 - mean) / std).pooler_output
+    torch.testing.assert_close(ours.features(photos), wanted, atol=1e-3, rtol=0)
+    assert dl.fid(pixels(0, 3, 28), pixels(1, 3, 28), extractor="dinov2-small")["extractor"] == "dinov2-small"
