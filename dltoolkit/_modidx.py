@@ -2539,6 +2539,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                              'dltoolkit/generative/diffusion/builder.py'),
                                                         'dltoolkit.generative.diffusion.builder._pick_autoencoder': ( 'api/generative/diffusion/builder.html#_pick_autoencoder',
                                                                                                                       'dltoolkit/generative/diffusion/builder.py'),
+                                                        'dltoolkit.generative.diffusion.builder._pick_optimizer': ( 'api/generative/diffusion/builder.html#_pick_optimizer',
+                                                                                                                    'dltoolkit/generative/diffusion/builder.py'),
                                                         'dltoolkit.generative.diffusion.builder._planned_extractor': ( 'api/generative/diffusion/builder.html#_planned_extractor',
                                                                                                                        'dltoolkit/generative/diffusion/builder.py'),
                                                         'dltoolkit.generative.diffusion.builder.build_task': ( 'api/generative/diffusion/builder.html#build_task',

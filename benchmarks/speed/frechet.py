@@ -1,4 +1,4 @@
-"""The Fréchet score on Fashion-MNIST of the first release's tutorial, and the quick preset's in half that time."""
+"""The Fréchet score of the first release's tutorial, and the quick preset's in under half that time."""
 
 import functools
 import os
@@ -13,35 +13,33 @@ from .release import PROJECT, RELEASE, released_source
 from .timing import OURS, Settings, Workload, seconds
 
 TUTORIAL = ["--width", "16", "--multipliers", "1,2,4", "--steps", "2000"]
-SHARE = 0.45  # of the release's time; start-up takes what is left of a half
+SHARE = 0.35  # of the release's time; start-up and overruns take what is left of a half
 
 
 def _train(source: Path, options: list[str], out: Path, settings: Settings) -> float:
-    command = [sys.executable, "-m", "dltoolkit", "train", "diffusion", "--data", "fashion-mnist", "--conditional"]
-    command += ["--sampling-steps", "15", "--devices", settings.device.type, "--out", str(out), *options]
-    if settings.data_root:
-        command += ["--data-root", str(Path(settings.data_root).resolve())]
+    command = [sys.executable, "-m", "dltoolkit", "train", "diffusion", "--conditional", "--sampling-steps", "15"]
+    command += ["--devices", settings.device.type, "--out", str(out), *options]
     environment = os.environ | {"PYTHONPATH": str(source), "DLTOOLKIT_CACHE": f"{out}-cache"}
     return seconds(lambda: subprocess.run(command, cwd=out.parent, env=environment, stdout=sys.stderr, check=True))
 
 
-def workloads(settings: Settings) -> Iterator[Workload]:
-    old, new, release = settings.scratch / "old", settings.scratch / "new", f"release {RELEASE}"
+def _on_set(name: str, data: dict[str, str], source: Path, settings: Settings) -> Iterator[Workload]:
+    old, new, release = settings.scratch / f"{name}-old", settings.scratch / f"{name}-new", f"release {RELEASE}"
+    flags = [f"--{option.replace('_', '-')}={value}" for option, value in data.items()]
 
     @functools.cache
     def released() -> float:
-        return _train(released_source(settings.scratch), TUTORIAL, old, settings)
+        return _train(source, [*flags, *TUTORIAL], old, settings)
 
     @functools.cache
     def ours() -> float:
-        return _train(PROJECT, ["--preset", "quick", "--minutes", str(SHARE * released() / 60)], new, settings)
+        return _train(PROJECT, [*flags, "--preset", "quick", "--minutes", str(SHARE * released() / 60)], new, settings)
 
-    yield Workload("Diffusion on Fashion-MNIST: the time given", "s", {OURS: ours, release: released}, rounds=1)
+    yield Workload(f"Diffusion on {name}: the time given", "s", {OURS: ours, release: released}, rounds=1)
 
     @functools.cache
     def judge() -> dl.Run:
-        recipe = dl.Classify(data="fashion-mnist", data_root=settings.data_root, model="convnet", steps=400)
-        return dl.fit(recipe, out=settings.scratch / "judge")
+        return dl.fit(dl.Classify(**data, model="convnet", steps=400), out=settings.scratch / f"{name}-judge")
 
     def score(run: Path, **sampling: str) -> float:
         return dl.fid(run, old / "train", extractor=judge(), n=2000, **sampling)["frechet_distance"]
@@ -51,4 +49,12 @@ def workloads(settings: Settings) -> Iterator[Workload]:
         release: lambda: score(old),
         f"{release}, karras spacing": lambda: score(old, spacing="karras"),
     }
-    yield Workload("Diffusion on Fashion-MNIST: what it bought", "Fréchet distance", entries, rounds=1)
+    yield Workload(f"Diffusion on {name}: what it bought", "Fréchet distance", entries, rounds=1)
+
+
+def workloads(settings: Settings) -> Iterator[Workload]:
+    source = released_source(settings.scratch)
+    root = {"data_root": str(Path(settings.data_root).resolve())} if settings.data_root else {}
+    yield from _on_set("Fashion-MNIST", {"data": "fashion-mnist"} | root, source, settings)
+    if settings.small_photos:
+        yield from _on_set("small photos", {"data": str(Path(settings.small_photos).resolve())}, source, settings)

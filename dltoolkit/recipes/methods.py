@@ -25,7 +25,7 @@ from dltoolkit.training.optim import WARMUPS
 from dltoolkit.usercode.packing import is_placeholder
 from dltoolkit.utils.files import read_json
 
-# %% ../../nbs/api/recipes/07_methods.ipynb #982681a7
+# %% ../../nbs/api/recipes/07_methods.ipynb #179f2be5
 _UNSAID = [
     *("data", "val_data", "test_data", "data_root", "path_column", "label_columns", "label_pattern", "encoding"),
     *("label_separator", "split_column", "group_column", "group_pattern", "skip_bad_files", "multi_label"),
@@ -36,7 +36,7 @@ _UNSAID = [
 ]
 _SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test", "extra": "extra training"}
 _BLANKS = {"zeros": "negatives", "ones": "positives"}
-_OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "sgd": "SGD"}
+_OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "sgd": "SGD", "muon": "Muon"}
 
 
 def _named(value: Any) -> str:

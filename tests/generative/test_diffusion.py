@@ -197,3 +197,15 @@ def test_the_quick_preset_works_at_half_the_side_and_so_does_what_starts_from_it
 def test_a_stem_stride_must_divide_the_side():
     with pytest.raises(InputError, match="stem_stride=3 should divide the side of the states, which is 8"):
         tiny(stem_stride=3).plan()
+
+
+def test_a_new_u_net_gets_muon_unless_the_options_presuppose_another_optimiser():
+    def picked(**options):
+        recipe = dl.Diffusion(data="digits", **options).plan().recipe
+        return recipe.optimizer, recipe.lr, "nesterov" in recipe.optimizer_args
+
+    assert picked() == picked(optimizer="muon") == ("muon", 4e-3, True)
+    assert picked(preset="quick") == ("muon", 8e-3, True)
+    assert picked(optimizer="adamw") == picked(optimizer_args={"amsgrad": True}) == ("adamw", 2e-3, False)
+    assert picked(preset="quick", optimizer="adamw") == ("adamw", 4e-3, False)
+    assert picked(preset="histodiffusion")[0] == "adamw"

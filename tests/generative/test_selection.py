@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import TINY_UNET, contents, make_images
+from helpers import TINY_UNET, code_on, contents, make_images, run_cells
 from sklearn.neighbors import NearestCentroid
 from sklearn.preprocessing import normalize
 
@@ -123,3 +123,13 @@ def test_extra_data_that_would_leak_or_mislead_is_refused(tmp_path):
     ]:
         with pytest.raises(InputError, match=cause):
             dl.Classify(data=data, extra_data=extra).plan()
+
+
+def test_the_guide_s_teacher_generator_and_student_run(tmp_path):
+    make_images(tmp_path / "labelled", {"a": 10, "b": 10}, size=(8, 8))
+    (tmp_path / "unlabelled").mkdir()
+    for number, level in enumerate(np.linspace(0, 245, 40).astype("uint8")):
+        write_png(tmp_path / f"unlabelled/{number}.png", level + torch.randint(10, (3, 8, 8), dtype=torch.uint8))
+    code = code_on("latent")[0].replace("steps=600", "steps=30").replace("2000", "3").replace("4000", "6")
+    made = run_cells(f"import dltoolkit as dl\n{code}\ncontrol = dl.fit(classifier.replace(extra_data='taught.csv'))")
+    assert " 6 extra" in made["student"].config["notes"][0] and " 40 extra" in made["control"].config["notes"][0]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/generative/diffusion/02_builder.ipynb #1cf354dd
+# %% ../../../nbs/api/generative/diffusion/02_builder.ipynb #e787d41d
 import dataclasses
 import functools
 from pathlib import Path
@@ -32,6 +32,7 @@ from dltoolkit.options.generative import NOISE_OPTIONS, ExtractorOptions, UNetOp
 from dltoolkit.recipes.own_task import make_task
 from dltoolkit.recipes.recipe import Plan, Recipe
 from dltoolkit.runs.folder import kept_copy, kept_inputs, read_config
+from dltoolkit.training.optim import family
 from dltoolkit.training.warm_start import WarmStart, starting_file
 from dltoolkit.utils.rng import CPU
 
@@ -137,16 +138,15 @@ def build_task(recipe: Diffusion, plan: Plan[ImageFacts], fresh: bool) -> Diffus
         DiffusionTask, plan, fresh, network, shape, recipe, **drawing_arguments(recipe, plan), latents=latents_of(plan)
     )
 
-# %% ../../../nbs/api/generative/diffusion/02_builder.ipynb #f2c1f601
+# %% ../../../nbs/api/generative/diffusion/02_builder.ipynb #e19acb81
+_FOR_MUON = {"momentum": 0.9, "nesterov": True, "ns_steps": 3, "ns_coefficients": "polar_express"}
 _PRESETS: dict[str, dict[str, Any]] = {
     "quick": {
         "stem_stride": 2,
         "width": 24,
         "batch_size": 32,
         "steps": 4000,
-        "lr": 4e-3,
         "scheduler": "linear",
-        "optimizer_args": {"betas": [0.9, 0.99]},
         "spacing": "karras",
     },
     "score-pretraining": {
@@ -242,7 +242,19 @@ def _pick_autoencoder(resolver: ImageResolver[Diffusion]) -> tuple[Latents | Non
         resolver.splits.warnings.append("init_from was not trained on this autoencoder's latents.")
     return latents, {"autoencoder": source}
 
-# %% ../../../nbs/api/generative/diffusion/02_builder.ipynb #89d0b85d
+# %% ../../../nbs/api/generative/diffusion/02_builder.ipynb #93c8fc2c
+def _pick_optimizer(resolver: ImageResolver[Diffusion]) -> None:
+    recipe = resolver.recipe
+    is_new_unet = recipe.model == "unet" and not recipe.init_from and recipe.preset in (None, "quick")
+    if is_new_unet and resolver.is_open("optimizer_args"):  # arguments that were given are meant for AdamW
+        resolver.pick("a new U-Net learns sooner with it", optimizer="muon")
+    is_muon = family(resolver.recipe) == "muon"
+    if is_muon:
+        resolver.pick("the usual value", optimizer_args=_FOR_MUON)
+    if recipe.preset == "quick":
+        resolver.pick("the preset", lr=8e-3 if is_muon else 4e-3)
+
+# %% ../../../nbs/api/generative/diffusion/02_builder.ipynb #763edfb2
 _NETWORK = {"model", "model_args"}
 
 
@@ -267,7 +279,8 @@ def make_plan(recipe: Diffusion) -> Plan[ImageFacts]:
     resolver.pick_unet(side, _attention_of(recipe.preset, side))
     resolver.pick("the usual value", conditioning="step")
     pick_drawing(resolver, size, states_are_pixels=not latents)
-    resolver.pick_training(side, usual_steps=2000)
+    _pick_optimizer(resolver)
+    resolver.pick_training(side, usual_steps=2000, adaptive_lr_factor=2 if family(resolver.recipe) == "muon" else 1)
 
     recipe = resolver.recipe
     offer = {"in_channels": channels, "image_size": side}
