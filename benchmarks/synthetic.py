@@ -5,6 +5,7 @@ Each seed has its own labels, teacher and generator. All classifiers take equal 
 """
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -61,7 +62,9 @@ class Trial:
         self.unlabelled = images[order[~torch.isin(order, few)][:UNLABELLED]]
         self.members = [self.classifier(f"real-{member}", member=member) for member in range(3)]
         self.teacher = dl.load(self.members)
-        self.taught = shares(self.teacher, self.unlabelled, tta=True)
+        if not (kept := Path(folder, "taught.pt")).exists():  # another device might round a label the other way
+            torch.save(shares(self.teacher, self.unlabelled, tta=True), kept)
+        self.taught = torch.load(kept)
 
     def classifier(self, name: str, *extra: tuple[Tensor, Tensor], member: int = 0) -> dl.Run:
         data = tuple(map(torch.cat, zip(self.labelled, *extra, strict=True)))
