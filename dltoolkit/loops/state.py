@@ -178,7 +178,7 @@ class _Unpacker(pickle.Unpickler):
         digest, is_cpu = key
         return self._tensors[digest].to("cpu" if is_cpu else self._device, copy=True)  # equal ones must not be one
 
-# %% ../../nbs/api/loops/06_state.ipynb #233fee23
+# %% ../../nbs/api/loops/06_state.ipynb #5227ad0e
 def collect_state(objects: Mapping[str, Any], device: torch.device, group: Any = None) -> dict[str, Any]:
     """The `modules`' weights by name, and under `updaters`, all that a resume needs. Every process must call this.
 
@@ -199,6 +199,9 @@ def collect_state(objects: Mapping[str, Any], device: torch.device, group: Any =
     modules = {name: states[name] for name, thing in objects.items() if isinstance(thing, nn.Module)}
     updaters = {"tensors": tensors, "ranks": ranks}
     return {"modules": modules, "updaters": updaters | {"signature": signature(state_pickles(updaters))}}
+
+
+PASSES = ".accelerate"  # the name of Accelerate's counts among a loop's objects, which no keyword can have
 
 
 def restore_state(objects: Mapping[str, Any], saved: dict[str, Any], device: torch.device) -> None:
@@ -222,10 +225,7 @@ def restore_state(objects: Mapping[str, Any], saved: dict[str, Any], device: tor
     if rank() and not is_same_size:
         seed_globals(derive_seed(random.getrandbits(63), rank()), device)
 
-# %% ../../nbs/api/loops/06_state.ipynb #a5e16e87
-PASSES = ".accelerate"  # their name among a loop's objects, which no keyword can have
-
-
+# %% ../../nbs/api/loops/06_state.ipynb #f882ee26
 class AcceleratePasses:
     """How many passes each prepared loader has made."""
 

@@ -62,7 +62,7 @@ def smoothed(values: np.ndarray, amount: float) -> np.ndarray:
     sums = np.append(0, values.clip(-most, most).cumsum())
     return (sums[high] - sums[low]) / (high - low)
 
-# %% ../../nbs/api/runs/08_curves.ipynb #027ff4fa
+# %% ../../nbs/api/runs/08_curves.ipynb #26123d17
 def metric_names(columns: Iterable[str]) -> list[str]:
     """The metrics that a history's `columns` hold."""
     names = [name.partition("/")[2] if name.startswith(("train/", "val/")) else name for name in columns]
@@ -108,7 +108,8 @@ def ceiling_for(name: str, curves: Sequence[np.ndarray]) -> float | None:
 
 def metric_values(columns: TableColumns, name: str) -> np.ndarray:
     """All the finite values of a metric, of training and of validation."""
-    return np.concatenate([curve_points(columns, key, "step")[1] for key in (name, f"train/{name}", f"val/{name}")])
+    values = np.concatenate([columns.get(key, []) for key in (name, f"train/{name}", f"val/{name}")])
+    return values[np.isfinite(values)]
 
 
 def known_axis(x: str, statuses: Iterable[Status]) -> str:
