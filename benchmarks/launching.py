@@ -1,7 +1,6 @@
 """How long a small job takes to start, beside bare torchrun. Run as `python -m benchmarks.launching`.
 
-`--earlier FOLDER` also times another checkout of dltoolkit. Every figure is the median of `--rounds`, each in a new
-interpreter, and the contestants take turns.
+Every figure is the median of `--rounds`, each in a new interpreter, and the two take turns.
 """
 
 import argparse
@@ -59,8 +58,8 @@ print(json.dumps(found))
 """
 
 
-def _python(folder: Path, checkout: Path, *arguments: str) -> str:
-    environment = os.environ | {"PYTHONPATH": str(checkout), "XDG_DATA_HOME": str(folder)}
+def _python(folder: Path, *arguments: str) -> str:
+    environment = os.environ | {"PYTHONPATH": str(PROJECT), "XDG_DATA_HOME": str(folder)}
     environment |= {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "GLOO_SOCKET_IFNAME": "lo"}  # torchrun's loopback
     command = [sys.executable, *arguments]
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=True).stdout
@@ -70,34 +69,32 @@ def time_torchrun(folder: Path) -> dict[str, float]:
     started = time.time()
     meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint={folder}/store", "--rdzv-conf=store_type=file"]
     arguments = [*meeting, "--local-addr=127.0.0.1", "--nproc-per-node=2", str(SCRIPT), str(folder)]
-    _python(folder, PROJECT, "-m", "torch.distributed.run", *arguments)
+    _python(folder, "-m", "torch.distributed.run", *arguments)
     return {"first step of a script, cold": (folder / "stepped").stat().st_mtime - started}
 
 
-def time_checkout(folder: Path, checkout: Path) -> dict[str, float]:
-    found = json.loads(_python(folder, checkout, "-c", KERNEL, str(SCRIPT)))
+def time_dltoolkit(folder: Path) -> dict[str, float]:
+    found = json.loads(_python(folder, "-c", KERNEL, str(SCRIPT)))
     started = time.time()
-    _python(folder, checkout, "-m", "dltoolkit", "train", "classify", "--data=digits", "--epochs=1", "--devices=cpu")
+    _python(folder, "-m", "dltoolkit", "train", "classify", "--data=digits", "--epochs=1", "--devices=cpu")
     return found | {"dltoolkit train": time.time() - started}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--earlier", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
     flags = parser.parse_args()
-    checkouts = {"dltoolkit": PROJECT, "torchrun": None} | ({"earlier": flags.earlier} if flags.earlier else {})
+    timers = {"dltoolkit": time_dltoolkit, "torchrun": time_torchrun}
     times = defaultdict[tuple[str, str], list[float]](list)
     for _ in range(flags.rounds):
-        for name, checkout in checkouts.items():
+        for name, timer in timers.items():
             with tempfile.TemporaryDirectory() as scratch:
-                folder = Path(scratch)
-                found = time_checkout(folder, checkout.resolve()) if checkout else time_torchrun(folder)
+                found = timer(Path(scratch))
             for case, seconds in found.items():
                 times[case, name].append(seconds)
-    print(f"{'Seconds':36}" + "".join(f"{name:>11}" for name in checkouts))
+    print(f"{'Seconds':36}" + "".join(f"{name:>11}" for name in timers))
     for case in dict.fromkeys(case for case, _ in times):
-        cells = [f"{statistics.median(times[case, name]):.2f}" if (case, name) in times else "" for name in checkouts]
+        cells = [f"{statistics.median(times[case, name]):.2f}" if (case, name) in times else "" for name in timers]
         print(f"{case:36}" + "".join(f"{cell:>11}" for cell in cells))
 
 

@@ -12,7 +12,7 @@ import torch
 
 from dltoolkit.utils.files import write_json
 
-from . import accuracy, bare_loops, diffusion, epoch, frechet, launch, loader, loop, release, scores
+from . import accuracy, bare_loops, diffusion, epoch, launch, loader, loop, scores
 from .timing import Settings, as_text, measure
 
 GROUPS = {
@@ -20,11 +20,9 @@ GROUPS = {
     "epoch": epoch.on_fashion,
     "epoch-32": epoch.on_noise,
     "accuracy": accuracy.workloads,
-    "release": release.workloads,
     "loader": loader.workloads,
     "scores": scores.workloads,
     "diffusion": diffusion.workloads,
-    "frechet": frechet.workloads,
     "launch": launch.workloads,
     "resnet50": bare_loops.on_photos,
     "fastnet": bare_loops.to_accuracy,
@@ -41,7 +39,6 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=math.inf, help="after these, begin no further round")
     parser.add_argument("--data-root", help="where Fashion-MNIST is, or may be downloaded to")
     parser.add_argument("--photos", help="class folders of JPEG files; by default, some are made")
-    parser.add_argument("--small-photos", help="class folders of photos of 32 px, as a second set for diffusion")
     parser.add_argument("--small", action="store_true", help="do little work, to check that the benchmark runs")
     parser.add_argument("--json", type=Path, help="a file for the results")
     given = parser.parse_args()
@@ -52,9 +49,7 @@ def main() -> None:
     deadline = time.monotonic() + 60 * given.minutes
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["DLTOOLKIT_CACHE"] = f"{scratch}/cache"
-        settings = Settings(
-            torch.device(given.device), Path(scratch), given.data_root, given.photos, given.small, given.small_photos
-        )
+        settings = Settings(torch.device(given.device), Path(scratch), given.data_root, given.photos, given.small)
         for group in given.only or USUAL[given.device]:
             for workload in GROUPS[group](settings):
                 if time.monotonic() > deadline:

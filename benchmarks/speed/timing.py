@@ -31,7 +31,6 @@ class Settings:
     data_root: str | None
     photos: str | None
     small: bool
-    small_photos: str | None
 
 
 @dataclass
