@@ -21,7 +21,7 @@ in_bf16 = torch.autocast("cpu", enabled=bool(torch.cpu.get_capabilities().get("a
 
 
 def fine_tune_with_fastai(train: Path, test: Path) -> tuple[float, float]:
-    """A pretrained ResNet-18: an epoch for the head, and four for all of it."""
+    """A pretrained ResNet-18: an epoch for the head, and then four for all of it, or enough for 100 steps."""
     import fastai.vision.all as fastai
 
     began = time.perf_counter()
@@ -31,7 +31,7 @@ def fine_tune_with_fastai(train: Path, test: Path) -> tuple[float, float]:
     torch.manual_seed(0)
     learner = fastai.vision_learner(loaders, "resnet18.a1_in1k", path=".")
     with learner.no_bar(), learner.no_logging():
-        learner.fine_tune(4)
+        learner.fine_tune(max(4, 100 // len(loaders.train)))
         seconds = time.perf_counter() - began
         scores, classes = learner.get_preds(dl=loaders.test_dl(fastai.get_image_files(test), with_labels=True))
     return seconds, float(fastai.accuracy(scores, classes))
