@@ -13,10 +13,11 @@ endif
 
 .PHONY: demo lab test test-notebooks test-quick test-slow test-all test-oldest test-colab check export docs bench gpu-check
 
-demo: $(READY)  ## Train on the built-in digits, and print the scores
+demo: $(BIN)/dltoolkit  ## Train on the built-in digits, and print the scores
 	"$(BIN)/dltoolkit" train classify --data digits --epochs 10
 
-lab: $(READY)  ## Open the quickstart in JupyterLab
+lab: $(BIN)/dltoolkit  ## Open the quickstart in JupyterLab
+	test -x "$(BIN)/jupyter-lab" || "$(BIN)/python" -m pip install jupyterlab
 	"$(BIN)/jupyter" lab --ip=127.0.0.1 --allow-root nbs/tutorials/quickstart.ipynb
 
 # Notebooks fill the cache as any user's code does, so they get one that is thrown away.
@@ -82,9 +83,15 @@ gpu-check:  ## Time and test the GPU path within ten minutes, with the packages 
 	$(PYTHON) -m benchmarks.speed --device cuda --rounds 3 --minutes 3 --json bench.json $(ARGS)
 	PYTHONPATH="$(CURDIR):$$PYTHONPATH" timeout 360 $(PYTHON) -m pytest -n 5 --dist loadgroup -m gpu tests/training/test_gpu.py
 
-$(READY): settings.ini setup.py
-	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
 	"$(BIN)/python" -m pip install --quiet --upgrade pip
+
+# The library alone, without the development tools.
+$(BIN)/dltoolkit: settings.ini setup.py | $(BIN)/pip
+	"$(BIN)/python" -m pip install --editable .
+
+$(READY): settings.ini setup.py | $(BIN)/pip
 	"$(BIN)/python" -m pip install --editable ".[dev]"
 	touch $@
 

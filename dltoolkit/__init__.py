@@ -11,12 +11,12 @@ __all__ = ['Autoencoder', 'Classify', 'ClassifyTask', 'Custom', 'Diffusion', 'Di
            'parameter_table', 'profile', 'prune_checkpoints', 'save_html', 'save_statistics', 'select', 'sweep', 'tune',
            'watch']
 
-# %% ../nbs/api/00_index.ipynb #38ea4e91
+# %% ../nbs/api/00_index.ipynb #21440295
 import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # %% ../nbs/api/00_index.ipynb #447d6f58
 if TYPE_CHECKING:

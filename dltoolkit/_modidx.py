@@ -4209,6 +4209,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                               'dltoolkit/options/declarations.py'),
                                                 'dltoolkit.options.declarations.listed': ( 'api/options/declarations.html#listed',
                                                                                            'dltoolkit/options/declarations.py'),
+                                                'dltoolkit.options.declarations.main_options': ( 'api/options/declarations.html#main_options',
+                                                                                                 'dltoolkit/options/declarations.py'),
                                                 'dltoolkit.options.declarations.mark_for': ( 'api/options/declarations.html#mark_for',
                                                                                              'dltoolkit/options/declarations.py'),
                                                 'dltoolkit.options.declarations.offered': ( 'api/options/declarations.html#offered',

@@ -21,7 +21,7 @@ website:
     background: primary
     search: true
     left:
-      - { text: Guide, href: index.qmd }
+      - { text: Manual, href: index.qmd }
       - text: Modules
         menu:
           - { text: dltoolkit, href: api/00_index.ipynb }
@@ -53,75 +53,94 @@ website:
           - { text: cli, href: api/cli/01_commands.ipynb }
   # Quarto resolves each link of a sidebar again for every page that shows it, so each package has its own.
   sidebar:
-    - id: guide
+    - id: manual
       style: floating
       collapse-level: 1
       contents:
         - index.qmd
-        - guide/installing.qmd
-        - tutorials/quickstart.ipynb
+        - reference/installing.qmd
         - section: Tutorials
           contents:
-            - tutorials/own_code.ipynb
-            - tutorials/own_target.ipynb
-            - tutorials/own_loop.ipynb
+            - tutorials/quickstart.ipynb
             - tutorials/transfer.ipynb
+            - tutorials/own_code.ipynb
+            - tutorials/own_loop.ipynb
             - tutorials/imbalance.ipynb
             - tutorials/tuning.ipynb
             - tutorials/study.ipynb
             - tutorials/segmentation.ipynb
+            - tutorials/own_target.ipynb
             - tutorials/exit_heads.ipynb
             - tutorials/diffusion.ipynb
             - tutorials/synthetic.ipynb
+            - tutorials/few_masks.ipynb
             - tutorials/spiking.ipynb
-        - section: Data
+        - section: How-to pages
           contents:
-            - guide/data.qmd
-            - guide/downloads.qmd
-            - guide/tables.qmd
-        - section: Training
+            - how-to/from_lightning.qmd
+            - how-to/refused_download.qmd
+            - how-to/resume.qmd
+            - how-to/change_one_thing.qmd
+            - how-to/own_loop.qmd
+            - how-to/cluster.qmd
+            - how-to/not_learning.qmd
+            - how-to/nan_loss.qmd
+            - how-to/faster.qmd
+            - how-to/outside_test_set.qmd
+            - how-to/compare_models.qmd
+            - how-to/operating_point.qmd
+            - how-to/deploy.qmd
+        - section: Reference
           contents:
-            - guide/options.ipynb
-            - guide/training.qmd
-            - guide/fine_tuning.qmd
-            - guide/imbalance.qmd
-            - guide/change_one_thing.qmd
-            - guide/debugging.qmd
-            - guide/own_code.qmd
-            - guide/targets.qmd
-            - guide/tasks.qmd
-            - guide/own_loop.qmd
-        - section: Running jobs
+            - reference/options.ipynb
+            - reference/cli.qmd
+            - section: Data
+              contents:
+                - reference/data.qmd
+                - reference/images.qmd
+                - reference/downloads.qmd
+                - reference/tables.qmd
+                - reference/masks.qmd
+            - section: Training
+              contents:
+                - reference/training.qmd
+                - reference/fine_tuning.qmd
+                - reference/imbalance.qmd
+                - reference/own_code.qmd
+                - reference/tasks.qmd
+                - reference/targets.qmd
+                - reference/own_loop.qmd
+            - section: Running jobs
+              contents:
+                - reference/runs.qmd
+                - reference/panels.qmd
+                - reference/sweeps.qmd
+                - reference/tuning.qmd
+                - reference/resume.qmd
+                - reference/machines.qmd
+                - reference/run_folder.qmd
+            - section: Results
+              contents:
+                - reference/scores.qmd
+                - reference/studies.qmd
+                - reference/predicting.qmd
+                - reference/export.qmd
+            - section: Other recipes
+              contents:
+                - reference/regression.qmd
+                - reference/segmentation.qmd
+                - reference/exit_heads.qmd
+                - reference/diffusion.qmd
+                - reference/latent.qmd
+                - reference/spiking.qmd
+                - reference/fid.qmd
+        - section: Explanation
           contents:
-            - guide/runs.qmd
-            - guide/panels.qmd
-            - guide/sweeps.qmd
-            - guide/tuning.qmd
-            - guide/resume.qmd
-            - guide/machines.qmd
-            - guide/cli.qmd
-        - section: Results
-          contents:
-            - guide/scores.qmd
-            - guide/studies.qmd
-            - guide/predicting.qmd
-            - guide/export.qmd
-        - section: Other recipes
-          contents:
-            - guide/regression.qmd
-            - guide/segmentation.qmd
-            - guide/masks.qmd
-            - guide/exit_heads.qmd
-            - guide/diffusion.qmd
-            - guide/latent.qmd
-            - guide/spiking.qmd
-            - guide/fid.qmd
-        - section: The project
-          contents:
-            - guide/figures.qmd
-            - guide/papers.qmd
-            - guide/architecture.qmd
-            - guide/contributing.qmd
+            - explanation/trust.qmd
+            - explanation/figures.qmd
+            - explanation/papers.qmd
+            - explanation/architecture.qmd
+            - explanation/contributing.qmd
     - { title: dltoolkit, contents: [api/00_index.ipynb, api/01_errors.ipynb, api/02_dunder_main.ipynb] }
     - { title: utils, contents: api/utils/*.ipynb }
     - { title: migrations, contents: api/migrations/*.ipynb }

@@ -1,4 +1,5 @@
 import io
+import itertools
 import os
 import re
 import signal
@@ -129,8 +130,37 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+def blocks_on(page):
+    """The language and the text of each fenced block on a page of the site, such as "how-to/resume"."""
+    return re.findall(r"(?ms)^```(\w*)\n(.*?)^```", (PROJECT / f"nbs/{page}.qmd").read_text())
+
+
 def code_on(page):
-    return re.findall(r"(?s)```python\n(.*?)```", (PROJECT / f"nbs/guide/{page}.qmd").read_text())
+    return [code for language, code in blocks_on(page) if language == "python"]
+
+
+def run_page(page, smaller=None):
+    """Run every block of `page` in order, with each key of `smaller` replaced. Returns its variables.
+
+    A text block quotes what the block before it printed, with … for a gap. Only such a command may fail.
+    """
+    namespace, printed, blocks = {"__name__": "__main__"}, "", blocks_on(page)
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    for (language, code), (following, _) in itertools.pairwise([*blocks, ("", "")]):
+        for larger, less in (smaller or {}).items():
+            code = code.replace(larger, less)
+        if language == "python":
+            with redirect_stdout(io.StringIO()) as out:
+                exec(compile(code, "notebook.py", "exec"), namespace)
+            printed = out.getvalue()
+        elif language == "sh":
+            done = subprocess.run(["bash", "-e", "-c", code], env=environment, capture_output=True, text=True)
+            printed = done.stdout + done.stderr
+            assert done.returncode == 0 or following == "text", printed
+        else:
+            assert language == "text"
+            assert re.search(".*".join(map(re.escape, code.strip().split("…"))), printed, re.DOTALL), printed
+    return namespace
 
 
 def run_cells(text):

@@ -113,7 +113,7 @@ def reusable(out: str | os.PathLike[str] | None, if_exists: IfExists) -> str | o
 def say_reused(claim: Claim) -> None:
     """Tell the user that nothing was started."""
     state = claim.run.status
-    hint = " To go on with it, resume it." if state in ("stopped", "failed") else ""
+    hint = " To continue it, resume it." if state in ("stopped", "failed") else ""
     for name in claim.other_start:
-        hint += f" Its {name.lstrip('$')} had other starting weights, as it does each time it is made afresh."
+        hint += f" Its {name.lstrip('$')} had other starting weights, which is usual when its cell is run again."
     say(f"{short_path(claim.run)} already holds this run ({state}), so nothing was started.{hint}")

@@ -37,14 +37,14 @@ def _warnings(runs: dict[str, Run], are_sweeps: bool) -> list[str]:
     folds = {run.config["options"].get("fold") for run in runs.values()}
     if len(sets) > (len(folds) if are_sweeps else 1):  # a sweep's folds are meant to differ
         told = "; ".join(f"{each.size:,} samples for {name_some(names, 3)}" for each, names in sets.items())
-        found.append(f"These runs were validated on different sets, so their scores do not compare: {told}.")
+        found.append(f"These runs were validated on different sets, so their scores cannot be compared: {told}.")
     configs = [run.config for run in runs.values()]
     if differing([frechet_settings(config) for config in configs]):
         found.append(
-            "These runs differ in their extractor or score_samples, so their Fréchet distances do not compare."
+            "These runs differ in their extractor or score_samples, so their Fréchet distances cannot be compared."
         )
     if names := differing([loss_settings(config) for config in configs]):
-        found.append(f"These runs differ in {' and '.join(names)}, so their losses do not compare.")
+        found.append(f"These runs differ in {' and '.join(names)}, so their losses cannot be compared.")
     return found
 
 # %% ../../nbs/api/api/15_comparing.ipynb #4b6b2d48
@@ -147,11 +147,11 @@ class Comparison:
         confidence_level: float = 0.95,
         seed: int = 0,
     ) -> pd.DataFrame:
-        """Whether two models differ in `metric` on the same samples. Each is a run, a list of seeds, or a sweep.
+        """Test whether two models differ in `metric`, on the same samples. Each is a run, a list of seeds, or a study.
 
-        A row for each label, and one overall, has the scores `a` and `b`, their `difference` (a less b), its interval
-        from `low` to `high`, `p`, and the `method`. The labels' `p` is corrected for their number, by Holm's rule.
-        With `data`, both are scored on that, in place of a split of their own.
+        The result has a row for each label, and one overall. Its columns are the scores `a` and `b`, their `difference`
+        (a minus b), its interval from `low` to `high`, `p`, and the `method`. The labels' p-values have Holm's
+        correction. With `data`, both models are scored on that data, and not on a split of their own.
         """
         if len(self._sides) != 2:
             raise InputError(f"test is for two models, and these are {len(self._sides)} runs. Use dl.compare(a, b).")
@@ -188,7 +188,10 @@ class Comparison:
 
 
 def compare(*runs: Any) -> Comparison:
-    """Compare `runs`: Runs, their folders, lists of those, or sweeps."""
+    """Compare runs by their options, code, curves and scores. For two models, `.test` gives a significance test.
+
+    Each of `runs` is a `Run`, its folder, a list of those, or a sweep.
+    """
     if len(runs) == 1 and isinstance(runs[0], list | tuple):
         runs = tuple(runs[0])
     found = list(dict.fromkeys(each_run(runs)))

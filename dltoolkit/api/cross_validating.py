@@ -31,7 +31,8 @@ def _check_blind(recipe: Recipe) -> None:
     if recipe.patience or on_plateau or recipe.scheduler_interval == "metric":
         option = "patience" if recipe.patience else "this scheduler"
         raise InputError(
-            f"With {option}, each fold would steer the model that it then scores. Leave it out, and give the epochs."
+            f"With {option}, each fold would influence the training of the model that it then scores. Leave that "
+            "option out, and set epochs."
         )
 
 # %% ../../nbs/api/api/13_cross_validating.ipynb #97511c71
@@ -46,10 +47,12 @@ def cross_validate(
     max_jobs: int | None = None,
     slurm: SlurmOptions | None = None,
 ) -> Sweep:
-    """Queue a run of `recipe` for each fold and seed, and return their sweep without waiting.
+    """Train one run for each fold and seed, in the background. Return their `Sweep` at once.
 
-    `folds` is by default the recipe's, or 5. `seeds` lists them, or counts them from the recipe's own. The other
-    arguments are those of `sweep`. Its `predictions()` and `report()` have the results.
+    - `folds`: The number of folds. The default is the recipe's, or 5.
+    - `seeds`: A list of seeds, or how many to use, counting up from the recipe's `seed`.
+
+    The other arguments are those of `sweep`. The result's `report()` and `predictions()` wait for all the runs.
     """
     if not (isinstance(recipe, Recipe) and isinstance(recipe, SplitOptions)):
         raise InputError(

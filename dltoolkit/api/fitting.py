@@ -136,9 +136,10 @@ def fit(
     devices: Devices = "auto",
     if_exists: IfExists = "reuse",
 ) -> Run:
-    """Train `recipe` in this process, on one device, and return its run. The arguments are those of `launch`.
+    """Train `recipe` in this process, on one device, and return its `Run` when it ends. Breakpoints work.
 
-    Under torchrun or srun, call it in every process: together they train one run, and go on with it if `out` holds it.
+    The arguments are those of `launch`. Under torchrun or srun, call it in every process. Together they train one run,
+    and resume it if `out` already holds it.
     """
     recipe = as_recipe(recipe)
     if isinstance(recipe, Script):

@@ -43,7 +43,10 @@ def grid_points(grid: Any) -> list[dict[str, Any]]:
         )
     for name in varied_names(points):
         if name in ("nproc", "devices", "out", "monitor", "monitor_mode") or not isinstance(name, str):
-            raise InputError(f"grid cannot vary {name!r}: it takes the recipe's options, and one score ranks all runs.")
+            raise InputError(
+                f"grid cannot vary {name!r}: it can vary only the recipe's options, and not the score that ranks the "
+                "runs."
+            )
     if len(points) > MOST_RUNS:
         raise InputError(f"A sweep may have up to {MOST_RUNS} runs, and this grid has more. Split it into several.")
     return points

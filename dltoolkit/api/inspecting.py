@@ -103,9 +103,10 @@ def _guessed_report(data: Any, options: dict[str, Any]) -> DataReport:
 
 # %% ../../nbs/api/api/06_inspecting.ipynb #64c85185
 def inspect_data(data: Any, *, recipe: str | None = None, unlabelled: bool = False, **options: Any) -> DataReport:
-    """Count and check `data`, which is a recipe, or takes the data options of one. `unlabelled` data has no classes.
+    """Count the samples of each split and class, and find bad files and duplicates. Nothing is trained.
 
-    `recipe` names the one that is to read it, such as "regress". By default it is read as classes, or as masks.
+    `data` is a recipe, or anything that a recipe takes as `data`, with its data options as keywords. It is read as
+    classes, or else as masks. To read it in another way, name a `recipe` such as "regress", or set `unlabelled`.
     """
     if isinstance(data, SplitOptions):
         given: Any = data.replace(**options)

@@ -72,10 +72,15 @@ def _check_alike(first: Trained, second: Trained) -> None:
             raise InputError(f"The two runs have different networks: they differ in {key.removeprefix('model.')}.")
     for name in ("recipe", "classes", "input_shape", "target_mean", "target_std"):
         if first.run.config.get(name) != second.run.config.get(name):
-            raise InputError(f"The two runs differ in their {name.replace('_', ' ')}, so their weights do not mix.")
+            raise InputError(
+                f"The two runs differ in their {name.replace('_', ' ')}, so their weights cannot be interpolated."
+            )
     settings: list[Any] = [each.run.config.get("preprocessing") for each in (first, second)]
     if all(settings) and Preprocessing(**settings[0]) != Preprocessing(**settings[1]):
-        warnings.warn("The two runs prepare their images differently. All points get the first one's.", stacklevel=3)
+        warnings.warn(
+            "The two runs prepare their images differently. The first run's preprocessing is used for all points.",
+            stacklevel=3,
+        )
 
 # %% ../../nbs/api/api/12_interpolating.ipynb #13605242
 def interpolate(

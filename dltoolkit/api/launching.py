@@ -34,14 +34,18 @@ def launch(
     max_restarts: int | None = None,
     slurm: SlurmOptions | None = None,
 ) -> Run:
-    """Start `recipe`, or a function of your own, as a detached job, and return without waiting for it.
+    """Start training in the background, and return the `Run` at once. The job outlives the kernel.
 
-    `nproc` processes (by default 1) each take a free GPU, or share the CPU if there is none. `devices` may also be
-    "cpu", "cuda", "mps" or a list of GPU numbers. `out` is the run's folder, by default a new one under runs/.
-    If it holds this same run, that is returned; `if_exists` may also be "resume", "new", "overwrite" or "error".
-    `nnodes` machines meet at `rdzv_endpoint`, "HOST:PORT". After a lost process, the job restarts from its last
-    checkpoint up to `max_restarts` times. Under torchrun or srun, this is `fit`.
-    With `slurm`, sbatch's options as in {"partition": "gpu", "time": "4:00:00"}, the job is submitted to Slurm.
+    - `recipe`: A recipe such as `dl.Classify(data="photos/")`, or a training function of your own.
+    - `nproc`: The number of processes, by default 1. Each takes a free GPU, or they share the CPU if there is none.
+    - `devices`: "auto", "cpu", "cuda", "mps", or a list of GPU numbers.
+    - `out`: The run's folder, by default a new one under runs/. If it already holds this same run, that is returned.
+    - `if_exists`: What else to do if `out` holds a run: "resume", "new", "overwrite" or "error".
+    - `slurm`: Submit the job to Slurm with these sbatch options, as in {"partition": "gpu", "time": "4:00:00"}.
+    - `nnodes`, `rdzv_endpoint`: The number of machines and, without Slurm, the "HOST:PORT" where they meet.
+    - `max_restarts`: How often the job restarts from its last checkpoint after a process is lost.
+
+    Under torchrun or srun, this does the same as `fit`.
     """
     if outside_rank():
         from dltoolkit.api.fitting import fit

@@ -37,7 +37,7 @@ def _from_weights(plan: Plan, code: Mapping[str, str], option: str, start: str |
     for folder in runs_behind(start):
         had_labels = bool(read_config(folder).get("classes"))
         for split, overlap in _overlaps(plan, code, trained_on(folder)).items():
-            leak = f"{option} has weights from {folder}, which trained on {overlap}. That flatters the scores."
+            leak = f"{option} has weights from {folder}, which trained on {overlap}. That makes the scores too good."
             if had_labels and split == "val" and plan.facts.get("val_is_cut"):
                 raise InputError(f"{leak} Give both runs the same split_seed, val_fraction and fold, or give val_data.")
             warnings.append(leak)

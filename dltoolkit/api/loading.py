@@ -61,14 +61,17 @@ def load(
     wait: bool = True,
     trust: bool = False,
 ) -> Any:
-    """The trained model of `run`, with `.model`, `.evaluate`, and `.predict` or `.sample`.
+    """Load a run's trained model. The result has `.model`, `.evaluate`, `.report`, and `.predict` or `.sample`.
 
-    It waits for the run to end, unless `wait` is False. `device` is by default a GPU, if there is one.
-    `checkpoint` is by default "best", and "last" for a cross-validation; or it is the step of one that was kept.
-    If the run has a moving average, that is loaded, unless `ema` is False.
-    A run with code from cells unpickles it, which needs `trust` unless you launched it yourself. Give its `model`
-    (a class, function or module) to load only the weights.
-    A list of runs or of loaded models gives their ensemble, and a sweep gives that of its `best` runs.
+    - `run`: A `Run` or its folder. A list of runs or of loaded models gives their ensemble, and a sweep gives the
+      ensemble of its `best` runs.
+    - `checkpoint`: "best", "last", or the step of a checkpoint that was kept. The default is "best", or "last" for a
+      cross-validation.
+    - `device`: Where to put the model. The default is a GPU, if there is one.
+    - `ema`: False loads the trained weights, even if the run has a moving average of them.
+    - `model`: Your own class, function or module to load the weights into, so that the run's code is not opened.
+    - `trust`: True opens the code of a run that you did not launch. That can run any code.
+    - `wait`: False loads a checkpoint now, and does not wait for the run to end.
     """
     if isinstance(run, str | os.PathLike) and (Path(run).expanduser() / SWEEP).is_file():
         run = (Sweep(run).wait() if wait else Sweep(run)).best

@@ -99,7 +99,11 @@ def find_lr(
     steps: int = 100,
     device: torch.device | str | None = None,
 ) -> LrSearch:
-    """Train `recipe` in this process for `steps` steps, as `lr` rises from `start` to `end` or until the loss soars."""
+    """Look for a good learning rate. The result plots the loss against the rate, and has a `suggestion`.
+
+    It trains a copy of the model in this process for `steps` steps, while `lr` rises from `start` to `end`. It ends
+    early if the loss diverges.
+    """
     if not (0 < start < end < math.inf and isinstance(steps, int) and steps >= 10):
         raise InputError(f"find_lr needs 0 < start < end and 10 steps or more, not {start}, {end} and {steps}.")
     placed = one_device(device)

@@ -27,7 +27,10 @@ def prune_checkpoints(*runs: Any) -> int:
     found = list(dict.fromkeys(each_run(runs)))
     finished = [run for run in found if run.status == "finished"]
     if others := [short_path(run) for run in found if run not in finished]:
-        spared = f"Only finished runs are pruned, as others may go on. That leaves out {name_some(others)}."
+        spared = (
+            "Only finished runs are pruned, because the others may still be resumed. That leaves out "
+            f"{name_some(others)}."
+        )
         if not finished:
             raise InputError(spared)
         warnings.warn(spared, stacklevel=2)

@@ -66,9 +66,10 @@ class Sweep:
 
     @property
     def status(self) -> State:
-        """The first of "running", "queued", "stopped", "finished" and "failed" that any of its runs is.
+        """The sweep's state: "running", "queued", "stopped", "finished" or "failed".
 
-        A search is "running" until its budget is used, and "failed" also if its supervisor was lost.
+        It is the first of those that any of its runs has. A search is "running" until its budget is used, and is also
+        "failed" if its supervisor process was lost.
         """
         if search := self._search():
             return search.state
@@ -104,7 +105,9 @@ class Sweep:
         if not rows:
             raise InputError(f"{short_path(self)} has no runs left.")
         if len(rows) > 1 and self.status in ("running", "queued"):
-            warnings.warn("The sweep has not ended, so another row may yet lead. Call wait() first.", stacklevel=2)
+            warnings.warn(
+                "The sweep has not ended, so the best setting may still change. Call wait() first.", stacklevel=2
+            )
         return [Run(self.path / name) for name in rows[0]]
 
     @property
@@ -121,9 +124,10 @@ class Sweep:
         return type(recipe)(**{name: value for name, value in recipe if name in recipe.model_fields_set - cut})
 
     def predictions(self) -> "pd.DataFrame":
-        """Each sample once for each seed, by the last checkpoint of the `best` run that did not train on it.
+        """A table with each sample's out-of-fold prediction, once for each seed.
 
-        It waits for the sweep, which must be over `fold`.
+        Each comes from the last checkpoint of the run that held that sample out. The sweep must be a cross-validation,
+        or have `fold` in its grid. This waits for it to end.
         """
         from dltoolkit.studies.cross_validation import out_of_fold_table
 
@@ -140,10 +144,11 @@ class Sweep:
         confidence_level: float = 0.95,
         seed: int = 0,
     ) -> Any:
-        """The report of those predictions, pooled. Its `folds` has each fold's scores, with their mean and spread.
+        """The report of a cross-validation's pooled out-of-fold predictions. Its `folds` has each fold's own scores.
 
-        The arguments are those of a classifier's `report`. A rule picks each fold's thresholds on the other folds.
-        On the test split or on other `data`, each run is scored on all of it, and the scores are averaged.
+        The arguments are those of a classifier's `report`. A rule for `thresholds` picks each fold's on the other
+        folds. With `split="test"` or other `data`, every run is scored on all those samples, and the scores are
+        averaged.
         """
         from dltoolkit.evaluation.bootstrap import bootstrap_settings
         from dltoolkit.studies.cross_validation import study_report
@@ -161,7 +166,7 @@ class Sweep:
 
     def _folds(self) -> list[Run]:
         if "fold" not in self._record()["runs"][0]["values"]:
-            raise InputError(f"{short_path(self)} is no sweep over folds. dl.cross_validate(recipe) makes one.")
+            raise InputError(f"{short_path(self)} is not a cross-validation. Start one with dl.cross_validate(recipe).")
         runs = self.wait().best
         if len({run.config["options"]["fold"] for run in runs}) < 2:
             raise InputError(f"{short_path(self)} has only one fold of its leading setting.")

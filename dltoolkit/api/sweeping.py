@@ -133,7 +133,7 @@ def _warn_of_other_sets(shown: list[dict[str, Any]], prepared: list[Prepared]) -
         val = [job.plan.manifest.get("val", {}).get(name) for name in ("ids", "labels")]
         if first.setdefault(repr([point.get(name) for name in ("fold", "split_seed")]), val) != val:
             warnings.warn(
-                "This grid changes the validation set, so the leaderboard's rows do not compare.", stacklevel=3
+                "This grid changes the validation set, so the leaderboard's rows cannot be compared.", stacklevel=3
             )
             return
 
@@ -148,13 +148,14 @@ def sweep(
     max_jobs: int | None = None,
     slurm: SlurmOptions | None = None,
 ) -> Sweep:
-    """Queue a run of `recipe` for each combination of the values in `grid`, and return without waiting.
+    """Train one run for each combination of the values in `grid`, in the background. Return the `Sweep` at once.
 
-    `grid` may also be a list of settings, with a run for each. It names options, entries in them such as
-    `model_args.width`, a function's arguments, or a script's flags.
-    Each run has `nproc` processes, on any of `devices`. At most `max_jobs` run at once: by default as many as the GPUs
-    allow, or on a CPU one for each two cores that a process can have, up to 4. With `slurm`, as for `launch`, each
-    run is a Slurm job, and by default the cluster decides how many run.
+    - `grid`: The values to try, as in {"lr": [0.01, 0.001], "seed": [0, 1]}, or a list with a dict for each run. It may
+      name options, entries such as "model_args.width", a function's arguments or a script's flags.
+    - `nproc`, `devices`: Each run has `nproc` processes, on any of `devices`.
+    - `max_jobs`: The most runs at once. By default, as many as the GPUs allow. On a CPU, as many as leave two cores for
+      each process, up to 4.
+    - `slurm`: As for `launch`. Each run is then a Slurm job, and by default the cluster decides how many run at once.
     """
     recipe = swept_recipe(recipe)
     where, most = sweep_placement(nproc, devices, max_jobs, slurm)

@@ -71,8 +71,8 @@ def _check_scores(tried: list[Prepared]) -> None:
         raise InputError(f"A search must not choose by test data, and monitor is {monitor!r}. Use a validation score.")
     if changed := differing([_measure(job) for job in tried]):
         raise InputError(
-            f"This space changes the {' and the '.join(changed)}, so its trials' scores would not compare. "
-            "Hold that fixed, or use dl.sweep, which ranks such runs apart."
+            f"This space changes the {' and the '.join(changed)}, so its trials' scores could not be compared. Hold "
+            "that fixed, or use dl.sweep, which ranks such runs separately."
         )
 
 # %% ../../nbs/api/api/19_tuning.ipynb #626d9dd1
@@ -141,7 +141,7 @@ def _go_on(folder: Path, template: Prepared, settings: dict[str, Any], where: Pl
         continue_search(folder, where, most, **changes)
         say(f"The search goes on from its {len(search.trials)} trials.")
     else:
-        hint = " To go on with it, resume it." if search.state == "stopped" else ""
+        hint = " To continue it, resume it." if search.state == "stopped" else ""
         say(f"{folder} already holds this search ({search.state}), so nothing was started.{hint}")
 
 
@@ -170,12 +170,15 @@ def tune(
     max_jobs: int | None = None,
     slurm: SlurmOptions | None = None,
 ) -> Sweep:
-    """Search for the options that give `recipe` its best validation score, and return without waiting.
+    """Search in the background for the options with the best validation score. Return the `Sweep` at once.
 
-    `space` maps options, a function's arguments or a script's flags to a range, `(low, high)` or `(low, high, "log")`,
-    or to a list of choices. Without it, a recipe has a default one, and is itself the first trial.
-    The search ends after `trials` or `minutes`, whichever comes first; by default after 30 trials. With `folds`, a
-    trial's score is the mean over that many folds. The other arguments are those of `sweep`.
+    - `space`: What to search, as in {"lr": (1e-5, 1e-2, "log"), "epochs": (3, 12), "model": ["a", "b"]}. A tuple is a
+      range, and a list is choices. It may name options, a function's arguments or a script's flags. Without it, a
+      default space is searched, and the recipe itself is the first trial.
+    - `trials`, `minutes`: The search ends at whichever limit comes first. The default is 30 trials.
+    - `folds`: Score each trial by its mean over this many folds.
+
+    The other arguments are those of `sweep`. `dl.load(search)` gives the best trial's model.
     """
     recipe, folds = _with_folds(swept_recipe(recipe), folds)
     check_budget(trials, minutes)

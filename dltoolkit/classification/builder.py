@@ -148,7 +148,9 @@ def _check_weights(recipe: Classify, splits: Splits) -> None:
             raise InputError(f"{name} has {len(weights)} values, but there are {len(splits.classes)} classes.")
         if isinstance(weights, dict):
             for unknown in set(weights) - set(splits.classes):
-                raise InputError(f"{name} names {unknown!r}, which is no class. {suggestion(unknown, splits.classes)}")
+                raise InputError(
+                    f"{name} names {unknown!r}, which is not one of the classes. {suggestion(unknown, splits.classes)}"
+                )
     if splits.samples["train"].is_stream and "balanced" in (recipe.class_weights, recipe.pos_weights):
         raise InputError("A stream's classes are not counted, so their weights cannot be 'balanced'. Give the numbers.")
     if recipe.pos_weights and not splits.multi_label:

@@ -43,7 +43,7 @@ _Weights = Annotated[
 ]
 _BUILDER = "dltoolkit.classification.builder"
 
-# %% ../../nbs/api/classification/01_recipe.ipynb #2dc0c621
+# %% ../../nbs/api/classification/01_recipe.ipynb #80a35488
 class Classify(DataOptions, WholeImageRecipe):
     """Train an image classifier. Only `data` is needed: options that are left out are picked to suit it."""
 
@@ -51,6 +51,7 @@ class Classify(DataOptions, WholeImageRecipe):
     trained_class = "dltoolkit.classification.trained:Classifier"
     _task_class: ClassVar[str] = "dltoolkit.classification.task:ClassifyTask"
     _takes_streams: ClassVar[bool] = True
+    _usual: ClassVar[tuple[str, ...]] = (*Recipe._usual, "augment", "balance", "group_column", "monitor")
     _unaugmented: ClassVar[dict[str, Any]] = WholeImageRecipe._unaugmented | {"mixup": 0, "cutmix": 0}
     plan = deferred(Recipe.plan, f"{_BUILDER}:make_plan")
     build_task = deferred(Recipe.build_task, f"{_BUILDER}:build_task")
@@ -59,35 +60,61 @@ class Classify(DataOptions, WholeImageRecipe):
 
     preset: Literal["chexpert", "chexpert-paper", "domainnet-paper", "cifar10"] | None = Field(  # type: ignore[assignment]
         None,
-        description="chexpert: its usual five labels and their policy. "
-        "chexpert-paper and domainnet-paper: the whole recipes of Neyshabur et al. "
-        "cifar10: a wide fastnet, for a GPU.",
+        description="A named set of options. chexpert: CheXpert's usual five labels, and its usual rule for "
+        "uncertain ones. chexpert-paper and domainnet-paper: the recipes of Neyshabur et al. cifar10: a "
+        "wide fastnet, for a GPU.",
     )
     extra_data: Location | None = Field(
-        None, description="Class folders or a label table to add to training alone, such as synthetic images."
+        None,
+        description="More training images, such as synthetic ones, as class folders or a label table. They "
+        "never go into validation.",
     )
     positive_class: Annotated[str | None, BeforeValidator(_as_name)] = Field(
-        None, description="Of two classes, the one that a target for sensitivity or specificity is about."
+        None,
+        description="With two classes, the class that you want to detect. A threshold such as sensitivity=0.95 "
+        "needs it.",
     )
-    mixup: float = Field(0, ge=0, description="Mixup's alpha; 0 is no mixup.")
-    cutmix: float = Field(0, ge=0, description="CutMix's alpha; 0 is no CutMix.")
+    mixup: float = Field(
+        0,
+        ge=0,
+        description="Blend pairs of training images with mixup. This is its alpha, such as 0.2, and 0 turns it off.",
+    )
+    cutmix: float = Field(
+        0,
+        ge=0,
+        description="Paste parts of training images into each other with CutMix. This is its alpha, such as 1, and "
+        "0 turns it off.",
+    )
     balance: Annotated[bool | float, WrapValidator(_strength)] = Field(
-        False, description="Draw all classes equally often, or give a strength from 0 to 1."
+        False,
+        description="For imbalanced data. True draws all classes equally often, and a number from 0 to 1 goes part "
+        "of the way.",
     )
     resampler: Any = Field(
         None, description="An imbalanced-learn sampler that picks the training samples, or its name."
     )
     resampler_args: Arguments = Field({}, description="Arguments for the resampler.")
     class_weights: _Weights = Field(
-        None, description="A weight for each class in the training loss, in order or by name; or balanced."
+        None,
+        description="A weight for each class in the training loss, as a list or by name. balanced uses the "
+        "inverse of each class's size.",
     )
     pos_weights: _Weights = Field(
-        None, description="With several labels, a weight for each one's positives, or balanced."
+        None,
+        description="With several labels, a weight for each label's positives in the loss. balanced uses "
+        "negatives divided by positives.",
     )
     focal_gamma: float = Field(0, ge=0, description="The focal loss's gamma, such as 2; 0 is plain cross-entropy.")
-    label_smoothing: float = Field(0, ge=0, lt=1, description="Share of each target that is spread over all classes.")
+    label_smoothing: float = Field(
+        0,
+        ge=0,
+        lt=1,
+        description="Label smoothing: the fraction of each target, such as 0.1, that is spread over all classes.",
+    )
     loss: Code = Field(
-        None, description="Your own loss of (scores, targets), best for each sample; by default cross-entropy."
+        None,
+        description="Your own loss function of (scores, targets). It should return each sample's loss. By "
+        "default it is cross-entropy.",
     )
     metrics: dict[str, Metric] = Field(
         {}, description="More validation scores by name: meters, or functions of (scores, targets)."
@@ -97,18 +124,19 @@ class Classify(DataOptions, WholeImageRecipe):
     def _no_rivals(self) -> Self:
         if self.loss is not None and (self.focal_gamma or self.label_smoothing or self.pos_weights):
             raise ValueError(
-                "focal_gamma, label_smoothing and pos_weights shape the built-in loss, not one of your own"
+                "focal_gamma, label_smoothing and pos_weights apply only to the built-in loss. Leave them out, or "
+                "put them into your own loss"
             )
         if self.resampler is not None and (self.balance or self.sample_weights):
             raise ValueError("Give a resampler, or balance and sample_weights, not both")
         has_sampler = self.sampler is not None or self.batch_sampler is not None
         if has_sampler and (self.balance or self.resampler is not None or self.extra_data):
             raise ValueError(
-                "A sampler decides what is drawn, and so does a DataLoader that does not shuffle. "
-                "So it rules out balance, resampler and extra_data"
+                "A sampler, or a DataLoader that does not shuffle, already decides which samples are drawn. So you "
+                "cannot also give balance, resampler and extra_data"
             )
         if self.collate_fn and self.extra_data:
-            raise ValueError("collate_fn gets the Dataset's own items, so it rules out extra_data")
+            raise ValueError("collate_fn gets the Dataset's own items, so you cannot also give extra_data")
         if self.resampler is None and self.resampler_args:
             raise ValueError("resampler_args needs a resampler")
         return self
@@ -132,7 +160,9 @@ class ExitHeads(InputOptions, DataOptions, Recipe):
     )
     data: Data = Field(None, description="Images with one class each, as for classify; by default the backbone run's.")
     preset: Literal["token-refinement-paper", "token-refinement"] | None = Field(  # type: ignore[assignment]
-        None, description="token-refinement-paper, as published; or token-refinement, without its crops."
+        None,
+        description="token-refinement-paper is the published training. token-refinement is the same without its "
+        "random crops.",
     )
     model: NameOrCode = Field(
         None, description="The ViT's timm name, or your function that builds it; by default the run's."
@@ -142,12 +172,16 @@ class ExitHeads(InputOptions, DataOptions, Recipe):
         None, description="Whether a ViT given by name has its published weights; by default yes."
     )
     head_schedule: Literal["all-at-once", "head-by-head"] | None = Field(
-        None, description="all-at-once (the default), from one pass of the backbone; or head-by-head, an epoch each."
+        None,
+        description="all-at-once, the default, trains every head in each step. head-by-head trains one head in "
+        "each epoch.",
     )
     new_classifier: bool | None = Field(
         None, description="Whether to fit a new last layer before the heads; by default, if the classes differ."
     )
-    classifier_steps: Count | None = Field(None, description="How many of the run's first steps go to that.")
+    classifier_steps: Count | None = Field(
+        None, description="How many steps at the start of the run are spent on fitting that new last layer."
+    )
 
     def _as_classify(self, **changes: Any) -> Classify:
         shared = Classify.model_fields.keys() - {"preset", "monitor", "init_from", "init_only"}

@@ -103,8 +103,8 @@ class ClassifyTask(TunedTask):
         if getattr(scores, "shape", None) != (len(targets), len(self.classes)):
             gave = list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
             raise ValueError(
-                f"The model should give [{len(targets)}, {len(self.classes)}] scores, one for each class, not {gave}. "
-                "Of several outputs, they must be the first."
+                f"The model should give [{len(targets)}, {len(self.classes)}] scores, one for each class, not "
+                f"{gave}. If it returns several outputs, the scores must come first."
             )
         scores = scores.float()  # a GPU's autocast leaves cross-entropy in half precision
         losses, weights = self._weighted_losses(scores, targets, batch)

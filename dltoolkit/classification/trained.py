@@ -94,9 +94,10 @@ class Classifier(WholeImagePredictor):
         data_root: str | os.PathLike[str] | None = None,
         nproc: int = 1,
     ) -> Self:
-        """Fix the operating point, and return this model. `predict`, `report` and `export` then use it.
+        """Set the thresholds that this model's `predict`, `report` and `export` use, and return the model.
 
-        `thresholds` are as for `report`. A study's ensemble picks them on its out-of-fold predictions.
+        `thresholds` is a rule such as "sensitivity=0.95", which picks on validation, or any other form that `report`
+        takes. A study's ensemble picks on its out-of-fold predictions. The run's folder does not keep the result.
         """
         self._operating_point = self._point(thresholds, positive_class, lambda: self._held_out(data_root, nproc))
         for warning in self._operating_point.warnings:
@@ -113,11 +114,13 @@ class Classifier(WholeImagePredictor):
         out: str | os.PathLike[str] | None = None,
         nproc: int = 1,
     ) -> Any:
-        """A row for each image, with its `path` (if it has one), `label` and `prob_<class>`.
+        """Predict on files, folders, PIL images or arrays. Return a table with `path`, `label` and `prob_<class>`.
 
-        Several labels are joined by `|`: those above a half, or above `thresholds`, which are as for `report`.
-        `tta` averages over a few views of each image. With `out`, the rows are written to that CSV file as they come,
-        a bad file has its `error` in its row, and the file's path is returned.
+        With several labels, `label` joins those with a probability above 0.5 by `|`.
+
+        - `thresholds`: Other thresholds, in any form that `report` takes.
+        - `tta`: Average over a few views of each image.
+        - `out`: Write the rows to this CSV file, and return its path. A bad file then gets an `error` in its row.
         """
         point = self._point(thresholds, positive_class, lambda: self._held_out(None, nproc))
         for warning in point.warnings if thresholds is not None else ():
@@ -138,11 +141,13 @@ class Classifier(WholeImagePredictor):
         confidence_level: float = 0.95,
         seed: int = 0,
     ) -> ClassReport:
-        """`evaluate`, as a table and plots, with intervals from `bootstrap` draws if that is given.
+        """Score the model as `evaluate` does, and return a report with a table by class, plots and the worst images.
 
-        `thresholds` is "youden", "f1", or a target such as "sensitivity=0.95", to choose them on validation; or a
-        probability, or one for each label by name. By default it is "youden" for several labels, and for classes the
-        likeliest is taken. Of two classes, a target is about `positive_class`, which is by default the recipe's.
+        - `bootstrap`: Add confidence intervals from this many resamples, such as 1000.
+        - `thresholds`: "youden", "f1", or a target such as "sensitivity=0.95", to pick the thresholds on validation. Or
+          a probability, or a dict of them by label. By default, several labels use "youden", and otherwise the
+          likeliest class is predicted.
+        - `positive_class`: With two classes, the one that such a target is for. The default is the recipe's.
         """
         thresholds = checked_thresholds(thresholds, self.classes, self.multi_label)
         settings = bootstrap_settings(bootstrap, confidence_level, seed)

@@ -74,7 +74,7 @@ def delete(runs: list[str], yes: bool) -> None:
     """Delete runs that have ended. Files that you put in their folders stay."""
     doomed = list(dict.fromkeys(map(Run, runs)))
     if live := [short_path(run) for run in doomed if read_status(run.path).is_live]:
-        raise InputError(f"Nothing was deleted, as a live run never is. First stop {name_some(live)}.")
+        raise InputError(f"Nothing was deleted, because some runs are still going. First stop {name_some(live)}.")
     size = describe_size(sum(run.disk_usage() for run in doomed))
     names = name_some(map(short_path, doomed), 20)
     if not yes:

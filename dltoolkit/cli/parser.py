@@ -86,7 +86,7 @@ def _script_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-m", "--module", action="store_true", help="Take SCRIPT as a module's name, as python -m does."
     )
-    parser.add_argument("path", metavar="SCRIPT", help="A Python file. All that follows it is its own.")
+    parser.add_argument("path", metavar="SCRIPT", help="A Python file. All arguments after it are passed to it.")
     parser.add_argument("args", metavar="ARGS", nargs=argparse.REMAINDER, help="{run} stands for the run's folder.")
 
 
@@ -149,14 +149,14 @@ def _sampling_flags(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Sampling options that are left out are the run's own."
     add = functools.partial(parser.add_argument, default=argparse.SUPPRESS)
     add("--n", required=True, help="How many images.")
-    add("--out", required=True, metavar="DIR", help="Their folder. Any that are there already are kept.")
-    add("--seed", help="Image i depends on this and on i alone. Default: 0.")
+    add("--out", required=True, metavar="DIR", help="The folder for the images. Any that are there already are kept.")
+    add("--seed", help="The seed. Image i depends only on this and on i. Default: 0.")
     add("--label", help="A class, by name or number; by default they take turns.")
     add_flags(parser, SamplingOptions)
     add_flags(parser, GuidingOptions)
     add("--class-folders", action="store_true", help="Write each image into a folder of its class.")
-    add("--trajectories", metavar="DIR", help="Also write each image's way from noise there, as a strip.")
-    add("--frames", action="store_true", help="Write each of those as a folder of frames instead.")
+    add("--trajectories", metavar="DIR", help="Also write each image's steps from noise into this folder, as a strip.")
+    add("--frames", action="store_true", help="Write each trajectory as a folder of frames instead.")
     add("--batch-size", help="Images that a process draws at once.")
     add("--nproc", type=int, help="Processes to share the work. Default: 1.")
     parser.add_argument("--detach", action="store_true", help="Draw in the background; `watch` and `stop` take DIR.")
@@ -225,13 +225,17 @@ def make_parser(chosen: str | None = None) -> argparse.ArgumentParser:
     resume.add_argument("--steps", type=float, help="A new total length, in steps.")
     _budget_flags(resume)
     _job_flags(resume)
-    here = "Go on here, although the run was submitted to Slurm."
+    here = "Continue on this machine, although the run was submitted to Slurm."
     resume.add_argument("--no-slurm", dest="slurm", action="store_false", default=argparse.SUPPRESS, help=here)
 
     data = command(commands.data, takes_run=False)
     data.add_argument("data", metavar="DATA", help="Class folders, a table, images with masks, or a set's name.")
     kinds = ["classify", "regress", "segment"]
-    data.add_argument("--recipe", choices=kinds, help="Read it as this one does. By default as classes, or as masks.")
+    data.add_argument(
+        "--recipe",
+        choices=kinds,
+        help="Read the data as this recipe does. By default it is read as classes, or else as masks.",
+    )
     add_flags(data, DataOptions, without=["data"])
     add_flags(data, MaskOptions, without=[*DataOptions.model_fields])
     data.add_argument("--unlabelled", action="store_true", help="Take the images as they are, with no classes.")
@@ -247,11 +251,13 @@ def make_parser(chosen: str | None = None) -> argparse.ArgumentParser:
     )
     add = functools.partial(report.add_argument, default=argparse.SUPPRESS)
     add("--thresholds", type=_thresholds, help=f"{choices} Default for several labels: youden.")
-    add("--bootstrap", type=int, metavar="DRAWS", help="Add intervals, from this many draws.")
-    add("--confidence-level", type=float, help="Of the intervals. Default: 0.95.")
-    add("--seed", type=int, help="Seeds the draws. Default: 0.")
+    add("--bootstrap", type=int, metavar="DRAWS", help="Add confidence intervals, from this many bootstrap draws.")
+    add("--confidence-level", type=float, help="The confidence level of the intervals. Default: 0.95.")
+    add("--seed", type=int, help="The seed of the bootstrap. Default: 0.")
     report.add_argument("--out", metavar="DIR", help="Also write JSON, CSV, LaTeX, Markdown and the plots there.")
-    report.add_argument("--figures", choices=["png", "pdf", "svg"], default="png", help="Of those plots. Default: png.")
+    report.add_argument(
+        "--figures", choices=["png", "pdf", "svg"], default="png", help="The file format of the plots. Default: png."
+    )
 
     predict = command(commands.predict)
     predict.add_argument("paths", metavar="PATH", nargs="+", help="Image files, or folders of them.")
@@ -271,10 +277,13 @@ def make_parser(chosen: str | None = None) -> argparse.ArgumentParser:
     exported = "A .safetensors or .onnx file; or for a diffusers network, a folder."
     export.add_argument("--out", required=True, metavar="FILE", help=exported)
     export.add_argument(
-        "--thresholds", type=_thresholds, default=argparse.SUPPRESS, help=f"Kept in the file: {choices}"
+        "--thresholds",
+        type=_thresholds,
+        default=argparse.SUPPRESS,
+        help=f"The thresholds to store in the file: {choices}",
     )
     for each in (report, predict, export):
-        positive = "Of two classes, the one that a target in --thresholds is about."
+        positive = "With two classes, the class that you want to detect. --thresholds sensitivity=0.95 needs it."
         each.add_argument("--positive-class", default=argparse.SUPPRESS, metavar="CLASS", help=positive)
     for each in (report, predict, export):
         each.add_argument("--calibrate", action="store_true", help="Fit a temperature on validation, and use it.")
@@ -285,7 +294,9 @@ def make_parser(chosen: str | None = None) -> argparse.ArgumentParser:
     ls = command(commands.ls, takes_run=False)
     ls.add_argument("folder", metavar="DIR", nargs="?", help="Default: runs.")
     ls.add_argument("--tag", action="append", default=[], help="Only runs with this tag.")
-    command(commands.stop).add_argument("--force", action="store_true", help="Kill it now; the last checkpoint stands.")
+    command(commands.stop).add_argument(
+        "--force", action="store_true", help="Kill the job now, without saving a new checkpoint."
+    )
     command(commands.watch)
     _housekeeping_commands(command)
     return parser

@@ -59,7 +59,7 @@ def stopping_on_interrupt(job: Run | Sweep) -> Iterator[None]:
     except KeyboardInterrupt:
         say("Saving a checkpoint and stopping.")
         job.stop()
-        say(f"To go on: dltoolkit resume {shlex.quote(short_path(job))}")
+        say(f"To continue: dltoolkit resume {shlex.quote(short_path(job))}")
         raise
 
 

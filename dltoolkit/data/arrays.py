@@ -148,7 +148,7 @@ def holds_images(file: Path) -> bool:
     try:
         return bool(_image_columns(_arrow().parquet.read_schema(file)))
     except (OSError, _arrow().ArrowException) as error:
-        raise InputError(f"Cannot read {file}: it is damaged, or no parquet file ({error}).") from None
+        raise InputError(f"Cannot read {file}: it is damaged, or not a parquet file ({error}).") from None
 
 
 def parquet_splits(files: list[Path], root: Path) -> dict[str | None, ArrowSplit]:

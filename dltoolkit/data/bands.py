@@ -74,7 +74,8 @@ def check_one_frame(count: int) -> None:
     if count > 1:
         raise ValueError(
             f"it has {count:,} frames. To use the first alone, set frames='first'. If they are the grey bands of one "
-            "TIFF image, set bands. If they are a TIFF's slices, Segment takes them with a mask of as many"
+            "TIFF image, set bands. If they are the slices of a volume, use Segment, with a mask that has as many "
+            "slices"
         )
 
 

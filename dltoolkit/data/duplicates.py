@@ -67,7 +67,7 @@ def pair_warnings(pairs: list[Pair], kind: str) -> list[str]:
     clashes = [pair for pair in pairs if pair.first.label != pair.copy.label]
     found = []
     for some, effect in (
-        (leaks, "in two splits under two names, which flatters the scores"),
+        (leaks, "in two splits under two names, which makes the scores too good"),
         (clashes, "with two labels"),
     ):
         if some:
@@ -114,7 +114,7 @@ def _keep_together(splits: Splits, pool: Samples, options: SplitOptions) -> None
     train, val = _dealt_again(splits.samples["train"], splits.samples["val"], pool, set(held_out.paths))
     if train and val:
         splits.samples |= {"train": train, "val": val}
-        splits.note(f"{len(pairs):,} images are copies of others, and are kept on their side of the cut.")
+        splits.note(f"{len(pairs):,} images are copies of others. Each is kept in the same split as its original.")
         note_absent_classes(splits)
 
 

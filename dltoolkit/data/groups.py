@@ -53,7 +53,7 @@ def shared_groups(first: Samples, second: Samples, names: str) -> list[str]:
     """A warning, if two splits have a group in common."""
     keys = set(map(group_key, set(second.groups or ())))
     if shared := sorted(name for name in set(first.groups or ()) if group_key(name) in keys):
-        return [f"{names} share {len(shared):,} groups, which flatters the scores: {name_some(shared)}."]
+        return [f"{names} share {len(shared):,} groups, which makes the scores too good: {name_some(shared)}."]
     return []
 
 # %% ../../nbs/api/data/24_groups.ipynb #0700bb6c

@@ -92,7 +92,7 @@ def part_of(item: Mapping[Any, Any], part: str) -> Any:
     keys = [key for key in item if str(key).lower() in _KEYS[part]]
     if len(keys) != 1:
         raise InputError(
-            f"An item has the keys {name_some(map(str, item), 10)}. Just one should be its {part}: "
+            f"An item has the keys {name_some(map(str, item), 10)}. Exactly one of them should hold its {part}: "
             f"{' or '.join(_KEYS[part][:3])}. Rename it, or give (input, label) pairs."
         )
     return item[keys[0]]

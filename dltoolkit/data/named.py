@@ -59,7 +59,7 @@ def set_name(text: str) -> str | None:
     name = next((name for name in NAMED_SETS if name.replace("-", "") == kind.replace("-", "").replace("_", "")), None)
     if name and bool(variant) != bool(example := NAMED_SETS[name].example_variant):
         cure = f"Write it as in {name}:{example}" if example else f"Write just {name}"
-        raise InputError(f"{text!r} is no set. {cure}, or ./{text} for a folder.")
+        raise InputError(f"{text!r} is not a known data set. {cure}, or ./{text} for a folder.")
     return name and name + colon + variant.replace(" ", "")
 
 

@@ -75,7 +75,11 @@ def _take_back_loader_seed(before: Tensor) -> None:
 
 # %% ../../nbs/api/data/02_samplers.ipynb #3904f628
 class ShardedBatchSampler:
-    """Batches of indices into `size` samples. `rank` and `world_size` default to this process's."""
+    """A `batch_sampler` that gives each process its share of every batch, for a dataset of `size` samples.
+
+    `batch_size` is the batch of all processes together. No sample is repeated to make the shares even. `rank` and
+    `world_size` default to those of this process.
+    """
 
     _resumed = (0, 0)  # the epoch and the batch that `job.restore` has gone on from
     _epochs: int | None = None
@@ -108,7 +112,7 @@ class ShardedBatchSampler:
             self.world_size = 1
         if size < 1 or batch_size < 1 or not 0 <= self.rank < self.world_size:
             raise ValueError(
-                f"Cannot deal {size} samples in batches of {batch_size} to rank {self.rank} of {self.world_size}."
+                f"Cannot divide {size} samples into batches of {batch_size} for rank {self.rank} of {self.world_size}."
             )
         self.size = size
         self.batch_size = batch_size
@@ -118,7 +122,7 @@ class ShardedBatchSampler:
         self._go_to(0, 0)
 
     def epochs(self, count: int) -> Iterator[int]:
-        """The numbers of the epochs that are left of `count`, each of which is set as it comes."""
+        """Use this in place of `range(count)`. It sets each epoch in turn, and skips those done before a resume."""
         self._epochs = count
         for epoch in range(self._resumed[0], count):
             self.set_epoch(epoch)
@@ -128,8 +132,8 @@ class ShardedBatchSampler:
         """Make the next pass that of `epoch`, from its batch number `start`. Otherwise each pass is the next epoch."""
         if epoch < self._resumed[0]:
             raise InputError(
-                f"This job goes on in epoch {self._resumed[0]}, but the loop asks for epoch {epoch}. "
-                "Write it as `for epoch in sampler.epochs(count)`."
+                f"This job resumes in epoch {self._resumed[0]}, but the loop asks for epoch {epoch}. Write it as "
+                "`for epoch in sampler.epochs(count)`."
             )
         self._go_to(epoch, self._resumed[1] if epoch == self._resumed[0] and not start else start)
         self._is_set = True
@@ -196,7 +200,7 @@ class ShardedBatchSampler:
 
 # %% ../../nbs/api/data/02_samplers.ipynb #4fbb1971
 class WeightedBatchSampler(ShardedBatchSampler):
-    """Draws samples in proportion to `weights`, as many in an epoch as there are unless `size` is given."""
+    """Draws samples in proportion to their `weights`. An epoch has `size` samples, by default one for each weight."""
 
     def __init__(
         self,

@@ -37,7 +37,7 @@ def open_nifti(path: Path) -> Any:
     try:
         return nibabel.load(path)
     except (nibabel.filebasedimages.ImageFileError, nibabel.spatialimages.HeaderDataError, zlib.error, EOFError):
-        raise ValueError("it is damaged, or no NIfTI file") from None
+        raise ValueError("it is damaged, or not a NIfTI file") from None
 
 
 def _stacks(file: Any) -> list[Any]:

@@ -158,7 +158,7 @@ def locate(data: str) -> str:
             return str(path.parent.resolve() / path.name)  # its images are beside a link, not beside its target
         if path.exists():
             raise InputError(
-                f"{data!r} is no folder, no label table and no archive ({', '.join(dict.fromkeys(TABLES + PACKED))})."
+                f"{data!r} is not a folder, a label table or an archive ({', '.join(dict.fromkeys(TABLES + PACKED))})."
             )
         beside = [
             each.name

@@ -144,7 +144,7 @@ def note_absent_classes(splits: Splits) -> None:
         for split, effect in (("train", "learnt"), ("val", "scored")):
             counts = class_counts(splits.samples[split], splits.classes)
             if absent := [name for name, count in counts.items() if not count]:
-                splits.note(f"No sample in {split} has {name_some(absent)}, which therefore cannot be {effect}.")
+                splits.note(f"No sample in {split} has {name_some(absent)}, so that cannot be {effect}.")
 
 
 def check_has_validation(splits: Splits, options: SplitOptions) -> None:

@@ -210,8 +210,9 @@ class StreamBatches(Batches):
             if _is_pipeline(self._carried.thing[0]):  # it draws its shards at random, so any reader's are as good
                 return _Sharing()
             raise InputError(
-                "The stream gives other items each time, with the same seed, so it cannot be shared out. Have it draw "
-                "from random, np.random or torch, from a generator that it keeps, or from one that set_epoch seeds."
+                "The stream gives different items each time, even with the same seed, so it cannot be divided among "
+                "processes. Have it draw from random, np.random or torch, from a generator that it keeps, or from "
+                "one that set_epoch seeds."
             )
         digests = [[first for _, first, _ in own] for own in trials]
         sharing = _Sharing(len({own[0] for own in digests}) > 1, any(len(set(own)) > 1 for own in digests))

@@ -100,7 +100,9 @@ def unlabelled_samples(data: Any, split: str, option: str, options: DataOptions,
         if folder:
             found = {name: packed_source(samples, data, options) for name, samples in found.items()}
         if split not in found and len(found) > 1:
-            raise InputError(f"{data} has splits, but no {split} folder. Name one of its folders itself.")
+            raise InputError(
+                f"{data} has splits, but no {split} folder. Give the folder of the split that you want as the data."
+            )
         return found if split in found else {split: found["train"]}
     return {split: unlabelled_dataset_samples(data, as_dataset(data, option), option, splits)}
 

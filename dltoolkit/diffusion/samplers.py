@@ -29,7 +29,7 @@ def _moves(levels: Levels) -> list[tuple[float, float]]:
 # %% ../../nbs/api/diffusion/03_samplers.ipynb #d8fbc85f
 @torch.no_grad()
 def ddim(denoiser: Denoiser, x: Tensor, levels: Levels, *, eta: float = 0, noise: Noise = torch.randn_like) -> Tensor:
-    """First order. With `eta` above 0, up to 1, it adds `noise(x)` at each step."""
+    """Sample with DDIM, a first-order method. An `eta` from 0 to 1 adds that much fresh `noise(x)` at each step."""
     if not 0 <= eta <= 1:
         raise InputError(f"eta cannot be {eta!r}: it should be from 0 to 1.")
     for sigma, lower in _moves(levels):
@@ -47,7 +47,7 @@ def ddpm(denoiser: Denoiser, x: Tensor, levels: Levels, *, noise: Noise = torch.
 # %% ../../nbs/api/diffusion/03_samplers.ipynb #fded527f
 @torch.no_grad()
 def heun(denoiser: Denoiser, x: Tensor, levels: Levels) -> Tensor:
-    """Second order, with two calls of the denoiser at each step but the last."""
+    """Sample with Heun's second-order method, which calls the denoiser twice in each step but the last."""
     moves = _moves(levels)
     for number, (sigma, lower) in enumerate(moves, 1):
         slope = (x - denoiser(x, sigma)) / sigma
@@ -60,7 +60,7 @@ def heun(denoiser: Denoiser, x: Tensor, levels: Levels) -> Tensor:
 # %% ../../nbs/api/diffusion/03_samplers.ipynb #40b56775
 @torch.no_grad()
 def dpmpp_2m(denoiser: Denoiser, x: Tensor, levels: Levels) -> Tensor:
-    """Second order, with one call of the denoiser at each step."""
+    """Sample with DPM-Solver++ 2M, a second-order method that calls the denoiser once in each step."""
     previous: tuple[Tensor, float] | None = None
     moves = _moves(levels)
     for number, (sigma, lower) in enumerate(moves, 1):

@@ -81,7 +81,7 @@ _SPACINGS = ("uniform", "quadratic", "log-snr", "karras")
 
 # %% ../../nbs/api/diffusion/01_schedules.ipynb #91e24610
 def noise_levels(schedule: NoiseSchedule, steps: int, spacing: str = "uniform", sigma_max: float = 160) -> Tensor:
-    """`steps` falling levels, the last of which is the schedule's lowest, and then 0."""
+    """The noise levels for a sampler: `steps` falling levels that end at the schedule's lowest, and then 0."""
     if spacing not in _SPACINGS:
         raise InputError(f"There is no spacing {spacing!r}. {suggestion(spacing, _SPACINGS)}")
     lowest = float(schedule.sigmas[0])

@@ -114,7 +114,7 @@ class ClassReport(Report):
         return means.with_records(score=means.records["score"] / temperature)
 
     def worst(self, n: int = 12) -> pd.DataFrame:
-        """The images whose truth the model found least likely. With several labels, each by its worst label."""
+        """The images whose true class got the lowest probability. With several labels, the worst label counts."""
         outputs = self._averaged
         margins, labels = outputs.worst_labels()
         is_known = (outputs.targets >= 0).reshape(len(margins), -1).any(1)
@@ -123,7 +123,7 @@ class ClassReport(Report):
         return self._listing(outputs, decided, rows, labels[rows], margins[rows])
 
     def plot_worst(self, n: int = 12, *, explain: bool = False) -> Figure:
-        """The `worst` images. With `explain`, each has the Grad-CAM of what it was called, or of its label."""
+        """Show the `worst` images. `explain` adds a Grad-CAM map of each one's predicted class, or worst label."""
         worst = self.worst(n)
         images, captions = self._pictures(worst)
         if not (explain and images):
@@ -144,11 +144,11 @@ class ClassReport(Report):
         return issues if n is None else issues.head(max(0, n))
 
     def plot_label_issues(self, n: int = 12) -> Figure:
-        """The first `n` of those."""
+        """Show the images of the first `n` rows of `label_issues`."""
         return image_grid(*self._pictures(self.label_issues(n)))
 
     def confusion(self, most: int = _MOST_CLASSES) -> Matrix:
-        """The confusion matrix: whole if there are at `most` so many classes, and else of the most confused."""
+        """The confusion matrix. With more than `most` classes, it has only those that are confused most."""
         return confusion_matrix(self._outputs, self._decided, most)
 
     def plot_reliability(self) -> Figure:

@@ -108,8 +108,8 @@ class Predictions:
         merged = [self.target.merged({name: each[rows] for name, each in self.records.items()}) for rows in members]
         if mixed := [groups[rows[0]] for rows, each in zip(members, merged, strict=True) if each is None]:
             raise InputError(
-                f"The images of {name_some(dict.fromkeys(mixed))} differ in their labels, so those groups have no one "
-                "truth to score. The report's own intervals allow for groups already."
+                f"The images of {name_some(dict.fromkeys(mixed))} have different labels, so those groups cannot each "
+                "be scored as one sample. The intervals of the ordinary report already allow for groups."
             )
         parts = [each for each in merged if each]
         records = {name: torch.stack([part[name] for part in parts]) for name in parts[0]}

@@ -55,7 +55,9 @@ class Lookups:
         by_group: dict[str, str] = {}
         for group, value in zip(self.images.groups or [], values, strict=True):
             if by_group.setdefault(group, value) != value:
-                raise InputError(f"The images of {group!r} differ in {column!r}, so the group has no one value of it.")
+                raise InputError(
+                    f"The images of {group!r} differ in {column!r}, so the group has no single value in that column."
+                )
         return [by_group[group] for group in samples.groups or []]
 
 # %% ../../nbs/api/evaluation/03_report.ipynb #ed080735
@@ -92,9 +94,10 @@ _ABOUT = [
 
 # %% ../../nbs/api/evaluation/03_report.ipynb #002f5483
 class Report(ScoreTable):
-    """`table` has a row for each of the target's names and one for the means, and `scores` has all of it.
+    """A model's scores on some samples. A notebook shows it with plots and the worst images.
 
-    A study's report also has `folds`: a row of scores for each run, and then their mean and their deviation.
+    `table` has a row for each class or other name, and one for the means. `scores` has the same as a dict. A study's
+    report also has `folds`, with a row for each run, and then their mean and standard deviation.
     """
 
     _plots: tuple[str, ...] = ("worst",)

@@ -63,7 +63,10 @@ def column_values(options: Mapping[str, Any], samples: Samples, column: str, tab
     if missing := [name for name, path in zip(samples.ids, files, strict=True) if path not in values]:
         raise InputError(f"No table gives a {column!r} for {name_some(missing)}. Give one that does, as table=.")
     if set(values.values()) == {BLANK}:
-        raise InputError(f"{column!r} is empty, or holds the images’ own paths, so it divides nothing.")
+        raise InputError(
+            f"{column!r} is empty, or holds the images’ own paths, so it cannot divide the report. Choose another "
+            "column."
+        )
     return [values[path] for path in files]
 
 # %% ../../nbs/api/evaluation/05_subgroups.ipynb #9331a7e7
@@ -77,8 +80,8 @@ def rows_by_value(values: list[str], column: str) -> dict[str, np.ndarray]:
     rows = {str(value): np.asarray(found) for value, found in series.groupby(series).indices.items()}
     if len(rows) > _MOST_VALUES:
         raise InputError(
-            f"{column!r} has {len(rows):,} values, and by takes up to {_MOST_VALUES}. Put them in bands, in a "
-            "DataFrame given as table=. For a score by patient, use per_group()."
+            f"{column!r} has {len(rows):,} values, and by takes up to {_MOST_VALUES}. Sort them into a few bins, in "
+            "a DataFrame given as table=. For a score by patient, use per_group()."
         )
     starts = pd.Series(list(rows), list(rows)).str.extract(_FIRST_NUMBER, expand=False)
     numbers = pd.to_numeric(starts, errors="coerce")

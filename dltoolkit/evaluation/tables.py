@@ -53,7 +53,7 @@ def cautions(scores: dict[str, Any]) -> list[str]:
     found = [f"Warning: {text}" for text in scores.get("warnings", [])]
     chosen = [name for name in ("checkpoint", "setting", "thresholds", "temperature") if scores.get(f"chose_{name}")]
     if chosen:
-        found.append(f"This split chose the {' and the '.join(chosen)}, which flatters its scores.")
+        found.append(f"This split chose the {' and the '.join(chosen)}, which makes its scores a little too good.")
     return found
 
 # %% ../../nbs/api/evaluation/04_tables.ipynb #93c68bd5

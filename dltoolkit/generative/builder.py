@@ -117,7 +117,7 @@ class ImageResolver(Resolver[AnyImageRecipe]):
         """Pick those and the rest of the U-Net. Attention is used where it is cheap."""
         stride = dict(self.recipe)["stem_stride"] or 1
         if size % stride:
-            raise InputError(f"stem_stride={stride} should divide the side of the states, which is {size}.")
+            raise InputError(f"stem_stride={stride} should divide the side of the images or latents, which is {size}.")
         size //= stride
         self.pick_levels(size)
         options = dict(self.recipe)
@@ -174,7 +174,7 @@ class ImageResolver(Resolver[AnyImageRecipe]):
         size = int(recipe.image_size or 0)
         if self.earlier.get("classes") and classes and self.earlier["classes"] != classes:
             self.splits.warnings.append(
-                "init_from was trained on other classes, so what it knows of each is of no use."
+                "init_from was trained on other classes, so its class embeddings do not match these classes."
             )
         facts = ImageFacts(
             classes=classes,

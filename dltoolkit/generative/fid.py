@@ -93,8 +93,9 @@ def _framing(sources: list[Any], options: FidOptions) -> dict[str, Any]:
             own = about["framing"] or {"image_size": about["image_size"]}
             for name in (name for name in asked if own.get(name, wanted[name]) != wanted[name]):
                 raise InputError(
-                    f"These cannot be compared, as {about['source']} has {name}={own[name]!r}, "
-                    f"and not {wanted[name]!r}. Frame both alike: save statistics with image_size, or of RUN/train."
+                    f"These cannot be compared, as {about['source']} has {name}={own[name]!r}, and not "
+                    f"{wanted[name]!r}. Prepare both sets in the same way: save the statistics with the same "
+                    "image_size, or save those of RUN/train."
                 )
     return wanted
 

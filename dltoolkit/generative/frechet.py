@@ -65,7 +65,7 @@ class Statistics:
         except InputError:
             raise
         except Exception as error:  # a damaged archive can raise almost anything
-            reason = getattr(error, "strerror", None) or "it is damaged, or is no file of statistics"
+            reason = getattr(error, "strerror", None) or "it is damaged, or is not a file of statistics"
             raise InputError(f"Cannot read {path}: {reason}.") from None
 
 # %% ../../nbs/api/generative/12_frechet.ipynb #0b7ecd38

@@ -173,7 +173,7 @@ def make_plan(recipe: Guide) -> Plan[ImageFacts]:
     if resolver.recipe.pretrained:
         plan.inputs["encoder"] = folder
         plan.facts["input_digests"]["encoder"] = weights_digest(starting_weights(str(folder)).model)
-        plan.notes.append("It starts from the denoiser's way down.")
+        plan.notes.append("It starts from the encoder half of the denoiser.")
     noise = "noised" if recipe.noised else "clean"
     plan.notes.append(f"The guide reads {noise} {'latents' if latent_shape else 'pixels'}.")
     return resolver.finish(plan)

@@ -74,7 +74,7 @@ def packed(name: str) -> Path:
     """A file in the cache that holds the `AutoencoderKL` of this folder or hub name."""
     config, place = _configuration(name)
     if config.get("_class_name") != "AutoencoderKL" or config.get("in_channels", 3) not in (1, 3):
-        raise InputError(f"autoencoder is {name!r}, which is no AutoencoderKL of grey or colour images.")
+        raise InputError(f"autoencoder is {name!r}, which is not an AutoencoderKL of grey or colour images.")
     try:
         with fork_rng(0):
             network, found = _library_class().from_pretrained(

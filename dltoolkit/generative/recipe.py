@@ -58,14 +58,21 @@ class ImageRecipe(DataOptions, Recipe):
     with_other_data = deferred(Recipe.with_other_data, "dltoolkit.generative.data:with_other_data")
 
     data: Images = Field(description="One or several folders of images, a label table, a set's name, or a Dataset.")
-    val_data: Images = Field(None, description="Data to validate on, in place of the data's own split.")
-    test_data: Images = Field(None, description="Data to test on, in place of the data's own split.")
+    val_data: Images = Field(
+        None, description="Separate data to validate on. It replaces any validation split in data."
+    )
+    test_data: Images = Field(
+        None,
+        description="Separate data to test on. It replaces any test split in data, and is scored only when you ask.",
+    )
     image_size: Count | None = Field(None, le=4096, description="Side of the square images, in pixels.")
     channels: Annotated[
         Literal[1, 3] | None, BeforeValidator(lambda value: {"1": 1, "3": 3}.get(str(value), value))
     ] = Field(None, description="1 for grey, or 3 for colour.")
     resize: Literal["crop", "squeeze", "patch"] | None = Field(
-        None, description="crop an image's middle square, squeeze all of it, or cut a random patch at its own scale."
+        None,
+        description="How an image is made square: crop keeps its middle, squeeze stretches all of it, and patch "
+        "cuts out a random part without scaling.",
     )
     flip: bool | None = Field(None, description="Whether to mirror half of the training images; by default no.")
 
@@ -103,7 +110,10 @@ class DrawingRecipe(SamplingOptions, ScoringOptions, ImageRecipe):
 
     conditional: bool = Field(False, description="Learn the data's classes, so that samples can be asked for by class.")
     preview_samples: Seed | None = Field(None, le=1024, description="Images in each preview grid; 0 for none.")
-    scheduler: NameOrCode = Field("constant", description="constant, cosine, linear, one-cycle, step, or torch's.")
+    scheduler: NameOrCode = Field(
+        "constant",
+        description="The learning-rate schedule: constant, cosine, linear, one-cycle, step, or a torch scheduler.",
+    )
 
     def _needs_classes(self) -> bool:
         return self.conditional
@@ -125,19 +135,22 @@ class Diffusion(UNetOptions, DenoisingOptions, TaskOptions, DrawingRecipe):
     preset: Literal["quick", "scoreseg-paper", "histodiffusion-paper", "score-pretraining", "histodiffusion"] | None = (
         Field(  # type: ignore[assignment]
             None,
-            description="quick, for minutes on a CPU. scoreseg-paper or histodiffusion-paper, as published. "
-            "score-pretraining and histodiffusion have a part of those settings.",
+            description="A named set of options. quick suits a few minutes on a CPU. scoreseg-paper and "
+            "histodiffusion-paper are as published. score-pretraining and histodiffusion are lighter "
+            "versions of those.",
         )
     )
     autoencoder: Location | None = Field(
-        None, description="Learn the latents of this autoencoder: a run, or a diffusers folder or hub name."
+        None,
+        description="Learn this autoencoder's latents in place of pixels. Give a run, or a diffusers model's "
+        "folder or hub name.",
     )
     model: NameOrCode = Field(
         None,
-        description="unet; diffusers, for its UNet2DModel; "
-        "or your own class, function or module, which is called with (x, t) or (x, t, labels).",
+        description="The network: unet is the built-in U-Net, and diffusers is that library's UNet2DModel. Your own "
+        "class, function or module is called with (x, t) or (x, t, labels).",
     )
-    model_args: Arguments = Field({}, description="Arguments for that class or function.")
+    model_args: Arguments = Field({}, description="Keyword arguments for that class or function.")
 
     def _unused(self) -> list[str]:
         unused = super()._unused()
@@ -156,11 +169,16 @@ class Autoencoder(AutoencodingOptions, ImageRecipe):
     _usual: ClassVar[tuple[str, ...]] = ("image_size", "multipliers", "latent_channels", "steps", "batch_size", "lr")
 
     preset: Literal["histodiffusion-paper", "histodiffusion"] | None = Field(  # type: ignore[assignment]
-        None, description="histodiffusion-paper, as published; or histodiffusion, its sizes in the compact layout."
+        None,
+        description="histodiffusion-paper is as published. histodiffusion has the same sizes in the compact layout.",
     )
     width: Count | None = Field(None, le=4096, description="Channels of the first level.")
     multipliers: Counts = Field(
-        None, min_length=1, max_length=8, description="Each level's width, as in 1,2,4. All but one halve the side."
+        None,
+        min_length=1,
+        max_length=8,
+        description="Each level's channels as a multiple of width, such as 1,2,4. Each level after the first "
+        "halves the side.",
     )
     blocks: Count | None = Field(None, le=32, description="Residual blocks at each level; by default 1.")
     latent_channels: Count | None = Field(None, le=1024, description="Channels of the latents; by default 4.")
@@ -170,7 +188,7 @@ class Autoencoder(AutoencodingOptions, ImageRecipe):
 
 # %% ../../nbs/api/generative/02_recipe.ipynb #a318d236
 class Guide(UNetOptions, ImageRecipe):
-    """Train a classifier of noisy states, to guide the sampling of a `diffusion` run."""
+    """Train a classifier of noisy images or latents, which steers the samples of a `diffusion` run towards a class."""
 
     name = "guide"
     trained_class = "dltoolkit.generative.guide:GuideModel"
@@ -184,16 +202,25 @@ class Guide(UNetOptions, ImageRecipe):
         None, description="Class folders, a label table, a set's name or a Dataset; by default that run's data."
     )
     preset: Literal["histodiffusion-paper", "histodiffusion"] | None = Field(  # type: ignore[assignment]
-        None, description="histodiffusion-paper, as published; or histodiffusion, its width alone."
+        None,
+        description="histodiffusion-paper is as published. histodiffusion has the same width, and is otherwise "
+        "lighter.",
     )
     pretrained: bool | None = Field(
-        None, description="Whether to start from the way down of that run's U-Net; by default, if it has its shape."
+        None,
+        description="Whether to start from the encoder half of the diffusion run's U-Net. By default it does, "
+        "if the shapes match.",
     )
     pooling: Literal["attention", "adaptive", "spatial"] | None = Field(
         None, description="The head: attention (the default), adaptive (a mean), or spatial (every block's mean)."
     )
-    noised: bool = Field(True, description="Train on states at every noise level, rather than on clean ones.")
-    scheduler: NameOrCode = Field("linear", description="linear, constant, cosine, one-cycle, step, or torch's.")
+    noised: bool = Field(
+        True, description="Train on images or latents at every noise level, rather than on clean ones."
+    )
+    scheduler: NameOrCode = Field(
+        "linear",
+        description="The learning-rate schedule: linear, constant, cosine, one-cycle, step, or a torch scheduler.",
+    )
 
     def _derived(self) -> set[str]:
         return {"resize", "center_crop"}  # they follow the diffusion run, whose digest leaves them out

@@ -135,7 +135,7 @@ class Ensemble(Predictor):
     def _check_samples(self, split: str, plans: Sequence[Plan], data_is_given: bool = False) -> None:
         if data_is_given and not self._have_same_samples(split, plans):
             raise InputError(
-                "The members read different samples or truths from this data, so they cannot be scored as one."
+                "The members read different samples or labels from this data, so they cannot be scored as one."
             )
         if not self._have_same_samples(split, plans):
             raise InputError(

@@ -95,7 +95,10 @@ class Predictor(Trained):
         confidence_level: float = 0.95,
         seed: int = 0,
     ) -> Any:
-        """`evaluate`, as a table and pictures, with intervals from `bootstrap` draws if that is given."""
+        """Score the model as `evaluate` does, and return a report with a table, plots and the worst images.
+
+        `bootstrap` adds confidence intervals from that many resamples, such as 1000.
+        """
         settings = bootstrap_settings(bootstrap, confidence_level, seed)
         scores, predictions, lookups = self._report_parts(split, data, data_root, nproc)
         return report_of(scores | settings, predictions, lookups)

@@ -285,7 +285,7 @@ class LaunchedJob(CurrentJob):
         if self.rank == 0:
             is_exact = len(saved["updaters"]["ranks"]) == self.world_size
             other = "" if is_exact else " With another number of processes, random draws differ from an unbroken run's."
-            say(f"Going on from step {self._done:,}.{other}")
+            say(f"Resuming from step {self._done:,}.{other}")
         return saved
 
     def checkpoint(self, step: int) -> None:
@@ -326,7 +326,7 @@ class LaunchedJob(CurrentJob):
         self._counts_from_0 = any(is_from_0 for is_from_0, _ in verdicts)
         if self.rank == 0 and not any(is_sure for _, is_sure in verdicts):
             say(
-                f"It is assumed that after job.checkpoint({self._progress.step}) the loop goes on from step "
+                f"It is assumed that after job.checkpoint({self._progress.step}) the loop resumes at step "
                 f"{self._progress.step + self._counts_from_0}. If not, give it the number of steps that are done."
             )
         self._tick()  # only now may the sampler know how many epochs there are

@@ -43,18 +43,27 @@ class Loop(BaseRecipe):
     _on_command_line: ClassVar[bool] = False
 
     logdir: Location | None = Field(
-        None, description="Where it writes TensorBoard scalars, if not under the run's folder. They become its curves."
+        None,
+        description="The folder where your code writes TensorBoard scalars, if that is outside the run's "
+        "folder. They become the run's curves.",
     )
     monitor: str | None = Field(
-        None, description="The logged score that picks the best step; by default one that is known by its name."
+        None,
+        description="The logged score that picks the best step. By default it is a validation score with a "
+        "known name, such as accuracy.",
     )
-    monitor_mode: Literal["min", "max"] | None = Field(None, description="min or max, if the name does not say.")
+    monitor_mode: Literal["min", "max"] | None = Field(
+        None, description="max if a higher monitor is better, or min if a lower one is. Known names need neither."
+    )
     checkpoint_every: Count | None = Field(
-        None, description="Steps between checkpoints; by default as often as costs 2% of the time."
+        None, description="Steps between checkpoints. By default they are spaced so that saving takes 2% of the time."
     )
-    checkpoint_minutes: float = Field(10, gt=0, description="Longest time to go without a checkpoint.")
+    checkpoint_minutes: float = Field(10, gt=0, description="The most minutes that may pass without a checkpoint.")
     stall_minutes: float = Field(
-        10, gt=0, le=1e6, description="Show a loop that uses its job as stalled after this long without a call."
+        10,
+        gt=0,
+        le=1e6,
+        description="Show the run as stalled after this many minutes without a call of job.log or job.checkpoint.",
     )
 
     def plan(self) -> Plan:
@@ -116,7 +125,7 @@ class Function(Loop):
     _usual: ClassVar[tuple[str, ...]] = ("function",)
 
     function: Code = Field(description="Your training function.")
-    args: dict[str, Any] = Field({}, description="Its arguments, by name.")
+    args: dict[str, Any] = Field({}, description="The function's arguments, by name.")
     seed: Seed = Field(0, description="Seeds Python, NumPy and torch before the call. Each process adds its rank.")
 
     @model_validator(mode="after")
@@ -191,8 +200,8 @@ def warn_of_servers(packed: PackedCode) -> None:
     texts = [*(copy.text for copy in packed.modules.values()), *(cell.encode() for cell in packed.cells.values())]
     if found := next(filter(None, map(_OWN_SERVERS.search, texts)), None):
         warnings.warn(
-            f"This code calls {found[1].decode()}, whose processes can listen on every network interface, or wait "
-            "for each other in vain. dltoolkit cannot keep that to loopback.",
+            f"This code calls {found[1].decode()}, whose processes may listen on every network interface, or may "
+            "never find each other. dltoolkit cannot limit them to loopback.",
             stacklevel=5,
         )
 
@@ -223,7 +232,7 @@ class Script(Loop):
     )
     module: str | None = Field(None, description="In place of path: a module to run, as python -m does.")
     args: Annotated[list[str], BeforeValidator(_words)] = Field(
-        [], description="Its command line. {run} stands for the run's folder."
+        [], description="The script's command-line arguments. {run} stands for the run's folder."
     )
 
     @model_validator(mode="after")

@@ -186,7 +186,10 @@ class LoopRecorder:
             return f"It logged no finite {column}, so it has no best step."
         if column is None and self.best.scores:
             names = sorted({name.removeprefix("val/") for row in self.best.scores.values() for name in row})
-            return f"Nothing says which way {name_some(names)} improves. For a best step, set monitor and monitor_mode."
+            return (
+                f"It is not known whether a higher {name_some(names)} is better. To pick a best step, set monitor "
+                "and monitor_mode."
+            )
         if column is None and self.last_loss and math.isfinite(self.last_loss[1]):
             best = {"step": self.last_loss[0], "value": self.last_loss[1], "higher_is_better": False}
             append_event(self._folder, "progress", monitor="train/loss", best=best)

@@ -257,7 +257,7 @@ class LoopRun:
             write_result(self._lease.folder, None if isinstance(returned, nn.Module) else storable(returned))
         except TypeError as error:
             write_result(self._lease.folder, None)
-            notes.append(f"run.result is None, as what the function returned holds a {error}, which is no plain data.")
+            notes.append(f"run.result is None, as what the function returned holds a {error}, which is not plain data.")
         step = max(recorder.step, self._progress.step)
         if self._progress.is_restored or (
             modules and not self._checkpoints.last.exists()

@@ -58,7 +58,10 @@ def frechet_distance(mean1: Any, cov1: Any, mean2: Any, cov2: Any) -> float:
 def kernel_distance(
     features1: Any, features2: Any, subsets: int = 100, subset_size: int = 1000, seed: int = 0
 ) -> tuple[float, float]:
-    """The mean over seeded `subsets` of two sets of features [N, D], and their deviation, if they differ."""
+    """The kernel distance (KID) between two sets of features [N, D], and its standard deviation.
+
+    Both are taken over `subsets` random subsets. The deviation is NaN if there is only one possible subset.
+    """
     first, second = _finite(features1, features2)
     size = min(subset_size, len(first), len(second))
     if first.ndim != 2 or first.shape[1:] != second.shape[1:] or size < 2 or subsets < 1:

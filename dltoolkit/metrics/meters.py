@@ -113,7 +113,10 @@ def _like(sums: Tensor, values: Tensor | float) -> Tensor:
 
 # %% ../../nbs/api/metrics/01_meters.ipynb #bd4c9fe8
 class WholeSetMeter(Meter):
-    """`function` of all that `update` was given. A value for each sample is averaged; other vectors stay lists."""
+    """Keeps every batch, and calls `function` once on all of them, as a median or an AUROC needs.
+
+    If the function returns a value for each sample, those are averaged. Any other vector is kept as a list.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function

@@ -121,7 +121,7 @@ def _lowest_found(positives: np.ndarray, negatives: np.ndarray, rule: str) -> fl
 
 # %% ../../nbs/api/metrics/03_ranking.ipynb #9dbca1d6
 def best_thresholds(scores: Tensor, targets: Tensor, rule: str = "youden") -> Tensor:
-    """For each label, the score above which to say yes. It is NaN for one with no positives, or no negatives.
+    """For each label, the score above which to predict it. It is NaN for a label with no positives or no negatives.
 
     `rule` is "youden", "f1", or a target such as "sensitivity=0.95" or "specificity=0.9".
     """

@@ -74,41 +74,61 @@ class SplitOptions(Options):
     _takes_streams: ClassVar[bool] = False
 
     data: Data = Field(
-        description="A folder or an archive of images, a label table (CSV, JSON, xlsx or DataFrame), "
-        "an .npz or parquet file, a set's name (digits, fashion-mnist, cifar10, ...), "
-        "or a Dataset, a stream or a DataLoader of (input, label) pairs or dicts."
+        description="The images and their labels. Give a folder or an archive, a label table (CSV, JSON, xlsx or "
+        "DataFrame), an .npz or parquet file, or a set's name (digits, fashion-mnist, cifar10, ...). "
+        "You can also give a Dataset, a stream or a DataLoader of (input, label) pairs or dicts."
     )
-    val_data: Data = Field(None, description="Data to validate on, in place of the data's own split.")
-    test_data: Data = Field(None, description="Data to test on, in place of the data's own split.")
+    val_data: Data = Field(None, description="Separate data to validate on. It replaces any validation split in data.")
+    test_data: Data = Field(
+        None,
+        description="Separate data to test on. It replaces any test split in data, and is scored only when you ask.",
+    )
     data_root: Location | None = Field(
         None,
-        description="Where a table's images are, if not near it. "
-        "For torchvision's sets, where they are kept; by default ~/.cache/dltoolkit/data.",
+        description="The folder of a table's images, if they are not beside it. For a named set, the folder that it "
+        "is downloaded to, which is ~/.cache/dltoolkit/data by default.",
     )
     path_column: _Column = Field(None, description="The table's column of file names or ids.")
     encoding: Encoding | None = Field(None, description="The encoding of a table that is not Unicode, such as cp1251.")
     split_column: _Column = Field(
-        None, description="A column that says train, val or test; none to use no column, list or path in a table."
+        None,
+        description="The table's column that says train, val or test. none ignores the splits in columns, lists "
+        "and a table's paths.",
     )
     group_column: _Column = Field(
-        None, description="A column, such as the patient, whose rows stay in one split; none to use no groups."
+        None,
+        description="The table's column of patients or other groups. Each group's images stay in one split. "
+        "none turns groups off.",
     )
-    group_pattern: Regex | None = Field(None, description="A regular expression that finds the group in a file's path.")
+    group_pattern: Regex | None = Field(
+        None,
+        description="A regular expression that finds the patient or other group in a file's path. Each group's "
+        "images stay in one split.",
+    )
     val_fraction: float = Field(
         0.1,
         ge=0,
         lt=1,
-        description="Share of each class to validate on, if there is no validation split. "
-        "With 0, nothing is held out, and training takes that split too.",
+        description="The fraction of each class to hold out for validation, if the data has no validation split. 0 "
+        "trains on all but the test split, with no validation.",
     )
-    folds: Count | None = Field(None, ge=2, le=1000, description="Cut the data into this many folds instead.")
-    fold: Seed = Field(0, description="The fold to validate on, from 0.")
+    folds: Count | None = Field(
+        None,
+        ge=2,
+        le=1000,
+        description="Cut the data into this many folds for cross-validation, in place of val_fraction.",
+    )
+    fold: Seed = Field(0, description="The fold to validate on, counted from 0.")
     split_seed: Seed = Field(
-        0, description="Seeds the cut, apart from seed, so that seeds compare on one validation set."
+        0,
+        description="The seed that picks the validation images. It is separate from seed, so that runs with "
+        "different seeds share one validation set.",
     )
     bit_depth: int | None = Field(None, ge=8, le=16, description="How many bits of a 16-bit file are in use.")
     bands: Annotated[Any, BeforeValidator(_bands), AfterValidator(_all_or_some)] = Field(
-        [], description="The bands of a multi-band file that the model gets: all, or some such as 3,2,1, from 0."
+        [],
+        description="Which bands of a multi-band file the model gets: all, or their numbers counted from 0, such as "
+        "3,2,1.",
     )
     frames: Literal["first"] | None = Field(
         None, description="first, to read only the first frame of a TIFF or DICOM file that has several."
@@ -132,7 +152,7 @@ class SplitOptions(Options):
         if self.folds and self.val_data is not None:
             raise ValueError("Give folds or val_data, not both")
         if self.val_fraction == 0 and (self.folds or self.val_data is not None):
-            raise ValueError("val_fraction=0 trains with no validation, so it rules out folds and val_data")
+            raise ValueError("val_fraction=0 trains with no validation, so you cannot also give folds or val_data")
         if self.group_column and self.group_pattern:
             raise ValueError("Give group_column or group_pattern, not both")
         return self
@@ -158,7 +178,9 @@ class SampleOptions(SplitOptions):
 class LabelOptions(SampleOptions):
     """For a truth that is in a table, or in a file's name."""
 
-    label_columns: ColumnNames = Field([], description="Its column of classes, or a column of 0 and 1 for each label.")
+    label_columns: ColumnNames = Field(
+        [], description="The table's column of classes, or a list with one column of 0 and 1 for each label."
+    )
     label_pattern: Regex | None = Field(
         None, description="A regular expression whose first group finds the class in a file's name, or else its path."
     )
@@ -173,13 +195,23 @@ class LabelOptions(SampleOptions):
 class DataOptions(LabelOptions):
     """For classes and labels. These are all the options that the readers of tables and folders know."""
 
-    preset: Literal["chexpert"] | None = Field(None, description="chexpert: its usual five labels and their policy.")
-    label_separator: str = Field("|", min_length=1, description="What joins several labels in one cell.")
+    preset: Literal["chexpert"] | None = Field(
+        None,
+        description="A named set of options. chexpert: CheXpert's usual five labels, and its usual rule for "
+        "uncertain ones.",
+    )
+    label_separator: str = Field(
+        "|", min_length=1, description="The character that separates several labels in one cell of the table."
+    )
     multi_label: bool | None = Field(None, description="Whether an image may have several labels, or none.")
     uncertain: Annotated[_Policy | dict[str, _Policy] | None, BeforeValidator(_policies)] = Field(
-        None, description="What -1 means: ones, zeros or ignore (the default), or by label, as in Edema=ones,*=zeros."
+        None,
+        description="How a label of -1 is read: ones, zeros or ignore (the default). It can differ by label, as "
+        "in Edema=ones,*=zeros.",
     )
-    blank: _Policy = Field("zeros", description="What an empty cell among 0s and 1s means: ones, zeros or ignore.")
+    blank: _Policy = Field(
+        "zeros", description="How an empty cell in a column of 0 and 1 is read: ones, zeros or ignore."
+    )
 
     @classmethod
     def _of(cls, options: SplitOptions) -> "DataOptions":

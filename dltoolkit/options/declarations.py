@@ -254,7 +254,7 @@ def imported(given: Any) -> Any:
     finally:
         del sys.path[len(sys.path) - 1 - sys.path[::-1].index(here)]
 
-# %% ../../nbs/api/options/06_declarations.ipynb #4510ee9c
+# %% ../../nbs/api/options/06_declarations.ipynb #277cc77e
 def declared(options: type[BaseModel]) -> dict[str, FieldInfo]:
     """The declarations of `options`: any set that has a required one, then its own, then those that it inherits."""
     fields = options.model_fields
@@ -266,6 +266,13 @@ def declared(options: type[BaseModel]) -> dict[str, FieldInfo]:
 def offered(options: type[BaseModel]) -> dict[str, FieldInfo]:
     """Those of them that forms and the manual list."""
     return {name: field for name, field in declared(options).items() if not is_hidden(field)}
+
+
+def main_options(options: type[BaseModel]) -> list[str]:
+    """The few that most jobs need: those that are required, and those in the class's `_usual`."""
+    fields = offered(options)
+    required = [name for name, field in fields.items() if field.is_required()]
+    return [name for name in dict.fromkeys([*required, *getattr(options, "_usual", ())]) if name in fields]
 
 
 def is_picked(field: FieldInfo) -> bool:
@@ -288,16 +295,19 @@ def summary(options: type[BaseModel]) -> str:
     """The first line of the docstring."""
     return (options.__doc__ or "").strip().partition("\n")[0]
 
-# %% ../../nbs/api/options/06_declarations.ipynb #62d91a02
+# %% ../../nbs/api/options/06_declarations.ipynb #685ec457
 def document(options: Any) -> None:
     """Put each of the declarations of `options` into its docstring and its signature."""
-    fields = declared(options)
+    fields = offered(options)
     plain = options.__init__
     kind = inspect.Parameter.KEYWORD_ONLY
-    lines = [
-        textwrap.fill(f"- `{name}`: {describe(field)}", 100, subsequent_indent="  ") for name, field in fields.items()
-    ]
-    options.__doc__ = "\n".join([inspect.cleandoc(options.__doc__ or options.__name__), "", *lines])
+    lines = {
+        name: textwrap.fill(f"- `{name}`: {describe(field)}", 100, subsequent_indent="  ")
+        for name, field in fields.items()
+    }
+    main = [lines.pop(name) for name in main_options(options)]
+    listed = ["Main options:", "", *main, "", "Other options:", "", *lines.values()]
+    options.__doc__ = "\n".join([inspect.cleandoc(options.__doc__ or options.__name__), "", *listed])
     keywords = [
         inspect.Parameter(name, kind, default=inspect.Parameter.empty if field.is_required() else field.default)
         for name, field in fields.items()

@@ -50,7 +50,7 @@ class LevelOptions(Options):
 
     width: Count | None = Field(None, le=4096, description="Channels of the U-Net's first level.")
     multipliers: Counts = Field(
-        None, min_length=1, max_length=12, description="Each level's width as a multiple of that, such as 1,2,2."
+        None, min_length=1, max_length=12, description="Each level's channels as a multiple of width, such as 1,2,2."
     )
     blocks: Count | None = Field(None, le=32, description="Residual blocks at each level; by default 1.")
 
@@ -64,11 +64,17 @@ class UNetOptions(LevelOptions):
     attention: Counts = Field(None, description="The levels that have attention, by their side in pixels; or none.")
     dropout: float | None = Field(None, ge=0, lt=1, description="Dropout in each block; by default 0.")
     scale_shift: bool | None = Field(
-        None, description="Whether the time scales and shifts features (the default), or is only added."
+        None,
+        description="Whether the time embedding scales and shifts the features (the default), or is only added "
+        "to them.",
     )
-    heads: Count | None = Field(None, description="Heads of each attention; by default one for 64 channels.")
+    heads: Count | None = Field(
+        None, description="The heads in each attention layer. By default there is one for every 64 channels."
+    )
     resampling: Literal["nearest", "conv", "block"] | None = Field(
-        None, description="How levels are left: nearest (the default), conv (also on the way up), or block."
+        None,
+        description="How the U-Net changes size between levels: nearest (the default), conv (which adds a "
+        "convolution when upsampling), or block (residual blocks).",
     )
 
 
@@ -76,17 +82,31 @@ class NoiseOptions(Options):
     """The noise that is added, what the network predicts, and how much each level counts."""
 
     schedule: _Schedule | None = Field(None, description="The noise schedule; by default cosine.")
-    timesteps: Count | None = Field(None, ge=2, le=100_000, description="Steps of that schedule; by default 1,000.")
-    beta_start: float = Field(1e-4, gt=0, lt=1, description="Its first beta, unless it is cosine, sigmoid or jsd.")
-    beta_end: float = Field(0.02, gt=0, lt=1, description="Its last beta.")
+    timesteps: Count | None = Field(
+        None, ge=2, le=100_000, description="The timesteps of the noise schedule; by default 1,000."
+    )
+    beta_start: float = Field(
+        1e-4,
+        gt=0,
+        lt=1,
+        description="The noise schedule's first beta. The schedules cosine, sigmoid and jsd do not use it.",
+    )
+    beta_end: float = Field(0.02, gt=0, lt=1, description="That schedule's last beta.")
     objective: Literal["v", "noise", "x0"] | None = Field(
-        None, description="What it predicts: v (the default), noise or x0."
+        None, description="What the network predicts: v (the default), noise or x0."
     )
     loss_weighting: Annotated[Any, _one_of("none", "min-snr", "snr", "truncated-snr")] = Field(
-        "none", description="none, min-snr, snr, truncated-snr, or a function of each sample's SNR."
+        "none",
+        description="How the loss is weighted by noise level: none, min-snr, snr, truncated-snr, or a function of "
+        "each sample's signal-to-noise ratio.",
     )
     snr_cap: float = Field(5, gt=0, description="The SNR at which min-snr stops growing.")
-    label_dropout: float = Field(0.1, ge=0, lt=1, description="Share of labels hidden in training, for guidance.")
+    label_dropout: float = Field(
+        0.1,
+        ge=0,
+        lt=1,
+        description="The fraction of labels that are hidden in training, which classifier-free guidance needs.",
+    )
 
 
 # What a trained network's output means. A warm start takes these over.
@@ -97,25 +117,36 @@ class DenoisingOptions(NoiseOptions):
     """The same, with what the network is told and how its error is measured."""
 
     conditioning: Literal["step", "level"] | None = Field(
-        None, description="What the network is told: the step (the default), or the continuous signal level."
+        None,
+        description="How the network is told the amount of noise: step (the default) is the timestep, and level "
+        "is the continuous signal level.",
     )
-    loss: Annotated[Any, _one_of("l2", "l1")] = Field("l2", description="l2, l1, or a function of (output, target).")
+    loss: Annotated[Any, _one_of("l2", "l1")] = Field(
+        "l2", description="The loss: l2, l1, or your own function of (output, target)."
+    )
 
 # %% ../../nbs/api/options/09_generative.ipynb #7b198576
 class SamplingOptions(Options):
     """How images are drawn."""
 
     sampler: Annotated[Any, _one_of(*SAMPLERS, takes_path=True)] = Field(
-        "dpmpp-2m", description="dpmpp-2m, ddim, ddpm, heun, or your own function or its import path."
+        "dpmpp-2m", description="The sampler: dpmpp-2m, ddim, ddpm, heun, or your own function or its import path."
     )
     sampling_steps: Count | None = Field(
-        None, le=100_000, description="By default 25; for ddim 50, for heun 15, and for ddpm the whole schedule."
+        None,
+        le=100_000,
+        description="The sampler's steps. By default there are 25, or 50 for ddim, 15 for heun, and the whole "
+        "schedule for ddpm.",
     )
     spacing: Literal["uniform", "quadratic", "log-snr", "karras"] | None = Field(
-        None, description="How those are spread: uniform (the default), quadratic, log-snr, or karras (with a guide)."
+        None,
+        description="How the sampling steps are spread over the noise levels: uniform (the default), quadratic, "
+        "log-snr, or karras (the default with a guide).",
     )
     eta: float = Field(0, ge=0, le=1, description="How much fresh noise ddim adds, from 0 to 1.")
-    guidance: float = Field(1, ge=0, le=1000, description="Classifier-free guidance; 1 is plain conditional sampling.")
+    guidance: float = Field(
+        1, ge=0, le=1000, description="The strength of classifier-free guidance. 1 is plain conditional sampling."
+    )
     clip: bool | None = Field(
         None, description="Whether to keep each estimate within the pixels' range; by default yes."
     )
@@ -123,10 +154,14 @@ class SamplingOptions(Options):
     sampling_precision: Literal["fp32", "tf32", "bf16"] = Field(
         "fp32", description="fp32; or tf32 or bf16, which are quicker on a GPU, and draw slightly different images."
     )
-    sampling_schedule: _Schedule | None = Field(None, description="A schedule to sample with, if not training's.")
-    sampling_timesteps: Count | None = Field(None, ge=2, le=100_000, description="Its steps; by default training's.")
-    sampling_beta_start: float = Field(1e-4, gt=0, lt=1, description="Its first beta.")
-    sampling_beta_end: float = Field(0.02, gt=0, lt=1, description="Its last beta.")
+    sampling_schedule: _Schedule | None = Field(
+        None, description="A noise schedule to sample with, in place of the one from training."
+    )
+    sampling_timesteps: Count | None = Field(
+        None, ge=2, le=100_000, description="The timesteps of sampling_schedule; by default as many as in training."
+    )
+    sampling_beta_start: float = Field(1e-4, gt=0, lt=1, description="That schedule's first beta.")
+    sampling_beta_end: float = Field(0.02, gt=0, lt=1, description="That schedule's last beta.")
 
     @model_validator(mode="after")
     def _schedule_is_named(self) -> Self:
@@ -147,9 +182,13 @@ class SamplingOptions(Options):
 class GuidingOptions(Options):
     """The classifier that steers sampling."""
 
-    guide: Location | None = Field(None, description="The run of a guide, which draws samples towards their label.")
+    guide: Location | None = Field(None, description="A Guide run, which steers each sample towards its label.")
     guide_scale: float | None = Field(
-        None, ge=0, le=1000, description="How strongly it does; by default 3, or 10 for a guide of the preset."
+        None,
+        ge=0,
+        le=1000,
+        description="How strongly the guide steers. By default 3, or 10 for a guide that was trained with a "
+        "histodiffusion preset.",
     )
 
     @model_validator(mode="after")
@@ -163,9 +202,13 @@ class ExtractorOptions(Options):
     """The network whose features are compared."""
 
     extractor: Annotated[str, Field(min_length=1), BeforeValidator(path_as_text)] = Field(
-        "inception", description="inception (the standard one), dinov2, a timm name, or a classify or autoencoder run."
+        "inception",
+        description="The network whose features are compared: inception (the standard one), dinov2, a timm name, or "
+        "a classify or autoencoder run.",
     )
-    extractor_weights: Location | None = Field(None, description="A file of its weights, in place of a download.")
+    extractor_weights: Location | None = Field(
+        None, description="A file of the extractor's weights, in place of a download."
+    )
     extractor_resize: Literal["clean", "legacy"] = Field(
         "clean", description="How images reach Inception's size: clean, or legacy, as TensorFlow resized them."
     )
@@ -175,14 +218,17 @@ class ScoringOptions(ExtractorOptions):
     """When samples are scored during a run."""
 
     score_samples: Count | None = Field(
-        None, ge=2, le=10**7, description="Score this many samples at intervals, to choose the best checkpoint."
+        None,
+        ge=2,
+        le=10**7,
+        description="Compute a Fréchet score of this many samples at intervals, and choose the best checkpoint by it.",
     )
     score_every: Count | None = Field(None, description="Steps between those scores; by default, every evaluation.")
     final_score_samples: Count | None = Field(
-        None, ge=2, le=10**7, description="Close the run with a score of this many fresh samples."
+        None, ge=2, le=10**7, description="At the end of the run, compute a Fréchet score of this many new samples."
     )
     final_score_split: Literal["train", "val", "test"] = Field(
-        "train", description="The real images that the closing score compares with."
+        "train", description="The split of real images that the final score compares with."
     )
 
 # %% ../../nbs/api/options/09_generative.ipynb #4e212d3a
@@ -191,12 +237,15 @@ class FidOptions(GuidingOptions, SamplingOptions, ExtractorOptions):
 
     kid: bool = Field(False, description="Also give the kernel distance.")
     image_size: Count | None = Field(
-        None, le=4096, description="Frame real images to this square first; by default a run's size, if one is given."
+        None,
+        le=4096,
+        description="Resize and crop the real images to a square of this side first. If one set is a run, its "
+        "size is the default.",
     )
     data_root: Location | None = Field(None, description="Where torchvision's sets are kept, or a table's images.")
     skip_bad_files: bool = Field(False, description="Leave out unreadable images, and count them.")
     n: Count = Field(10_000, ge=2, le=10**7, description="Images to draw from a run.")
-    seed: Seed = Field(0, description="Their seed.")
+    seed: Seed = Field(0, description="The seed of the images that are drawn from a run.")
     checkpoint: Literal["best", "last"] | Count = Field(
         "best", description="best, last, or the step of one that was kept."
     )
@@ -220,14 +269,17 @@ class AutoencodingOptions(Options):
         min_length=1,
         description="A pretrained timm model whose features should match, such as resnet18; lpips; or none.",
     )
-    perceptual_weight: float = Field(1, gt=0, description="Weight of that term.")
+    perceptual_weight: float = Field(1, gt=0, description="The weight of the perceptual loss.")
     discriminator: bool | None = Field(
         None, description="Whether to train against a patch discriminator; by default no."
     )
-    discriminator_start: Seed | None = Field(None, description="The step at which it starts; by default half way.")
-    discriminator_weight: float = Field(0.1, gt=0, description="Weight of its term.")
+    discriminator_start: Seed | None = Field(
+        None, description="The step at which the discriminator starts; by default half way through the run."
+    )
+    discriminator_weight: float = Field(0.1, gt=0, description="The weight of the discriminator's loss.")
     adaptive_weight: bool = Field(
-        False, description="Scale that weight so that its gradient is as large as the reconstruction's."
+        False,
+        description="Scale discriminator_weight so that its gradient is as large as that of the reconstruction loss.",
     )
 
 # %% ../../nbs/api/options/09_generative.ipynb #1f40961e
@@ -238,12 +290,14 @@ class NeuronOptions(Options):
         None, le=256, description="Steps that the neurons take in each call; by default 4."
     )
     spike_threshold: float = Field(1, gt=0, le=1000, description="The potential above which a neuron fires.")
-    spike_decay: float = Field(0.8, ge=0, le=1, description="Share of its potential that it keeps at each step.")
+    spike_decay: float = Field(
+        0.8, ge=0, le=1, description="The fraction of its potential that a neuron keeps at each step."
+    )
     spike_reset: Literal["hard", "soft"] = Field(
         "hard", description="What a spike does to the potential: hard clears it, and soft subtracts the threshold."
     )
     surrogate: Literal["triangle", "rectangle", "arctan"] = Field(
-        "triangle", description="What stands in for a spike's slope: triangle, rectangle or arctan."
+        "triangle", description="The surrogate gradient of a spike: triangle, rectangle or arctan."
     )
     surrogate_sharpness: float = Field(
         round(math.pi**2, 2), gt=0, description="The w in arctan's slope, 1 / (1 + w d²), at a distance d."

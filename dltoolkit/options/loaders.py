@@ -28,7 +28,10 @@ def _drawing(value: Any) -> Any:
     ):
         raise ValueError("it should be a torch Sampler, or a list of indices")
     if getattr(value, "num_replicas", 1) > 1 or getattr(getattr(value, "sampler", None), "num_replicas", 1) > 1:
-        raise ValueError("it should draw for all processes together, since the job shares each batch out")
+        raise ValueError(
+            "it should draw for all processes together, because dltoolkit divides each batch among them. Do not use "
+            "a DistributedSampler"
+        )
     return value
 
 # %% ../../nbs/api/options/07_loaders.ipynb #1378d5bb
@@ -40,7 +43,8 @@ class LoaderOptions(Options):
         None, description="A torch Sampler of the training Dataset's indices. Its draws are shared among processes."
     )
     batch_sampler: Annotated[Any, BeforeValidator(_drawing)] = Field(
-        None, description="The same, of whole batches. batch_size is then for evaluation alone."
+        None,
+        description="A torch Sampler that yields whole batches of indices. batch_size then applies only to evaluation.",
     )
 
     @model_validator(mode="after")
@@ -97,7 +101,10 @@ def _collate_of(loader: Any) -> Any:
 def _training_options(loader: Any) -> dict[str, Any]:
     data = sys.modules["torch"].utils.data
     if loader.batch_sampler is None:
-        raise ValueError("A DataLoader with batch_size=None has batches that cannot be shared out. Give single samples")
+        raise ValueError(
+            "A DataLoader with batch_size=None has ready-made batches, which cannot be divided among processes. "
+            "Give single samples"
+        )
     if loader.worker_init_fn:
         warnings.warn("The DataLoader's worker_init_fn is not called. Each sample is seeded for you.", stacklevel=2)
     found = {"batch_size": loader.batch_size, "workers": loader.num_workers, "collate_fn": _collate_of(loader)}

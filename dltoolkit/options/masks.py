@@ -55,20 +55,32 @@ class MaskOptions(SplitOptions):
     )
     mask_column: str | list[str] | None = Field(None, description="The table's column of masks, or one for each class.")
     mask_pattern: Regex | None = Field(
-        None, description="A regular expression that is in the path of every mask, if their names do not tell."
+        None,
+        description="A regular expression that matches the path of every mask, if the masks are not found by "
+        "their names.",
     )
     classes: Annotated[list[str] | dict[str, str], BeforeValidator(_classes)] = Field(
-        [], description="Names for the masks' values: in their order, or as in 0=soil,1=crop or #0000ff=water."
+        [],
+        description="The names of the masks' values. List them in the order of the values, or name each, as in "
+        "0=soil,1=crop or #0000ff=water.",
     )
     ignore_value: Annotated[str | list[str] | None, BeforeValidator(_ignore_value)] = Field(
-        None, description="The values or colours of pixels that have no class, or none. By default 255 among indices."
+        None,
+        description="Mask values or colours to leave out of the loss and the scores, or none. By default 255, "
+        "if the other values are small indices.",
     )
     mask_threshold: int | None = Field(
-        None, ge=1, le=255, description="For two classes in noisy masks: the grey level at which the second begins."
+        None,
+        ge=1,
+        le=255,
+        description="Read the masks as two classes: pixels at or above this grey level are the foreground. Use "
+        "it for noisy masks.",
     )
 
     @model_validator(mode="after")
     def _threshold_or_ignored(self) -> Self:
         if self.mask_threshold and self.ignore_value not in (None, "none"):
-            raise ValueError("mask_threshold gives every pixel one of two classes, so it rules out ignore_value")
+            raise ValueError(
+                "mask_threshold gives every pixel one of two classes, so you cannot also give ignore_value"
+            )
         return self

@@ -74,7 +74,7 @@ def _compiles(pattern: str) -> str:
     try:
         re.compile(pattern)
     except re.error as error:
-        raise ValueError(f"it is no regular expression ({error}). For any text, write .* and not *") from None
+        raise ValueError(f"it is not a valid regular expression ({error}). For any text, write .* and not *") from None
     return pattern
 
 

@@ -16,33 +16,50 @@ from dltoolkit.options.declarations import Arguments, Count, NameOrCode, Options
 class TrainingOptions(Options):
     """How long and how to train, and when to log, evaluate and save."""
 
-    epochs: Count | None = Field(None, description="Passes over the training data. Give this or steps.")
-    steps: Count | None = Field(None, description="Optimiser steps. Give this or epochs.")
+    epochs: Count | None = Field(
+        None, description="How many passes to make over the training data. Give this, steps or minutes."
+    )
+    steps: Count | None = Field(None, description="How many optimiser steps to take. Give this, epochs or minutes.")
     seed: Seed = Field(0, description="Seeds the initial weights, the order, the augmentation and dropout.")
 
-    lr: float | None = Field(None, gt=0, description="Peak learning rate.")
+    lr: float | None = Field(
+        None, gt=0, description="The peak learning rate, which the schedule reaches after its warm-up."
+    )
     model_lrs: Rates = Field({}, description="Peak rates of the task's models by name, such as encoder=1e-4,head=1e-2.")
     optimizer: NameOrCode = Field("adamw", description="Any torch or timm optimiser, by name, import path or class.")
     optimizer_args: Arguments = Field({}, description="Arguments for the optimiser, such as betas=[0.9,0.95].")
-    weight_decay: float | None = Field(None, ge=0, description="Weight decay, for matrices and kernels only.")
+    weight_decay: float | None = Field(
+        None, ge=0, description="The weight decay. Biases and normalisation layers are exempt."
+    )
     scheduler: NameOrCode = Field(
-        "cosine", description="cosine, linear, constant, one-cycle, step, or a torch scheduler."
+        "cosine",
+        description="The learning-rate schedule: cosine, linear, constant, one-cycle, step, or a torch scheduler.",
     )
     scheduler_args: Arguments = Field({}, description="Arguments for the scheduler, such as step_size=30,gamma=0.1.")
     scheduler_interval: Literal["step", "epoch", "metric"] | None = Field(
-        None, description="When the scheduler moves: each step, each epoch, or on the monitored metric."
+        None,
+        description="When the scheduler is stepped: step (after each batch), epoch, or metric (after each "
+        "evaluation, with the monitored score).",
     )
-    warmup: float | None = Field(None, ge=0, description="Warm-up, as a share of the run or, from 1 up, in steps.")
+    warmup: float | None = Field(
+        None,
+        ge=0,
+        description="The length of the learning rate's warm-up. Below 1 it is a fraction of the run, and otherwise "
+        "a number of steps.",
+    )
     max_grad_norm: float | None = Field(None, gt=0, description="Clip the gradient to this norm.")
     ema: float | None = Field(
         None,
         ge=0,
         lt=1,
-        description="Decay of a moving average of the weights, which is what is evaluated; 0 for none.",
+        description="Keep a moving average of the weights with this decay, such as 0.999, and evaluate and load "
+        "that. 0 turns it off.",
     )
 
     micro_batch_size: Count | None = Field(
-        None, description="Most samples that a process takes at once; gradients accumulate."
+        None,
+        description="The most samples that a process takes at once. Gradients are accumulated up to batch_size, "
+        "so a lower value saves memory.",
     )
     precision: Literal["fp32", "tf32", "bf16", "fp16"] = Field(
         "fp32",
@@ -64,16 +81,25 @@ class TrainingOptions(Options):
     eval_every: Count | None = Field(None, description="Steps between evaluations; by default, one epoch.")
     eval_first: bool = Field(False, description="Also evaluate before the first step.")
     eval_only: bool = Field(False, description="Evaluate and save the starting weights, and train no further.")
-    monitor: str | None = Field(None, description="The validation score that picks the best checkpoint.")
-    monitor_mode: Literal["min", "max"] | None = Field(None, description="min or max, for a score of your own.")
-    patience: Count | None = Field(None, description="Finish after this many evaluations with no new best.")
+    monitor: str | None = Field(
+        None,
+        description="The validation score that picks the best checkpoint, such as loss, or a classifier's accuracy "
+        "or auroc.",
+    )
+    monitor_mode: Literal["min", "max"] | None = Field(
+        None,
+        description="max if a higher monitor is better, or min if a lower one is. Only a score of your own needs it.",
+    )
+    patience: Count | None = Field(
+        None, description="Early stopping: finish after this many evaluations with no new best score."
+    )
     log_every: Count | None = Field(
         None, description="Steps between points of the training curves; by default 1% of the run, and at most 50."
     )
     checkpoint_every: Count | None = Field(
         None, description="Steps between checkpoints, beside those at each evaluation and at a stop."
     )
-    checkpoint_minutes: float = Field(10, gt=0, description="Longest time to go without a checkpoint.")
+    checkpoint_minutes: float = Field(10, gt=0, description="The most minutes that may pass without a checkpoint.")
     keep_checkpoints: Count | Literal["all"] | None = Field(
         None, description="Also keep the weights of the last K evaluations, or of all."
     )
@@ -99,4 +125,8 @@ class TaskOptions(Options):
     task: Annotated[Any, BeforeValidator(_subclass)] = Field(
         None, description="Your subclass of the recipe's task, such as dl.ClassifyTask, with a loss of your own."
     )
-    task_args: Arguments = Field({}, description="Arguments for its setup. A run that is named here is kept as a copy.")
+    task_args: Arguments = Field(
+        {},
+        description="Arguments for the task's setup method. If one names a run, such as a teacher, that run is "
+        "copied into this one.",
+    )

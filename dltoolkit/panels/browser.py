@@ -138,7 +138,7 @@ class RunBrowser(Panel):
         return [run for run, _ in self._selected]
 
     def select(self, *runs: Any) -> None:
-        """Tick just these runs, given as for `dl.compare`: one is attached to, and several are compared."""
+        """Tick only these runs, given as for `dl.compare`. A single run is opened, and several are compared."""
         from dltoolkit.api.comparing import each_run
 
         self._show(Run(run) for run in each_run(runs))

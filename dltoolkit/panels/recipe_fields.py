@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/panels/22_recipe_fields.ipynb #9c63afe6
+# %% ../../nbs/api/panels/22_recipe_fields.ipynb #7626eb4b
 import inspect
 import re
 from collections.abc import Callable, Collection
@@ -16,7 +16,7 @@ import ipywidgets as widgets
 from dltoolkit.errors import InputError
 from dltoolkit.loops.recipe import Function
 from dltoolkit.options.data import DataOptions, SplitOptions
-from dltoolkit.options.declarations import declared
+from dltoolkit.options.declarations import declared, main_options
 from dltoolkit.panels.fields import OptionField
 from dltoolkit.panels.theme import close_all, set_shown, stack
 from dltoolkit.recipes.recipe import BaseRecipe, Recipe
@@ -40,17 +40,16 @@ _TITLES = {
     **dict.fromkeys(["ScoringOptions", "ExtractorOptions"], "Fréchet score"),
 }
 
-# %% ../../nbs/api/panels/22_recipe_fields.ipynb #9caea22f
+# %% ../../nbs/api/panels/22_recipe_fields.ipynb #2a6e09d3
 def _sections(kind: type[BaseRecipe]) -> dict[str, list[str]]:
     options = declared(kind)
     if kind is Function:
         del options["args"]  # each has a field of its own
     owners = {name: base for base in kind.__mro__ for name in inspect.get_annotations(base)}
     own = [name for name in options if owners[name] is kind]
-    first = [name for name in options if options[name].is_required()] + own * (
-        len(own) <= 8 and "_usual" not in vars(kind)
-    )
-    sections = {"": list(dict.fromkeys(first + [name for name in kind._usual if name in options]))}
+    required = [name for name in options if options[name].is_required()]
+    few_own = own if len(own) <= 8 and "_usual" not in vars(kind) else []
+    sections = {"": list(dict.fromkeys([*required, *few_own, *main_options(kind)]))}
     for name in sorted((name for name in options if name not in sections[""]), key=lambda name: owners[name] is Recipe):
         sections.setdefault(_TITLES.get(owners[name].__name__, owners[name].__name__), []).append(name)
     return sections

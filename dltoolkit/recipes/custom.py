@@ -30,13 +30,16 @@ class Custom(LoaderOptions, Recipe):
     _on_command_line: ClassVar[bool] = False
 
     task: Code = Field(description="A dl.Task: its class, a function that makes one, or an instance.")
-    task_args: Arguments = Field({}, description="Arguments for that class or function.")
+    task_args: Arguments = Field({}, description="Keyword arguments for that class or function.")
     data: Any = Field(
         description="A Dataset, a stream, a tuple of tensors, a function that returns one, or a DataLoader."
     )
-    val_data: Any = Field(None, description="The same, to validate on.")
-    test_data: Any = Field(None, description="The same, to test on.")
-    batch_size: Count | None = Field(64, description="Samples in each step, over all processes together.")
+    val_data: Any = Field(None, description="Data to validate on, in any form that data takes.")
+    test_data: Any = Field(None, description="Data to test on, in any form that data takes.")
+    batch_size: Count | None = Field(
+        64,
+        description="The samples in each step. This is the total for all processes, and not the number for each GPU.",
+    )
 
     @model_validator(mode="before")
     @classmethod

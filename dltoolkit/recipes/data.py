@@ -66,7 +66,10 @@ def with_depth(recipe: AnyRecipe, splits: Splits) -> AnyRecipe:
         raise InputError("Full depth, as with bands='all', is for image files. A Dataset can give any tensors itself.")
     if obstacles:
         raise InputError(f"{joined(obstacles)} works on 8-bit pixels, and these files are read at full depth.")
-    splits.note("The files' own values are used, less each band's mean and over its deviation in training.")
+    splits.note(
+        "The files' own values are used, standardised with each band's mean and standard deviation in the training "
+        "split."
+    )
     return recipe.replace(full_depth=True)
 
 
@@ -144,8 +147,8 @@ def _leaks(splits: Splits, split: str, plan: Plan[Any]) -> list[str]:
     copies = sum(key in learnt for key in sample_keys(samples.manifest(), {}))
     if seen := max(same_files(samples, train), copies):
         found.append(
-            f"{seen:,} of these images are training images, or have their name, class and size, "
-            "which flatters the scores. If the run's data has only moved, give data_root instead."
+            f"{seen:,} of these images are training images, or have their name, class and size, which makes the "
+            "scores too good. If the run's data has only moved, give data_root instead."
         )
     both = dataclasses.replace(splits, samples={"train": train, "other": samples}, notes=[])
     with_groups(both, cast(Any, plan.recipe))  # a patient may have one image in each
@@ -167,7 +170,8 @@ def _read_other(options: Any, target: Target, split: str, data: Any) -> Splits:
             raise
         splits = _read_other(options.replace(group_column=None), target, split, data)
         splits.warn(
-            f"This data has no column {options.group_column!r}, so intervals may take its images for independent."
+            f"This data has no column {options.group_column!r}, so the intervals treat its images as independent, "
+            "and may be too narrow."
         )
         return splits
     splits.samples = {split: splits.samples[split]}
@@ -210,7 +214,7 @@ def with_other_data(recipe: Any, plan: Plan[Any], split: str, data: Any, data_ro
     if has_own_target(plan.facts):
         theirs, ours = (list(np.shape(each[0])) for each in (samples.targets or [], plan.manifest["train"]["targets"]))
         if theirs != ours:
-            raise InputError(f"This data's truths have the shape {theirs}, and training's have {ours}.")
+            raise InputError(f"This data's true values have the shape {theirs}, and training's have {ours}.")
     if split != "train" and (leaks := _leaks(splits, split, plan)):
         splits.warnings += leaks
         samples = dataclasses.replace(samples, source=samples.source | {"leaks": leaks})

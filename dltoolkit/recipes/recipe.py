@@ -134,35 +134,44 @@ class Recipe(BaseRecipe, TrainingOptions):
     _usual: ClassVar[tuple[str, ...]] = ("model", "image_size", "epochs", "batch_size", "lr")  # first in the form
 
     minutes: float | None = Field(
-        None, gt=0, le=1e6, description="Train for about this long, in place of epochs or steps."
+        None, gt=0, le=1e6, description="Train for about this many minutes, in place of epochs or steps."
     )
-    batch_size: Count | None = Field(None, description="Samples in each step, over all processes together.")
+    batch_size: Count | None = Field(
+        None,
+        description="The samples in each step. This is the total for all processes, and not the number for each GPU.",
+    )
     workers: int | None = Field(
         None,
         ge=0,
         le=256,
-        description="Loader workers in each process, for your own Dataset or transform, or data too large to keep.",
+        description="The loader workers in each process. They are used for your own Dataset or transform, and for "
+        "data that is too large to cache.",
     )
     worker_start_method: Literal["fork", "spawn", "forkserver"] | None = Field(
-        None, description="fork, spawn or forkserver; by default the system's."
+        None,
+        description="How loader workers are started: fork, spawn or forkserver. By default it is the system's way.",
     )
     init_from: Location | None = Field(
         None, description="A run, a checkpoint file or its URL, to take the starting weights from."
     )
-    init_only: Names = Field([], description="The parts of the model to take from it, such as encoder; by default all.")
+    init_only: Names = Field(
+        [], description="The parts of the model to take from init_from, such as encoder; by default all."
+    )
     debug: bool = Field(False, description="Go through training, evaluation and saving in four steps.")
     stall_minutes: float = Field(
-        10, gt=0, le=1e6, description="Show the job as stalled after this long without a batch."
+        10, gt=0, le=1e6, description="Show the job as stalled after this many minutes without a batch."
     )
     trackers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(listed)] = Field(
-        [], description="Mirror the run to tensorboard, wandb or both."
+        [], description="Also log the run to tensorboard, wandb or both."
     )
     tracker_project: str | None = Field(None, description="The W&B project; by default dltoolkit.")
     tracker_name: str | None = Field(None, description="The W&B run's name; by default that of the folder.")
     observers: Annotated[list[Any], BeforeValidator(_one_or_more)] = Field(
         [], description="Your own dl.Observer objects or classes, which watch the training and may stop it."
     )
-    track_own_images: bool = Field(False, description="Also mirror previews that show your own images.")
+    track_own_images: bool = Field(
+        False, description="Also send the trackers those previews that show your own images."
+    )
 
     @model_validator(mode="after")
     def _time_or_length(self) -> Self:

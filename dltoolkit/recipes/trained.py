@@ -173,9 +173,10 @@ class Trained:
         data_root: str | os.PathLike[str] | None = None,
         nproc: int = 1,
     ) -> dict[str, Any]:
-        """The scores on a split of the run's data, or of other `data`. `data_root` says where the run's has moved.
+        """Score the model on the "val", "test" or "train" split, and return a dict of scores.
 
-        `run.predictions(scores["kept_as"])` then has each sample's outputs.
+        `data` scores other data in place of the run's own. `data_root` is the new place of the run's own data, if it
+        has moved. Afterwards, `run.predictions(scores["kept_as"])` has each sample's outputs.
         """
         return self._evaluate(split, data, data_root, nproc)[0]
 

@@ -39,5 +39,5 @@ class Regress(LabelOptions, WholeImageRecipe):
     )
     label_columns: ColumnNames = Field([], description="The table's columns of numbers to predict.")
     loss: Annotated[Any, BeforeValidator(_regression_loss)] = Field(
-        "l2", description="l2, l1, huber, or your own function of the scaled (predictions, targets)."
+        "l2", description="The loss: l2, l1, huber, or your own function of the standardised (predictions, targets)."
     )

@@ -88,7 +88,7 @@ def _ask_torch(*_settings: str | None) -> list[Gpu]:
     answer = subprocess.run([sys.executable, "-c", _QUESTION], cwd=home, capture_output=True, text=True, check=False)
     if answer.returncode:
         reason = answer.stderr.strip().rpartition("\n")[2]
-        raise InputError(f"torch cannot list the GPUs ({reason}). Put that right, or use devices='cpu'.")
+        raise InputError(f"torch cannot list the GPUs ({reason}). Fix that, or use devices='cpu'.")
     return [Gpu(**fields) for fields in json.loads(answer.stdout.splitlines()[-1])]
 
 # %% ../../nbs/api/runs/17_gpus.ipynb #4434f38d

@@ -32,7 +32,7 @@ class Notes(TypedDict):
 
 def read_notes(folder: Path) -> Notes:
     """The note and the tags of the run in `folder`."""
-    cure = "Mend that file, or delete it."
+    cure = "Fix that file, or delete it."
     try:
         held = read_json(folder / NOTES) if (folder / NOTES).exists() else {}
     except InputError as error:

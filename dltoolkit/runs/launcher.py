@@ -108,7 +108,8 @@ def check_launch() -> None:
         raise InputError("Detached jobs need Linux or macOS. On Windows, use dl.fit(recipe), or WSL.")
     if outside_rank():
         raise InputError(
-            "This process is one rank of a torchrun or srun job. To go on with a run, start the same training again."
+            "This process is one rank of a torchrun or srun job. To resume a run, start the same training command "
+            "again."
         )
 
 

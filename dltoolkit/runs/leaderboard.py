@@ -215,8 +215,8 @@ def _warnings(reasons: list[str], names: list[str], monitor: str | None) -> list
     found = []
     if reasons:
         found.append(
-            f"These runs differ in their {' and '.join(reasons)}, so their scores do not compare. "
-            "They are ranked within each score_group."
+            f"These runs differ in their {' and '.join(reasons)}, so their scores cannot be compared. They are "
+            "ranked within each score_group."
         )
     if is_loss(monitor) and (own := [name for name in names if name in ("task", "task_args")]):
         found.append(f"The ranking assumes that the loss means the same for each {' and '.join(own)}.")

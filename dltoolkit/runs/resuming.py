@@ -27,15 +27,18 @@ def resumed_options(folder: Path, config: dict[str, Any], status: Status, change
     """The run's options with `changes` made, if it can go on with them."""
     changes = {name: value for name, value in changes.items() if value is not None}
     if changes and config.get(OWN_LOOP):
-        raise InputError(f"A resume of your own loop cannot change {' or '.join(changes)}; only where it runs.")
+        raise InputError(
+            f"A resume of your own loop cannot change {' or '.join(changes)}. It can change only where the job runs."
+        )
     options = config["options"] | changes
     launched = config["launched_with"]
     for name, value in options.items():
         is_free = name in (*_LENGTH, *ADJUSTABLE) or (name in ("minutes", "eval_only") and not value)
         if not is_free and (name not in launched or value != launched[name]):
             raise InputError(
-                f"A resume cannot change {name}; only the length, micro_batch_size, workers and where it runs. "
-                f"For other options, start a new run from these weights, with init_from={str(folder)!r}."
+                f"A resume cannot change {name}. It can change only the length, micro_batch_size, workers and where "
+                "the job runs. For other options, start a new run from these weights, with "
+                f"init_from={str(folder)!r}."
             )
     if changes.keys() >= set(_LENGTH):
         raise InputError("Give epochs or steps, not both.")
@@ -91,7 +94,7 @@ def check_last_checkpoint(folder: Path) -> None:
         cure = f"start a new run from its best weights, with init_from={str(folder)!r}"
         if not best.exists():
             cure = "start a new run, with init_from naming any weights that you kept"
-        raise InputError(f"{last} has gone, so this run cannot go on. Put it back, or {cure}.")
+        raise InputError(f"{last} has gone, so this run cannot be resumed. Put it back, or {cure}.")
 
 
 def check_resumable(folder: Path, config: dict[str, Any], is_here: bool = False) -> None:
@@ -102,8 +105,8 @@ def check_resumable(folder: Path, config: dict[str, Any], is_here: bool = False)
     check_not_pruned(folder)
     if config.get("pruned"):
         raise InputError(
-            f"{folder} was pruned of its optimiser's state, so it cannot go on. "
-            f"Start a new run from its weights, with init_from={str(folder)!r}."
+            f"{folder} has had its optimiser's state pruned, so it cannot be resumed. Start a new run from its "
+            f"weights, with init_from={str(folder)!r}."
         )
     check_last_checkpoint(folder)
     for name, split in read_json(folder / MANIFEST).items():
@@ -111,7 +114,8 @@ def check_resumable(folder: Path, config: dict[str, Any], is_here: bool = False)
             check_files(split)
     if config.get("code") and not is_here and not (folder / "code/objects.pkl").exists():
         raise InputError(
-            "This run has no code/objects.pkl for other processes. Go on in this one: dl.fit(..., if_exists='resume')."
+            "This run has no code/objects.pkl for other processes. Resume it in this process: dl.fit(..., "
+            "if_exists='resume')."
         )
     check_named_files(folder)
     check_trusted(folder, needs_code=not is_here)

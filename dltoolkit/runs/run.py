@@ -208,11 +208,11 @@ class Run(Job):
         slurm: SlurmOptions | Literal[False] | None = None,
         **changes: Any,
     ) -> Self:
-        """Go on from the last checkpoint in a detached job, by default with the same `nproc` and `devices`.
+        """Continue from the last checkpoint in the background, by default with the same `nproc` and `devices`.
 
-        `changes` may set `micro_batch_size`, `workers`, `worker_start_method`, and a new total length in `epochs` or
-        `steps`, over which the learning-rate schedule is laid out again. The other arguments are those of `launch`.
-        A job that ran through Slurm is submitted as it was, unless `slurm` has other options, or is False.
+        `changes` may set a new total length in `epochs` or `steps`, and the learning-rate schedule is then stretched
+        over it. It may also set `micro_batch_size`, `workers` and `worker_start_method`. The other arguments are those
+        of `launch`. A Slurm job is submitted again with the same options, unless `slurm` has other ones or is False.
         """
         check_launch()
         with launch_lock(self.path), writing_in(self.path):
@@ -249,8 +249,8 @@ class Run(Job):
         if not (edited := edited_since(self.path / "code")):
             return None
         return (
-            f"The code of {name_some(edited)} was edited after this run began. A resume goes on with the code that the "
-            f"run stored. To train the edited code, launch again; init_from={short_path(self)!r} keeps the weights."
+            f"The code of {name_some(edited)} was edited after this run began. A resume uses the code that the run "
+            f"stored. To train the edited code, launch again; init_from={short_path(self)!r} keeps the weights."
         )
 
     def _curve_columns(self, metric: str | Sequence[str] | None) -> "TableColumns":

@@ -72,7 +72,7 @@ class Search:
         if self.supervisor.state != "failed":
             return None
         if self.supervisor.phase != "ended":
-            return "The search's supervisor was killed, or its machine went away. Resume the search to go on."
+            return "The search's supervisor was killed, or its machine went away. Resume the search to continue."
         return f"The search could not go on. {self.supervisor.reason}"
 
     @property
@@ -119,7 +119,9 @@ class Search:
             hint = "Call wait() first." if self.state == "running" else self.problem or ""
             raise InputError(f"No trial of {self.folder} has finished with a validation score. {hint}".strip())
         if self.state == "running":
-            warnings.warn("The search has not ended, so another trial may yet lead. Call wait() first.", stacklevel=3)
+            warnings.warn(
+                "The search has not ended, so the best trial may still change. Call wait() first.", stacklevel=3
+            )
         return winner
 
     def verdict(self) -> str:
@@ -129,8 +131,8 @@ class Search:
         monitor = next(iter(winner.statuses.values())).monitor or ""
         score = monitor if "/" in monitor else f"validation {monitor}"  # a loop's may be of any split
         return (
-            f"Trial {winner.number} is the best, with a {score} of {winner.score:.4f}. "
-            "It was chosen for that score, so the score flatters it. Report its score on test data."
+            f"Trial {winner.number} is the best, with a {score} of {winner.score:.4f}. It was chosen for that score, "
+            "so the score is a little too good. Report its score on test data."
         )
 
     def leaderboard(self) -> "pd.DataFrame":
@@ -177,7 +179,7 @@ def search_edits(folder: Path) -> str | None:
     """What to tell someone who resumes the search in `folder` after editing its code."""
     if not (edited := name_some(edited_since(folder / SEARCH / "code"))):
         return None
-    return f"The code of {edited} was edited after this search began. It goes on with the code that it stored."
+    return f"The code of {edited} was edited after this search began. It still uses the code that it stored."
 
 
 def resume_search(folder: Path, where: Placement, max_jobs: int, budget: dict[str, Any]) -> None:

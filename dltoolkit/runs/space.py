@@ -92,7 +92,8 @@ def read_space(given: Any) -> Space:
     for name in given:
         if name in _NOT_SEARCHED or not isinstance(name, str):
             raise InputError(
-                f"space cannot vary {name!r}. It takes the recipe's options, and all trials are scored in one way."
+                f"space cannot vary {name!r}. It can vary only the recipe's options, and not the score that ranks "
+                "the trials."
             )
     return {name: (_range if isinstance(each, tuple) else _choices)(name, each) for name, each in given.items()}
 

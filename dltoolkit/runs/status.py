@@ -313,6 +313,6 @@ def failure_from_exit(code: int, rank: int) -> Failure:
     if code >= 0:
         return Failure(f"Process {rank} exited with code {code}.")
     name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-    hint = " Unless someone killed it, the system did, for lack of memory: lower batch_size or nproc."
+    hint = " Unless someone killed it, the system ran out of memory. Lower batch_size or nproc."
     hints = {"SIGKILL": hint, "SIGBUS": " Shared memory may be too small: enlarge /dev/shm, or set workers=0."}
     return Failure(f"Process {rank} was ended by {name}.{hints.get(name, '')}")

@@ -148,9 +148,12 @@ def _scale_notes(recipe: Segment, splits: Splits) -> Iterator[str]:
         rows, columns = typical_size(splits.samples[split])
         if 1 / 4 < rows * columns / (height * width) < 4:
             continue
-        cure = "Patches keep each image's own scale. If these show as much as training's do, set resize='squeeze'."
+        cure = (
+            "Patches keep each image's own scale. If these images show the same field of view as the training "
+            "images, set resize='squeeze'."
+        )
         if recipe.resize == "squeeze":
-            cure = "Squeezing brings both to one size. If their pixels are at one scale, set resize='patch'."
+            cure = "Squeezing brings both to one size. If a pixel covers the same distance in both, set resize='patch'."
         yield (
             f"The {split} images are about {columns}×{rows} px, and training's are {width}×{height}, "
             f"so the model may see them at another scale. {cure}"

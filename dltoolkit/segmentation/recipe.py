@@ -45,10 +45,14 @@ class Segment(MaskOptions, SupervisedRecipe):
         list[Seed], BeforeValidator(lambda given: listed(str(given) if type(given) is int else given))
     ] = Field([], max_length=16, description="The steps at which a diffusion run's features are taken.")
     model: Code = Field(None, description="Your own class, function or module, from images to scores [N, C, H, W].")
-    model_args: Arguments = Field({}, description="Arguments for it, for the U-Net, or for another decoder.")
-    image_size: ImageSize = Field(None, description="The pixels that the model sees: a square's side, or height,width.")
+    model_args: Arguments = Field({}, description="Arguments for your own model, or for the built-in U-Net or decoder.")
+    image_size: ImageSize = Field(
+        None, description="The size of the model's input in pixels: the side of a square, such as 224, or height,width."
+    )
     resize: Literal["patch", "squeeze"] = Field(
-        "patch", description="patch: cut that much out, at the image's own scale. squeeze: resize all of it."
+        "patch",
+        description="How an image is brought to image_size: patch cuts out a part without scaling, and squeeze "
+        "resizes all of it.",
     )
     crop_size: int | None = Field(
         None,
@@ -57,14 +61,19 @@ class Segment(MaskOptions, SupervisedRecipe):
         description="With a frozen ViT: compute its features once, and train the decoder on crops of this side.",
     )
     augment: Literal["none", "zoom", "overhead"] | None = Field(
-        None, description="none; zoom, with some lighting; or overhead, which adds quarter turns."
+        None,
+        description="The augmentation: none; zoom, which also changes the lighting; or overhead, which adds "
+        "quarter turns and flips.",
     )
     flip: bool | None = Field(
-        None, description="Whether to mirror half of the training images; by default if overhead."
+        None,
+        description="Whether to mirror half of the training images. By default it is on only for augment=overhead.",
     )
     transform: Code = Field(None, description="An albumentations pipeline for each training image and its mask.")
     loss: Annotated[Any, BeforeValidator(_loss)] = Field(
-        "ce+dice", description="ce+dice, ce, dice, or your own of (scores, masks), in which -100 is to be ignored."
+        "ce+dice",
+        description="The loss: ce+dice, ce, dice, or your own function of (scores, masks). In those masks, -100 "
+        "marks ignored pixels.",
     )
 
     metrics: dict[str, Metric] = Field(

@@ -75,10 +75,15 @@ def _mask_files(items: list[Any], slices: list[int], out: Path) -> list[Path]:
         if at in places:
             file = out / places[at].parent.relative_to(root) / mask_name(items[at], is_stack=slices[at] > 0)
         if file in owners:
-            raise InputError(f"{items[owners[file]]} and {items[at]} would both get the mask {file}. Give them apart.")
+            raise InputError(
+                f"{items[owners[file]]} and {items[at]} would both get the mask {file}. Predict on them in separate "
+                "calls, each with its own out."
+            )
         earlier = predicted_from(file) if file.exists() else []
         if earlier is None:
-            raise InputError(f"{file} is there already, and is no prediction. Nothing was written. Choose another out.")
+            raise InputError(
+                f"{file} is there already, and is not a prediction. Nothing was written. Choose another out."
+            )
         if earlier and not set(earlier) & set(_source(items[at])):
             raise InputError(
                 f"{file} is the mask of another image with that name. Nothing was written. Choose another out, "

@@ -117,7 +117,7 @@ def whole_repeats(runs: list[Run]) -> list[list[Run]]:
         if done != (wanted := list(range(same[0].config["options"]["folds"]))):
             raise InputError(
                 f"Each of the folds {wanted} must have one finished run, and for seed {seed} those are of {done}. "
-                "A sweep's resume() goes on with runs that were stopped or have failed."
+                "Call the study's resume() to finish the runs that were stopped or have failed."
             )
     return [repeats[key] for key in sorted(repeats)]
 
@@ -126,7 +126,7 @@ def _out_of_fold(folds: list[Run], skipped: Collection[str]) -> Predictions:
     parts = [_of_run(run, "val", None, True, skipped) for run in folds]
     units = [set(part.samples.groups or part.samples.ids) for part in parts]
     if len(set().union(*units)) < sum(map(len, units)):
-        raise InputError("These folds share samples or groups, so they are not of one cut of the same data.")
+        raise InputError("These folds share samples or groups, so they do not belong to one cross-validation.")
     return concatenated(parts)
 
 

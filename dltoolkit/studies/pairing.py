@@ -76,7 +76,10 @@ def _sizes(held: Predictions, name: str, rows: list[int]) -> list[float]:
 def _warn_of_rare(table: pd.DataFrame, sizes: np.ndarray, unit: str) -> None:
     is_scored = table["difference"].notna()
     if unjudged := list(table.index[is_scored & (sizes < 2) & table["p"].isna()]):
-        warnings.warn(f"There is no p for {name_some(unjudged)}, as too much rests on one {unit}.", stacklevel=5)
+        warnings.warn(
+            f"There is no p-value for {name_some(unjudged)}, because the score depends almost entirely on one {unit}.",
+            stacklevel=5,
+        )
 
 
 def _closed_form(sides: tuple[Predictions, ...], name: str, row: int, level: float) -> tuple[Verdict, str] | None:

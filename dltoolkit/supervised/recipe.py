@@ -24,13 +24,19 @@ if TYPE_CHECKING:
 class TuningOptions(Options):
     """Which parameters train, how fast, and what pulls them back."""
 
-    freeze: Patterns = Field([], description="Regular expressions for the parameters that must not change.")
+    freeze: Patterns = Field(
+        [], description="Freeze the parameters whose names match these regular expressions, such as ^layer1."
+    )
     freeze_bn_stats: bool | None = Field(None, description="Whether BatchNorm keeps its running statistics fixed.")
     lr_rules: Rules = Field(
         [], description="Peak rates by regular expression, as in ^layer4=1e-3. The first match wins."
     )
-    l2_to_0: Rules = Field([], description="Penalties on squared weights, as regular expression=coefficient.")
-    l2_to_w0: Rules = Field([], description="The same, on their squared distance from the starting weights.")
+    l2_to_0: Rules = Field(
+        [], description="L2 penalties on the parameters whose names match a regular expression, as in weight=1e-4."
+    )
+    l2_to_w0: Rules = Field(
+        [], description="L2 penalties on the distance of parameters from their starting weights, as in ^layer=0.01."
+    )
 
 
 class SupervisedRecipe(TuningOptions, TaskOptions, SplitOptions, Recipe):
@@ -71,9 +77,13 @@ def _by_channel(value: Any) -> Any:
 class InputOptions(Options):
     """The size, the framing and the augmentation of images."""
 
-    image_size: ImageSize = Field(None, description="The pixels that the model sees: a square's side, or height,width.")
+    image_size: ImageSize = Field(
+        None, description="The size of the model's input in pixels: the side of a square, such as 224, or height,width."
+    )
     resize: Literal["crop", "squeeze", "pad"] | None = Field(
-        None, description="How an image gets that shape: crop its middle, squeeze all of it, or fit it in and pad."
+        None,
+        description="How an image is brought to image_size: crop keeps its middle, squeeze stretches all of it, "
+        "and pad fits all of it in without stretching.",
     )
     equalize: bool = Field(False, description="Equalise each image's histogram, before it is resized.")
     blur: bool = Field(False, description="Smooth each image with a 3 × 3 Gaussian, after it is resized.")
@@ -83,21 +93,27 @@ class InputOptions(Options):
     augment: Literal["none", "shift", "crop", "inception", "affine", "small", "imagenet", "xray", "trivial"] | None = (
         Field(
             None,
-            description="none, shift, crop, inception (a bolder crop) or affine; "
-            "or a preset: small (for small images), imagenet, xray or trivial (a crop, then TrivialAugment).",
+            description="The augmentation: none, shift, crop, inception (a bolder crop), affine, small (for small "
+            "images), imagenet, xray, or trivial (a crop, then TrivialAugment).",
         )
     )
     flip: bool | None = Field(None, description="Whether to mirror half of the training images.")
     mean: Annotated[list[Annotated[float, Field(ge=0, le=1)]] | None, BeforeValidator(_by_channel)] = Field(
-        None, description="What is taken from pixels that run from 0 to 1, by channel; by default the model's own."
+        None,
+        description="The mean of each channel, for normalising pixels that run from 0 to 1; by default the "
+        "model's own.",
     )
     std: Annotated[list[Annotated[float, Field(gt=0, le=1)]] | None, BeforeValidator(_by_channel)] = Field(
-        None, description="What they are then divided by."
+        None, description="The standard deviation of each channel, for normalising; by default the model's own."
     )
     transform: Code = Field(
         None, description="Your own function of each training image, as a PIL image; or an albumentations pipeline."
     )
-    val_transform: Code = Field(None, description="The same for evaluation and prediction; by default, transform.")
+    val_transform: Code = Field(
+        None,
+        description="The transform for evaluation and prediction. By default it is transform, so give one if that "
+        "is random.",
+    )
 
 # %% ../../nbs/api/supervised/01_recipe.ipynb #6a976350
 class WholeImageRecipe(InputOptions, SampleOptions, LoaderOptions, SupervisedRecipe):
@@ -110,7 +126,8 @@ class WholeImageRecipe(InputOptions, SampleOptions, LoaderOptions, SupervisedRec
 
     model: NameOrCode = Field(
         None,
-        description="fastnet, convnet, fixup_resnet18 to 152, a timm name, hf:NAME, or your own model or class.",
+        description="The network: a timm name such as resnet50, hf:NAME, your own model or class, or the built-in "
+        "fastnet, convnet, or fixup_resnet18 to fixup_resnet152.",
     )
     model_args: Arguments = Field(
         {}, description="Arguments for the model, such as drop_rate=0.1,drop_path_rate=0.1, or JSON."
@@ -127,7 +144,11 @@ class WholeImageRecipe(InputOptions, SampleOptions, LoaderOptions, SupervisedRec
         description="Whether to fit the last layer to fixed features first; by default, on few images.",
     )
     layer_decay: float | None = Field(
-        None, gt=0, le=1, description="Each layer's rate as a share of the next one's, such as 0.75."
+        None,
+        gt=0,
+        le=1,
+        description="Layer-wise learning-rate decay: each layer's rate as a fraction of the next layer's, such "
+        "as 0.75.",
     )
     legacy_groups: bool = Field(
         False,
@@ -139,11 +160,11 @@ class WholeImageRecipe(InputOptions, SampleOptions, LoaderOptions, SupervisedRec
     def _one_way_to_draw(self) -> Self:
         if (self.sampler is not None or self.batch_sampler is not None) and self.sample_weights:
             raise ValueError(
-                "A sampler decides what is drawn, and so does a DataLoader that does not shuffle. "
-                "So it rules out sample_weights"
+                "A sampler, or a DataLoader that does not shuffle, already decides which samples are drawn. So you "
+                "cannot also give sample_weights"
             )
         if self.collate_fn and (self.transform or self.val_transform):
-            raise ValueError("collate_fn gets the Dataset's own items, so it rules out transform")
+            raise ValueError("collate_fn gets the Dataset's own items, so you cannot also give transform")
         return self
 
 # %% ../../nbs/api/supervised/01_recipe.ipynb #0dd1483e
@@ -176,6 +197,6 @@ class Supervised(WholeImageRecipe):
     make_target = deferred(SupervisedRecipe.make_target, "dltoolkit.supervised.task:make_target")
 
     data: Data = Field(
-        description="A table of images and their truths, a folder, or a Dataset of (input, truth) pairs."
+        description="A table of images and their true values, a folder, or a Dataset of (input, true value) pairs."
     )
     target: Any = Field(description="A dl.Target: its class, or an instance.")

@@ -152,11 +152,13 @@ def check_geometry(recipe: Supervised, target: Target) -> None:
     for name, allowed in moving.items() if target.depends_on_position else ():
         if getattr(recipe, name) not in allowed:
             raise InputError(
-                f"{name}={getattr(recipe, name)!r} would move the images, and not their truths. Leave it out or, if "
-                f"the truths stay right, set depends_on_position = False in {type(target).__name__}."
+                f"{name}={getattr(recipe, name)!r} would move the images, but not their true values. Leave it out "
+                f"or, if those values stay right, set depends_on_position = False in {type(target).__name__}."
             )
     if recipe.flip and target.depends_on_position and type(target).mirror is Target.mirror:
-        raise InputError(f"flip=True needs a method mirror(values) in {type(target).__name__}, to mirror the truths.")
+        raise InputError(
+            f"flip=True needs a method mirror(values) in {type(target).__name__}, to mirror the true values."
+        )
 
 
 def _try(recipe: Supervised, plan: Plan[WholeImageFacts], target: Target) -> None:

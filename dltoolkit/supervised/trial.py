@@ -35,7 +35,7 @@ def _check_names(owner: str, method: str, given: Any) -> None:
         raise InputError(f"{owner}.{method} should return a dict of values by name, not {given!r:.60}.")
     if taken := [name for name in given if name in _TAKEN[method]]:
         raise InputError(
-            f"{owner}.{method} gives {name_some(taken)}, a name that dltoolkit's own tables use. Rename it."
+            f"{owner}.{method} gives {name_some(taken)}, which is a name that dltoolkit's own tables use. Rename it."
         )
 
 
@@ -69,7 +69,7 @@ def check_truths(target: Target, samples: Samples) -> None:
     if ((spread > 0) & (spread < 1e-4 * np.fmax.reduce(np.abs(truths)))).any():
         raise InputError(
             f"Some truths of {type(target).__name__} differ only in their last digits, which float32 would lose. "
-            "Take an offset off them in read."
+            "Subtract an offset from them in read."
         )
 
 

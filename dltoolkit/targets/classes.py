@@ -55,7 +55,7 @@ def _ranking_scores(outputs: Outputs, weights: np.ndarray) -> dict[str, np.ndarr
     by_label = [ranking_scores(*label, weights) for label in zip(odds.T, truths.T, strict=True)]
     return {name: with_mean(values.T) for name, values in zip(_RANKING, np.stack(by_label, axis=1), strict=True)}
 
-# %% ../../nbs/api/targets/03_classes.ipynb #dbdfd772
+# %% ../../nbs/api/targets/03_classes.ipynb #4643e1ca
 class Classes(Target):
     """One of `names` for each image. With no names, it reads them from the data."""
 
@@ -145,7 +145,7 @@ class Classes(Target):
         loss = "the focal loss" if options.get("focal_gamma") else "cross-entropy"
         return f"to tell {len(self.names):,} classes apart", loss
 
-
+# %% ../../nbs/api/targets/03_classes.ipynb #4c02c8c0
 class Labels(Classes):
     """Any of `names` for each image. A truth has 1, 0, or -1 for a label that is unknown."""
 

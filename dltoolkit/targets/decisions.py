@@ -24,7 +24,7 @@ from dltoolkit.metrics.calibration import brier_score
 from dltoolkit.metrics.labels import against_the_rest, class_scores, label_scores, log_odds, row_summaries
 from dltoolkit.metrics.ranking import best_thresholds, is_rule, target_of
 
-# %% ../../nbs/api/targets/04_decisions.ipynb #ca81de01
+# %% ../../nbs/api/targets/04_decisions.ipynb #e8fe20a3
 def decide(logits: Tensor, multi_label: bool, thresholds: Tensor | None) -> Tensor:
     """For several labels, [N, L] of yes and no; for classes, [N] of the one that is chosen."""
     if multi_label:
@@ -71,7 +71,6 @@ class Outputs:
         return row_summaries(self.logits)
 
     def scores(self, thresholds: Tensor | None) -> dict[str, Any]:
-
         decided = decide(self.logits, self.multi_label, thresholds)
         scoring = label_scores if self.multi_label else class_scores
         brier = brier_score(self.logits, self.targets)
@@ -80,7 +79,7 @@ class Outputs:
     def probabilities(self) -> Tensor:
         return probabilities_of(self.logits.double(), self.multi_label)
 
-# %% ../../nbs/api/targets/04_decisions.ipynb #48f87e29
+# %% ../../nbs/api/targets/04_decisions.ipynb #4c2c771a
 def checked_thresholds(given: Any, classes: list[str], multi_label: bool) -> str | float | dict[str, float] | None:
     """`given` as a rule, a probability, or probabilities by name."""
     if given is not None and not multi_label and len(classes) > 2:
@@ -106,7 +105,7 @@ def checked_thresholds(given: Any, classes: list[str], multi_label: bool) -> str
         )
     return float(given) if by_name is None else {name: float(value) for name, value in by_name.items()}
 
-
+# %% ../../nbs/api/targets/04_decisions.ipynb #07a51aaa
 _NEGATIVE_AND_POSITIVE = [
     ("0", "1"),
     ("-1", "1"),
@@ -130,7 +129,7 @@ def positive_of(classes: list[str], multi_label: bool, named: Any = None) -> int
         raise InputError(f"positive_class is {named!r}, but the classes are {name_some(classes)}.")
     return classes.index(str(named))
 
-
+# %% ../../nbs/api/targets/04_decisions.ipynb #06abcbb8
 def chosen_thresholds(validation: Outputs, rule: Any, positive: int | None = None) -> Tensor:
     """The log-odds that `rule` picks for each label. `positive` is the number of the positive one of two classes."""
     if target_of(rule) and positive is None and not validation.multi_label:
@@ -159,7 +158,7 @@ def unchosen_warnings(validations: list[Outputs], where: str = "validation") -> 
     labels = name_some(dict.fromkeys(names), 10)
     return [f"There are no positives or no negatives of {labels} in {where}, so no threshold was chosen. It is 0.5."]
 
-
+# %% ../../nbs/api/targets/04_decisions.ipynb #18ee08b9
 def threshold_facts(
     classes: list[str], rule: Any, thresholds: Tensor | None, positive: int | None = None, temperature: float = 1
 ) -> dict[str, Any]:

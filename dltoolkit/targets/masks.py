@@ -54,7 +54,7 @@ def _note_pixels(splits: Splits, counts: dict[str, np.ndarray]) -> None:
             if not counts[split].any():
                 raise InputError(f"Every pixel of {split} is to be left out. Check ignore_value.")
             if absent := [name for name, count in zip(splits.classes, counts[split], strict=True) if not count]:
-                splits.note(f"No pixel in {split} has {name_some(absent)}, which therefore cannot be {effect}.")
+                splits.note(f"No pixel in {split} has {name_some(absent)}, so that cannot be {effect}.")
 
 # %% ../../nbs/api/targets/06_masks.ipynb #7c140921
 class Masks(Target):

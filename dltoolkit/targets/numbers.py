@@ -23,9 +23,9 @@ from dltoolkit.options.data import DataOptions
 from dltoolkit.targets.reading import add_dataset, add_listed, numbers_in
 from dltoolkit.targets.target import Captioned, Records, Target
 
-# %% ../../nbs/api/targets/05_numbers.ipynb #7f708906
+# %% ../../nbs/api/targets/05_numbers.ipynb #b2134864
 class Numbers(Target):
-    """The numbers `names`, which the model learns less their `mean` and over their `std`."""
+    """The numbers `names`, which the model learns standardised by their `mean` and `std`."""
 
     higher_is_better = {"mae": False, "rmse": False, "r2": True}  # noqa: RUF012
     depends_on_position = False  # the user knows whether they do, and chooses the augmentation

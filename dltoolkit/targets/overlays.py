@@ -18,7 +18,7 @@ from torch.nn import functional
 from dltoolkit.data.images import interpolated, viewable
 from dltoolkit.data.masks.coding import IGNORED, MaskCoding
 
-# %% ../../nbs/api/targets/07_overlays.ipynb #d0c2a707
+# %% ../../nbs/api/targets/07_overlays.ipynb #e8f28a0e
 def resized(image: Tensor, mask: Tensor, size: Sequence[int]) -> tuple[Tensor, Tensor]:
     """uint8 [C, H, W] and [H, W], at `size`. The mask takes the nearest pixel, as a mixture of classes is no class."""
     if list(mask.shape) == list(size):
@@ -34,7 +34,7 @@ def padded(pixels: Tensor, size: Sequence[int], value: float | None = None) -> T
     below, beside = (max(0, wanted - length) for wanted, length in zip(size, pixels.shape[-2:], strict=True))
     return functional.pad(pixels, (0, beside, 0, below), value=value) if below or beside else pixels
 
-
+# %% ../../nbs/api/targets/07_overlays.ipynb #b7a2c47b
 # Okabe and Ito's colours, and then Paul Tol's. Both sets were chosen to stay apart for colour-blind readers.
 _COLOURS = ["e69f00", "56b4e9", "009e73", "f0e442", "0072b2", "d55e00", "cc79a7"]
 _COLOURS += ["332288", "882255", "999933", "117733", "aa4499", "661100", "44aa99"]

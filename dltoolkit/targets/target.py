@@ -29,7 +29,10 @@ _SIDE = 256  # of a picture that `show` draws on
 
 # %% ../../nbs/api/targets/01_target.ipynb #c3c3125a
 class Target:
-    """A kind of truth. Subclass it, and give it to `dl.Supervised`."""
+    """What a model predicts: how to read, learn, score and draw it. Subclass it, and give it to `dl.Supervised`.
+
+    A subclass needs `names`, `read`, `loss`, `records` and `score`. An image's *truth* is its true value.
+    """
 
     names: Sequence[str] = ()  # what is predicted, such as the points or the classes; a report has a row for each
     columns: Sequence[str] = ()  # the table's columns that `read` gets; with none, the data may be a plain folder
@@ -52,7 +55,7 @@ class Target:
         raise self._lacks("read(row, image)")
 
     def stratum(self, row: Mapping[str, Any]) -> int:
-        """A number from 0. Cuts and folds spread the images of each number evenly."""
+        """A whole number from 0 that says which kind of sample this is. Splits and folds are stratified by it."""
         return 0
 
     def describe(self, truths: np.ndarray) -> dict[str, Any]:
@@ -83,7 +86,10 @@ class Target:
         return dict(zip(names, values.T, strict=True))
 
     def records(self, output: Tensor, truth: Tensor) -> dict[str, Tensor]:
-        """A few numbers for each sample of a batch, by name. A group's are the means of its images'."""
+        """A dict with a few numbers for each sample of a batch, such as its error. `score` is computed from these.
+
+        A group's records are the means of those of its images.
+        """
         raise self._lacks("records(output, truth)")
 
     def score(self, records: Mapping[str, np.ndarray], weights: np.ndarray) -> dict[str, np.ndarray]:

@@ -179,7 +179,7 @@ class Checkpointer:
         saved = read_checkpoint(self.folder / "last.pt")
         if saved["updaters"] is None:
             raise InputError(
-                f"{self.folder / 'last.pt'} was pruned of its optimiser's state, so training cannot go on."
+                f"{self.folder / 'last.pt'} has had its optimiser's state pruned, so training cannot be resumed."
             )
         progress = self.task.progress
         progress.step = saved["step"]

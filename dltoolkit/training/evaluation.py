@@ -115,7 +115,7 @@ def evaluating(module: nn.Module) -> Iterator[None]:
         for part, mode in modes:
             part.training = mode
 
-# %% ../../nbs/api/training/04_evaluation.ipynb #8daaf87f
+# %% ../../nbs/api/training/04_evaluation.ipynb #0a91f36f
 def cpu_has_bf16() -> bool:
     """Whether this processor has bfloat16 instructions."""
     return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
@@ -138,7 +138,7 @@ def in_precision(precision: str, model: nn.Module, device: torch.device) -> Iter
                 stack.enter_context(last.register_forward_hook(_unrounded, prepend=True))
         yield
 
-
+# %% ../../nbs/api/training/04_evaluation.ipynb #4fdccf5a
 SPLIT_HINT = "A smaller micro_batch_size would need less memory."
 
 

@@ -21,7 +21,7 @@ _BUILT_IN = [
     *(f"{name}_{mean}" for name in RATIOS for mean in ("macro", "weighted")),
 ]
 
-# %% ../../nbs/api/training/06_monitor.ipynb #30e37970
+# %% ../../nbs/api/training/06_monitor.ipynb #55da7632
 def _defined_at(task: Task | type[Task], name: str) -> int:
     """How far up from `task` the attribute is set. It is 0 for the object itself."""
     owners = task.__mro__ if isinstance(task, type) else [task, *type(task).__mro__]

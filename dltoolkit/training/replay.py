@@ -33,11 +33,11 @@ def describe(faults: list[Fault], name_of: Namer, batch_size: int) -> str:
     names = list(dict.fromkeys(filter(None, map(name_of, indices))))
     which = f"the training sample{'s' * (len(names) > 1)} {name_some(names, 8)}" if names else "some of the samples"
     if first.stage == "input":
-        return f"The data of {which} holds NaN or infinity. Mend it, or leave it out."
+        return f"The data of {which} holds NaN or infinity. Correct it, or leave it out."
     if len(indices) >= batch_size > 1:
         which = "every sample of the batch"
     what = "output of" if first.stage == "forward" else f"gradient, in {first.operation}, of"
-    found = f"The first to go wrong was the {what} {first.module}{f', for {which}' if indices else ''}."
+    found = f"The first value that was not finite was the {what} {first.module}{f', for {which}' if indices else ''}."
     if first.largest > _HUGE:
         return f"{found} Its input had grown to {first.largest:.1e}, so try a lower lr, or set max_grad_norm."
     return f"{found} Look there for a division by zero, an overflow, or a root or a logarithm of zero or less."

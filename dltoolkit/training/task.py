@@ -54,7 +54,7 @@ class Objective:
 
 # %% ../../nbs/api/training/01_task.ipynb #8c9ec1c7
 class Task(nn.Module):
-    """One kind of learning. Keep the network in `self.model`: checkpoints store it under its plain keys."""
+    """A model and its loss. Subclass it, write `forward`, and keep the network in `self.model`."""
 
     monitor = "loss"  # the validation score that picks the best checkpoint
     higher_is_better = False  # if a subclass does not set it, it follows from the name of its `monitor`
@@ -70,7 +70,7 @@ class Task(nn.Module):
         raise NotImplementedError(f"{type(self).__name__} needs a forward(batch) that returns each sample's loss.")
 
     def meters(self, training: bool) -> dict[str, tuple[Meter, *tuple[str, ...]]]:
-        """New meters by name, each followed by the names of the outputs that its `update` takes."""
+        """The scores to log, as in {"error": (AverageMeter(), "error")}: a new meter, and the outputs that it takes."""
         return {}
 
     def parameter_groups(self) -> list[dict[str, Any]]:
@@ -82,12 +82,13 @@ class Task(nn.Module):
         return [Objective("loss", self, self.parameter_groups())]
 
     def calibrate(self, batches: Iterable[Batch]) -> None:
-        """Before each evaluation, update buffers that follow from the weights, from this process's training batches."""
+        """Called before each evaluation, to update buffers such as a latent scale from the training `batches`."""
 
     def measure(self, advanced: Callable[[], None]) -> dict[str, Any]:
-        """At each evaluation, in every process: scores that need no batches. One that is not due yet is None.
+        """Scores that need no validation batches. Every process calls this at each evaluation.
 
-        Slow work should call `advanced` now and then, or the job will look stalled.
+        Give None for a score that is not due yet. Slow work should call `advanced` now and then, or the job will look
+        stalled.
         """
         return {}
 

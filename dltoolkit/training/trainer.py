@@ -42,7 +42,7 @@ def check_arguments(task: Any, train: Any, val: Any) -> None:
         if not isinstance(batches, Batches) and (batches is not None or name == "train"):
             dataset = "loader.dataset" if isinstance(batches, torch.utils.data.DataLoader) else "dataset"
             raise InputError(
-                f"{name} is a {type(batches).__name__}, which cannot be shared out or resumed exactly. "
+                f"{name} is a {type(batches).__name__}, which cannot be divided among processes or resumed exactly. "
                 f"Give dl.data.DatasetBatches({dataset}, batch_size=..., shuffle={name == 'train'}) instead."
             )
 

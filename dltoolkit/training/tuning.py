@@ -62,7 +62,10 @@ def _rates(rules: Sequence[tuple[str, float]], names: list[str]) -> dict[str, tu
     rates: dict[str, tuple[str, float]] = {}
     for pattern, lr in rules:
         if not (left := [name for name in _matching(pattern, names, "lr_rules") if name not in rates]):
-            raise InputError(f"lr_rules has {pattern!r}, but earlier rules take all that it matches. Put it first.")
+            raise InputError(
+                f"lr_rules has {pattern!r}, but earlier rules already cover every parameter that it matches. Put it "
+                "first."
+            )
         rates |= dict.fromkeys(left, (pattern, lr))
     return rates
 
@@ -82,7 +85,9 @@ def _freeze(model: nn.Module, patterns: Sequence[str]) -> list[str]:
     for name in frozen & parameters.keys():
         parameters[name].requires_grad = False
     if patterns and not any(parameter.requires_grad for parameter in parameters.values()):
-        raise InputError(f"freeze={list(patterns)} leaves nothing to train. To spare a head called fc, use '^(?!fc)'.")
+        raise InputError(
+            f"freeze={list(patterns)} leaves nothing to train. To train only a head called fc, use '^(?!fc)'."
+        )
 
     def is_held(buffer: str) -> bool:
         own = list(model.get_submodule(buffer.rpartition(".")[0]).parameters(recurse=False))

@@ -66,7 +66,7 @@ def _zero_momentum(optimizer: torch.optim.Optimizer) -> None:
             for parameter in group["params"]:
                 optimizer.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
 
-# %% ../../nbs/api/training/03_updater.ipynb #ec4b65ca
+# %% ../../nbs/api/training/03_updater.ipynb #d11350db
 @dataclass
 class Step:
     """What a step did: this process's `loss` or losses, its `results`, and its `rate` as a share of the peak."""
@@ -76,7 +76,7 @@ class Step:
     rate: float = 0.0
     grad_norm: Tensor | None = None
 
-
+# %% ../../nbs/api/training/03_updater.ipynb #02e75733
 class Updater:
     """Trains one objective."""
 

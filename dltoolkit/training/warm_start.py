@@ -162,7 +162,7 @@ def _with_average(state: dict[str, Any], content: dict[Any, Any]) -> Weights:
             shared = {name: values[bare] for name in state if (bare := name.removeprefix("module.")) in values}
             if values and (not state or len(shared) == len(values)):
                 return Weights(state | shared if state else values, {}, f"They are the moving average, under {key!r}.")
-            note = f"The moving average under {key!r} is no state dict of the model, and is not used."
+            note = f"The moving average under {key!r} is not a state dict of the model, and is not used."
     return Weights(state, {}, note)
 
 

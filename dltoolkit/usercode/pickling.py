@@ -125,6 +125,6 @@ def cannot_travel(objects: dict[str, Any], error: Exception) -> InputError:
     name = next((name for name, thing in objects.items() if not can_travel(thing)), "")
     way = _way_to_culprit(objects.get(name), set()) or ""
     return InputError(
-        f"{name}{way} cannot be sent to other processes ({headline(error)}). "
-        "Create it inside the function that uses it, or on first use."
+        f"{name}{way} cannot be sent to other processes ({headline(error)}). Create it inside the function that uses "
+        "it, or when it is first used."
     )

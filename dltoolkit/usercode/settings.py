@@ -176,7 +176,10 @@ def module_settings(copies: Mapping[str, ModuleCopy], things: list[Any]) -> dict
             differing = {key for key in live.keys() | fresh.keys() if live.get(key) != fresh.get(key)} - settled
             again = _digests_of_copies(carried, modules) if differing else {}
         except (Exception, SystemExit) as error:  # importing runs the user's code
-            told = f"Cannot import {', '.join(modules)} again ({headline(error)}), so values set since are not carried."
+            told = (
+                f"Cannot import {', '.join(modules)} again ({headline(error)}), so the job will not get values that "
+                "cells have set in it since it was imported."
+            )
             warnings.warn(told, stacklevel=2)
             differing = set()
         found = False
@@ -201,7 +204,7 @@ def _settle(module: str, name: str, copy: ModuleCopy, is_volatile: bool, setting
     if is_volatile and not any(map(is_array, objects_in(value))):
         return False
     if name.rpartition(".")[2] in _filled_by(copy.text) and not is_plain(value):
-        told = f"{module}.{name} looks like a cache, as the module's own code fills it. A job starts it afresh."
+        told = f"{module}.{name} looks like a cache, as the module's own code fills it. The job starts with it empty."
     else:
         settings[name] = value
         told = (

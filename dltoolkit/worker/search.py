@@ -71,8 +71,8 @@ class Starter:
         now = validation_of(read_config(template), prepared.plan.manifest)
         if not entry["values"].get("fold") and not now.is_same(validation_set(template, self._lease.run_id)):
             raise _OtherDataError(
-                "Its validation data has changed, so new trials would not compare with the earlier ones. "
-                "Put the data back and resume it, or start a search with another `out`."
+                "Its validation data has changed, so new trials could not be compared with the earlier ones. Put "
+                "the data back and resume it, or start a search with another `out`."
             )
         return prepared
 

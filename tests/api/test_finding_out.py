@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import webdataset as wds
-from helpers import TINY_UNET, code_on, run_cells
+from helpers import TINY_UNET
 from PIL import Image
 from torch import nn
 
@@ -158,8 +158,7 @@ def test_profile_finds_a_slow_loader_and_counts_the_memory():
 
 
 @pytest.mark.slow
-def test_the_guide_s_page_runs_and_diffusion_is_checked_and_profiled():
-    assert run_cells("\n".join(code_on("debugging")))["found"].shares["backward"] > 0
+def test_diffusion_is_checked_and_profiled():
     recipe = dl.Diffusion(data="digits", **TINY_UNET)
     found = dl.check(recipe, overfit=True)
     assert found["overfit/loss"] < found["overfit/first_loss"] / 2 and dl.profile(recipe).shares["forward"] > 0

@@ -278,7 +278,7 @@ def test_onnx_holds_a_temperature_an_ensemble_several_labels_and_a_regressor_s_u
     trained = dl.load(dl.fit(clinic_recipe(table, "red", "green")))
     onnx_matches(trained, files)
     Image.open(files[0]).save("new.jpg")
-    (page,) = [code for code in code_on("export") if "onnxruntime" in code]
+    (page,) = [code for code in code_on("how-to/deploy") if "onnxruntime" in code]
     assert np.allclose(run_cells(page)["probabilities"], chances(trained.predict("new.jpg")), atol=1e-4)
 
 

@@ -130,6 +130,6 @@ def test_the_guide_s_teacher_generator_and_student_run(tmp_path):
     (tmp_path / "unlabelled").mkdir()
     for number, level in enumerate(np.linspace(0, 245, 40).astype("uint8")):
         write_png(tmp_path / f"unlabelled/{number}.png", level + torch.randint(10, (3, 8, 8), dtype=torch.uint8))
-    code = code_on("latent")[0].replace("steps=600", "steps=30").replace("2000", "3").replace("4000", "6")
+    code = code_on("reference/latent")[0].replace("steps=600", "steps=30").replace("2000", "3").replace("4000", "6")
     made = run_cells(f"import dltoolkit as dl\n{code}\ncontrol = dl.fit(classifier.replace(extra_data='taught.csv'))")
     assert " 6 extra" in made["student"].config["notes"][0] and " 40 extra" in made["control"].config["notes"][0]

@@ -52,6 +52,7 @@ def small_fashion_root(fashion_root, tmp_path_factory):
         "synthetic",
         "spiking",
         "segmentation",
+        "few_masks",
         "own_target",
         "tuning",
     ],

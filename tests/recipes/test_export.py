@@ -27,7 +27,7 @@ def test_the_page_s_code_gives_what_predict_does_with_no_dltoolkit(tmp_path, opt
     run = dl.fit(dl.Classify(data="photos", pretrained=False, image_size=48, steps=4, **options), devices="cpu")
     assert main(["export", str(run.path), "--out", "model.safetensors"]) == 0
     (tmp_path / "photos/c/0.jpg").rename("new.jpg")
-    code = "import sys; sys.modules['dltoolkit'] = None\n" + code_on("export")[1]
+    code = "import sys; sys.modules['dltoolkit'] = None\n" + code_on("how-to/deploy")[2]
     theirs = json.loads(subprocess.check_output([sys.executable, "-c", code]))
     ours = dl.load(run, device="cpu").predict("new.jpg").iloc[0]
     assert theirs == pytest.approx({name: ours[f"prob_{name}"] for name in ("<b>", "c", "crème")}, abs=1e-5)
@@ -35,7 +35,7 @@ def test_the_page_s_code_gives_what_predict_does_with_no_dltoolkit(tmp_path, opt
 
 
 def test_the_page_s_graph_gives_the_convnet_s_scores(digits_run):
-    exec(code_on("export")[2], made := {"dl": dl, "torch": torch, "run": digits_run})
+    exec(code_on("how-to/deploy")[3], made := {"dl": dl, "torch": torch, "run": digits_run})
     inputs = torch.randn(1, 1, 8, 8)
     torch.testing.assert_close(made["model"](inputs), made["trained"].model(inputs))
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import TINY_UNET, code_on, everything, make_images, run_cells, same_weights, stopped_at, weights
+from helpers import TINY_UNET, code_on, everything, make_images, run_cells, run_page, same_weights, stopped_at, weights
 from PIL import Image
 from torch import nn
 from torch.nn import functional
@@ -263,7 +263,7 @@ def test_a_run_that_an_observer_ends_is_scored_and_finished(step, eval_every):
 
 @pytest.fixture(scope="module")
 def page():
-    return "\n".join(code_on("change_one_thing"))
+    return "\n".join(code_on("how-to/change_one_thing"))
 
 
 class StopOnce(dl.Observer):
@@ -279,7 +279,7 @@ class StopOnce(dl.Observer):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["with_centers", "student", "lora", "with_age"])
-def test_each_change_in_the_guide_trains_on_two_processes_resumes_exactly_and_has_a_report(page, name):
+def test_each_change_on_the_page_trains_on_two_processes_resumes_exactly_and_has_a_report(page, name):
     recipe = run_cells(page)[name].replace(log_every=1)
     whole = dl.launch(recipe, nproc=2, devices="cpu", out="whole").wait()
     broken = dl.launch(recipe.replace(observers=StopOnce("broken")), nproc=2, devices="cpu", out="broken").wait()
@@ -294,8 +294,8 @@ def test_each_change_in_the_guide_trains_on_two_processes_resumes_exactly_and_ha
 
 
 @pytest.mark.slow
-def test_the_guide_s_observer_and_sweep_and_a_cross_validation(page):
-    cells = run_cells(page)
+def test_the_page_s_observer_and_sweep_and_a_cross_validation():
+    cells = run_page("how-to/change_one_thing")
     run = dl.fit(cells["until_good"])
     assert run.status == "finished" and (run.history()["val/accuracy"].dropna() >= 0.9).sum() == 1
     quick = cells["with_centers"].replace(epochs=None, steps=2)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from cluster import ask, slurm_cluster
-from helpers import cli, same_weights, wait_until, weights
+from helpers import cli, make_images, run_page, same_weights, wait_until, weights
 from tasks import Jittered, Plain, points
 
 import dltoolkit as dl
@@ -245,3 +245,11 @@ def test_gpus_are_asked_for_where_the_partition_has_them_and_the_kernel_s_own_jo
     asked = slurm.request({"gres": "tmp:10G"}, nproc=4, nnodes=2, uses_gpus=True)
     assert (asked["gres"], asked["cpus-per-task"], asked["nodes"]) == ("tmp:10G,gpu:4", 16, 2)
     assert slurm.request({"gres": "gpu:a100:4"}, 4, 1, True)["gres"] == "gpu:a100:4"
+
+
+@pytest.mark.slow
+def test_the_how_to_page(cluster):
+    make_images(Path("scans"), {"cancer": 20, "healthy": 20})
+    page = run_page("how-to/cluster", {'"gpu"': '"main"', "=gpu": "=main"})
+    for run in (page["run"], dl.Run("runs/second"), page["wide"]):
+        assert run.status == "finished" and job_of(run)

@@ -118,7 +118,7 @@ def find_backbone(recipe: ExitHeads) -> tuple[ExitHeads, Backbone]:
         if recipe.model is None:
             raise InputError(f"{given} holds only weights. Name their ViT with model, and any model_args.")
     elif given and recipe.model is not None:
-        raise InputError(f"backbone is {given!r}, which is no run or file. For a timm name, leave model out.")
+        raise InputError(f"backbone is {given!r}, which is neither a run nor a file. For a timm name, leave model out.")
     elif isinstance(name := given or recipe.model, str):
         card = model_card(name)
         pretrained = card.has_weights if recipe.pretrained is None else recipe.pretrained
@@ -238,7 +238,7 @@ def _warnings(recipe: ExitHeads, plan: Plan[WholeImageFacts], backbone: Backbone
     found = []
     manifest = plan.manifest
     if isinstance(recipe.model, str) and not (recipe.pretrained or backbone.weights):
-        found.append("The backbone is frozen with random weights. Give a trained one for exits that are of use.")
+        found.append("The backbone is frozen with random weights. For useful exits, give a trained backbone.")
     per_epoch = steps_per_epoch(recipe, len(manifest["train"]["ids"]))
     left = (recipe.steps or int(recipe.epochs or 0) * per_epoch) - (recipe.classifier_steps or 0)
     if recipe.head_schedule == "head-by-head" and (reached := math.ceil(left / per_epoch)) < heads and not recipe.debug:
@@ -267,7 +267,9 @@ def make_plan(given: ExitHeads) -> Plan[WholeImageFacts]:
     """Find the backbone, scan the data, and pick what was left out."""
     monitored(ExitHeadsTask, given)
     if given.minutes:
-        raise InputError("Exit heads share out their steps before they start. Give epochs or steps, not minutes.")
+        raise InputError(
+            "Exit heads need to know the number of steps before they start. Give epochs or steps, not minutes."
+        )
     recipe, backbone = find_backbone(given)
     resolver = Resolver(recipe)
     if recipe.preset:

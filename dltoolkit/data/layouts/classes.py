@@ -135,7 +135,8 @@ def label_warnings(paths: Sequence[str], labels: Sequence[str]) -> list[str]:
         name for name in stems if is_storage(name) or name.casefold() in SPLIT_NAMES.keys() - {"train", "valid"}
     ]:
         found.append(
-            f"The folder {name_some(stores)} is taken for a class, like those beside it. Move it if it is none."
+            f"The folder {name_some(stores)} is taken for a class, like those beside it. If it is not a class, move "
+            "it out of the data."
         )
     again = set.intersection(*inner.values())
     if len(again) > 1 and 2 * len(again) > len(set.union(*inner.values())):

@@ -140,7 +140,10 @@ class LabelledDownload(Download):
         if split not in has and has:
             if self.split_folders or not self._classes:
                 found = name_some(self.split_folders or has)
-                raise InputError(f"{self.root} has {found} but no {split} folder or list. Give one of those itself.")
+                raise InputError(
+                    f"{self.root} has {found} but no {split} folder or list. Give the folder of the split that you "
+                    "want as the data."
+                )
             self._add_images(split, self.listing.images)  # other data, which has no such split of its own
             return has
         paths = self._parts.get(split if has else None, [])

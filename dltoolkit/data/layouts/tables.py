@@ -106,7 +106,7 @@ class FolderTables:
         if len(sheets) > 1:
             names = name_some(str(sheet.path) for sheet in sheets)
             raise InputError(
-                f"{names} could each be {what}. Give one of them itself as data, and this folder as data_root."
+                f"{names} could each be {what}. Give the right table as data, and this folder as data_root."
             )
         return sheets[0]
 

@@ -136,8 +136,8 @@ def _check_is_label(file: Path, options: MaskOptions) -> None:
     name, number = split_slice(str(file))
     if predicted_from(Path(name)) is not None:
         raise ValueError(
-            "it is a mask that dltoolkit predicted, and no label. To use it as one, save it again, "
-            "as PIL.Image.open(path).save(path) does"
+            "it is a mask that dltoolkit predicted, and not a label. To train on it anyway, save it again, as "
+            "PIL.Image.open(path).save(path) does"
         )
     if number is None and not options.frames:
         check_one_frame(slice_count(file))
@@ -246,7 +246,8 @@ def class_pixels(samples: Samples, surveys: Mapping[str, MaskSurvey], coding: Ma
         for index, colour in zip(survey.codes, survey.colours or [], strict=False):
             if coding.palette and index in numbers and coding.palette[index] != colour and colour in coding.palette:
                 raise InputError(
-                    f"The mask {name} orders its palette in another way than training's. Save it as those are."
+                    f"The mask {name} has its palette in another order than the training masks. Save it with their "
+                    "palette."
                 )
         codes = (
             [coding.code_named(each, name) for each in survey.names]

@@ -245,10 +245,13 @@ def find_coding(
     classes = list(dict.fromkeys(names.values()))
     if len(classes) < 2:
         raise InputError(
-            f"The masks have only the value {name_some(classes or map(value_of, found))}. Segmenting needs two classes."
+            f"The masks have only the value {name_some(classes or map(value_of, found))}. Segmentation needs at "
+            "least two classes. Check that these files are the masks."
         )
     if len(classes) > IGNORED:
-        raise InputError(f"The masks have {len(classes):,} values, and {IGNORED} classes are the most. {NOISE_CURE}")
+        raise InputError(
+            f"The masks have {len(classes):,} values, and {IGNORED} is the most classes that there can be. {NOISE_CURE}"
+        )
     numbers = {code: classes.index(name) for code, name in names.items()}
     notes = []
     numbers |= dict.fromkeys(ignored, IGNORED)

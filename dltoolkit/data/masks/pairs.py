@@ -124,14 +124,17 @@ def _add_listing(splits: Splits, split: str, listing: Listing, options: MaskOpti
         parts: dict[Any, list[str]] = {None: sorted(found.masks)}
     else:
         spare = set(listing.images) - set(found.images) - set(found.files)
-        splits.ignore(None, folder, sorted(spare), "a mask of no image")
+        splits.ignore(None, folder, sorted(spare), "a mask that has no image")
         parts = (
             {None: found.images} if options.split_column == "none" else _stated_parts(splits, listing, found, options)
         )
     if stated := {name: paths for name, paths in parts.items() if name}:
         splits.ignore(None, folder, parts.get(None, []), "in none of the splits")
     if split not in stated and len(stated) > 1:
-        raise InputError(f"{folder} has splits, but no {split} folder or list. Name one of its folders itself.")
+        raise InputError(
+            f"{folder} has splits, but no {split} folder or list. Give the folder of the split that you want as the "
+            "data."
+        )
     if split != "train" or split not in stated:
         stated = {split: stated.get(split) or next(iter((stated or parts).values()))}
     paired_folders = set(map(folder_of, found.masks))

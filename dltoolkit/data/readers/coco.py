@@ -101,7 +101,7 @@ def shapes(folder: Path, layer: Layer, size: Sequence[int], threshold: int | Non
         raise ValueError(f"its outlines are for {stated[1]}×{stated[0]}, but its image is {size[1]}×{size[0]}")
     for name, outline in entry["objects"]:
         if not outline:
-            raise ValueError(f"an object of {name!r} has only a box, and no outline")
+            raise ValueError(f"an object of {name!r} has only a bounding box, and Segment needs a polygon or a mask")
         if isinstance(outline, list):
             yield from (
                 (name, polygon(points, size)) for points in (outline if isinstance(outline[0], list) else [outline])

@@ -59,7 +59,7 @@ def _of_raster(raster: Raster) -> MaskFile:
         return mask_in(values[..., 0])
     if values.shape[2] in (3, 4) and values.max() < 16:
         raise ValueError(
-            "it has planes of small numbers, which are no colours. Save slices as a stack, or a file for each class"
+            "it has planes of small numbers, which are not colours. Save slices as a stack, or a file for each class"
         )
     if values.dtype == np.uint16 and values.max() > 255:
         values = values >> 8

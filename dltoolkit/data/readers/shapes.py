@@ -72,7 +72,7 @@ def read_annotations(file: Path) -> Any:
     try:
         return json.loads(file.read_bytes())
     except ValueError as error:
-        raise ValueError(f"{file.name} is no valid JSON in Unicode ({error})") from None
+        raise ValueError(f"{file.name} is not valid JSON in Unicode ({error})") from None
 
 # %% ../../../nbs/api/data/readers/01_shapes.ipynb #73de1fc2
 def painted(shapes: Iterable[Shape], size: Sequence[int]) -> MaskFile:

@@ -61,6 +61,4 @@ def cut_into_slices(splits: Splits, split: str) -> None:
         if (column := getattr(repeated, name))
     }
     splits.samples[split] = dataclasses.replace(repeated, **columns)
-    splits.note(
-        "Each slice of a stack is a sample. Unless you set the groups, a file's slices stay on one side of a cut."
-    )
+    splits.note("Each slice of a stack is a sample. Unless you set the groups, a file's slices stay in one split.")

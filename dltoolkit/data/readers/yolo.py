@@ -76,7 +76,10 @@ def find(listing: Listing, options: MaskOptions) -> Pairing | None:
         return None
     settings = _settings(listing.root, names := _settings_file(listing))
     if "kpt_shape" in settings:
-        raise InputError(f"{listing.root / str(names)} has a kpt_shape, so its labels are keypoints, and no outlines.")
+        raise InputError(
+            f"{listing.root / str(names)} has a kpt_shape, so its labels are keypoints, and not polygons. Segment "
+            "needs polygons or masks."
+        )
     listed = [Layer("names", names)] if names else []  # so that a run notices a change to them
     labelled = set(map(folder_of, files))
     masks = {
@@ -98,9 +101,11 @@ def shapes(folder: Path, layer: Layer, size: Sequence[int], threshold: int | Non
     for number, *cells in filter(None, map(str.split, _text(folder / layer.file).splitlines())):
         if len(cells) < 6 or len(cells) % 2:
             raise ValueError(
-                "a line has a box, and no outline" if len(cells) == 4 else "a line is no class and its points"
+                "a line has a bounding box, and Segment needs a polygon"
+                if len(cells) == 4
+                else "each line should have a class number and then the points of a polygon"
             )
         points = np.array(cells, float).reshape(-1, 2)
         if np.abs(points).max() > 1.5:
-            raise ValueError("its points should be shares of the image's width and height, from 0 to 1")
+            raise ValueError("its points should be fractions of the image's width and height, from 0 to 1")
         yield names.get(number, number), polygon(points * size[::-1], size)

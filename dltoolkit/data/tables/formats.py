@@ -137,7 +137,8 @@ def _read_text(text: str) -> pd.DataFrame:
         for column in cells.columns:
             if (has_rows := mapped(cells[column], lambda cell: _holds_a_row(cell, delimiter, width), bool)).any():
                 raise ValueError(
-                    f"a quotation mark in row {has_rows.argmax() + 1} takes the rows below it into one cell"
+                    f"a quotation mark in row {has_rows.argmax() + 1} is not closed, so the rows below it become one "
+                    "cell"
                 )
     return cells
 
@@ -151,7 +152,7 @@ def _read_workbook(path: Path, notes: list[str]) -> pd.DataFrame:
             longest = max(sheets, key=lambda sheet: sheet.height, default=None)
             cells = pd.DataFrame(longest.to_python(skip_empty_area=False) if longest else [], dtype=object)
     except CalamineError as error:
-        raise ValueError(f"it is damaged, locked with a password, or no workbook ({error})") from None
+        raise ValueError(f"it is damaged, locked with a password, or not a workbook ({error})") from None
     if longest and len(sheets) > 1:
         notes.append(f"Of the {len(sheets)} sheets in {path.name}, only the longest is read: {longest.name!r}.")
     return each_column(cells, cell_text)

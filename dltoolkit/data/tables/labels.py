@@ -33,8 +33,8 @@ def _marked(sheet: Sheet, columns: list[str], options: DataOptions, splits: Spli
     for name, is_bad in zip(columns, (matrix == OTHER).T, strict=True):
         if is_bad.any():
             raise InputError(
-                f"{sheet.place(is_bad)} has {sheet.cells[name][is_bad].iloc[0]!r} under {name!r}, which should be "
-                "1, 0, -1 or empty. If that column is no label, name the labels with label_columns."
+                f"{sheet.place(is_bad)} has {sheet.cells[name][is_bad].iloc[0]!r} under {name!r}, which should be 1, "
+                "0, -1 or empty. If that column is not a label, name the labels with label_columns."
             )
     is_uncertain = matrix == UNCERTAIN
     is_blank = matrix == BLANK

@@ -21,10 +21,16 @@ def column_numbers(sheet: Sheet, column: str) -> np.ndarray:
     is_unclear = cells.str.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}")
     has_points = cells.str.contains(".", regex=False).any()
     if is_unclear.any() and (has_points or is_unclear.sum() == cells.str.contains(",").sum()):
-        raise InputError(f"{sheet.place(is_unclear)} has a comma under {column!r} that could mark thousands. Use none.")
+        raise InputError(
+            f"{sheet.place(is_unclear)} has a comma under {column!r} that could be a thousands separator or a "
+            "decimal mark. Save the numbers without thousands separators."
+        )
     is_grouped = cells.str.fullmatch(r"[+-]?[1-9]\d{0,2}\.\d{3}")
     if is_grouped.any() and cells.str.contains(",").any():
-        raise InputError(f"{sheet.place(is_grouped)} has a point under {column!r} that could mark thousands. Use none.")
+        raise InputError(
+            f"{sheet.place(is_grouped)} has a point under {column!r} that could be a thousands separator or a "
+            "decimal mark. Save the numbers without thousands separators."
+        )
     return pd.to_numeric(cells.str.replace(",", "."), errors="coerce").to_numpy(float)
 
 # %% ../../../nbs/api/data/tables/08_numbers.ipynb #1585fbae

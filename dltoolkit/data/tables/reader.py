@@ -41,7 +41,7 @@ def _by_column(sheet: Sheet, columns: TableColumns, splits: Splits) -> np.ndarra
     if not note and (is_bad := (names == "") & has_label).any():
         raise InputError(
             f"{sheet.place(is_bad)} has {cells[is_bad].iloc[0]!r} under {columns.splits[0]!r}, which should be "
-            "train, val or test. If that is no column of splits, set split_column='none'."
+            "train, val or test. If that column does not hold the splits, set split_column='none'."
         )
     return names
 

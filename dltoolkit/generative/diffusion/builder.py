@@ -91,7 +91,7 @@ def with_extractor(plan: Plan[ImageFacts]) -> Plan[ImageFacts]:
         plan.notes.append(f"The closing score is against the {split} images instead.")
     if (fewest := min(*counts, real)) <= extractor.size:
         plan.notes.append(
-            f"With only {fewest:,} images, the score is inflated. It compares only with others of as many."
+            f"With only {fewest:,} images, the score is inflated. Compare it only with scores of as many images."
         )
     places = {option: str(path) for option, path in inputs.items()}
     return dataclasses.replace(plan, recipe=recipe.replace(**places), inputs=plan.inputs | inputs)
@@ -211,7 +211,7 @@ def _checked(recipe: Diffusion) -> Diffusion:
             "A diffusers pipeline goes in init_from."
         )
     if recipe.model == DIFFUSERS and (recipe.conditional or recipe.conditioning == "level"):
-        raise InputError("A diffusers network is told the step alone. Leave conditional and conditioning out.")
+        raise InputError("A diffusers network takes only the timestep. Leave conditional and conditioning out.")
     if not callable(recipe.model) and recipe.model != DIFFUSERS:
         for name in recipe.model_args.keys() - UNetOptions.model_fields.keys():
             raise InputError(f"The U-Net has no option {name!r}. {suggestion(name, UNetOptions.model_fields)}")

@@ -90,7 +90,7 @@ def local_start(init_from: str) -> str:
             pipeline = library.DDPMPipeline.from_pretrained(place, low_cpu_mem_usage=False)
     except Exception as error:  # the hub's clients raise many kinds
         raise InputError(
-            f"init_from is {init_from!r}, which is no run, and cannot be loaded as a pipeline ({headline(error)})."
+            f"init_from is {init_from!r}, which is not a run, and cannot be loaded as a pipeline ({headline(error)})."
         ) from error
     scheduler = library.DDPMScheduler.from_config(pipeline.scheduler.config)  # fills in what an old one leaves out
     options = _options(init_from, dict(pipeline.unet.config), dict(scheduler.config))

@@ -112,7 +112,7 @@ class Generator(ImageModel):
             try:
                 follow_sampling(job)
                 if job.wait().status != "finished":
-                    raise JobError("Sampling was stopped. Do the same again to draw the rest.")
+                    raise JobError("Sampling was stopped. Run the same call again to draw the rest.")
             finally:
                 shutil.rmtree(job.stop().path, ignore_errors=True)
         else:
