@@ -41,13 +41,15 @@ test-slow: $(READY)  ## Run the slow tests: accuracy targets, several machines, 
 
 test-all: test test-slow  ## Run both
 
-test-oldest:  ## Run the quicker tests with every requirement at its lower bound
+test-oldest: PYTHON = python3.11
+test-oldest:  ## Run the quicker tests with Python and every requirement at their lower bounds
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install --editable ".[dev]" $$($(PYTHON) tools/oldest.py)
 	.venv-oldest/bin/pytest -n $(WORKERS) -m "not slow" $(ARGS)
 
-COLAB := "torch==2.11.*" timm==1.0.30 psutil==5.9.5 ipywidgets==7.7.1
-test-colab:  ## Run the quicker tests at Colab's versions; give PYTHON=python3.13
+COLAB := "torch==2.11.*" timm==1.0.30 psutil==5.9.5 ipywidgets==7.7.1 ipython==7.34.0 traitlets==5.7.1
+test-colab: PYTHON = python3.13
+test-colab:  ## Run the quicker tests at Colab's versions
 	$(PYTHON) -m venv .venv-colab
 	.venv-colab/bin/pip install --editable ".[dev]" $(COLAB)
 	.venv-colab/bin/pytest -n $(WORKERS) -m "not slow" $(ARGS)
