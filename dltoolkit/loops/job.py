@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['current_job']
 
-# %% ../../nbs/api/loops/07_job.ipynb #3e2f0ba5
+# %% ../../nbs/api/loops/07_job.ipynb #b17d181c
 import functools
 import math
 import operator
@@ -21,11 +21,11 @@ from dltoolkit.data.samplers import ShardedBatchSampler
 from dltoolkit.errors import InputError
 from dltoolkit.loops.merging import Merger
 from dltoolkit.loops.state import check_saveable, live_objects
-from dltoolkit.loops.values import Entry, on_host, snapshot
+from dltoolkit.loops.values import Entry, Sum, on_host, snapshot
 from dltoolkit.runs.devices import one_device, outside_rank
 from dltoolkit.utils.messages import say
 
-# %% ../../nbs/api/loops/07_job.ipynb #d3b12561
+# %% ../../nbs/api/loops/07_job.ipynb #54b1300a
 def whole_step(step: Any) -> int:
     """`step` as an int."""
     with suppress(TypeError):
@@ -55,6 +55,19 @@ def entries_of(step: Any, split: Any, values: dict[str, Any]) -> list[Entry]:
     return entries
 
 
+def _in_words(step: int, entries: list[Entry]) -> str:
+    """One call of `log`. A mean says of how many values it is, since later calls may add to the same step."""
+    merger = Merger(1)
+    merger.add(0, on_host(entries))
+    sizes = {entry.name: entry.value.size for entry in entries if isinstance(entry.value, Sum)}
+    told = [
+        f"{name} {value:.4g}" + (f" (mean of {sizes[name]:,} values)" if sizes.get(name, 1) > 1 else "")
+        for row in merger.rows().values()
+        for name, value in row.values.items()
+    ]
+    return f"One call of job.log at step {step:,}: {', '.join(told) or 'images'}"
+
+
 LAUNCHED: list["CurrentJob"] = []  # the job that this process is running, if any
 
 
@@ -72,25 +85,25 @@ class CurrentJob:
         self.total_steps: int | None = None
         self._objects: dict[str, Any] | None = None
         self._samplers: list[ShardedBatchSampler] = []
-        self._said_at: dict[str, float] = {}
+        self._said_at: dict[tuple[str, ...], float] = {}
 
     def log(self, step: int, split: str = "train", **values: Any) -> None:
         """Add numbers, tensors, meters or images to the history, as in `job.log(step, "val", accuracy=meter)`.
 
-        Numbers are averaged over the processes that log them, and meters are merged. It waits for nothing.
+        The history gets the mean of all processes' numbers, or the score of their meters together. Your own meter
+        keeps only this process's counts: for the whole score in your code, call `meter.across_ranks().compute()`.
         """
         entries = entries_of(step, split, values)
-        if self.rank == 0 and time.monotonic() - self._said_at.get(split, -math.inf) > (5 if split == "train" else 0.5):
-            self._said_at[split] = time.monotonic()
-            merger = Merger(1)
-            merger.add(0, on_host(entries))
-            for row in merger.rows().values():
-                say(f"step {step:,}: " + ", ".join(f"{name} {value:.4g}" for name, value in row.values.items()))
+        names = tuple(entry.name for entry in entries)
+        if self.rank == 0 and time.monotonic() - self._said_at.get(names, -math.inf) > (5 if split == "train" else 0.5):
+            self._said_at[names] = time.monotonic()
+            say(_in_words(step, entries))
 
     def restore(self, **objects: Any) -> int:
-        """Name what is to be saved, and load it if there is a checkpoint. Returns the step to go on from, 0 at first.
+        """Name what is to be saved, and load it if there is a checkpoint. Returns the step to resume at, 0 at first.
 
-        Every process calls it, once, just before the loop. The random generators are restored too.
+        Every process calls it, once, just before the loop. The random generators are restored too, and so are
+        the torch schedulers of any optimiser that you name.
         """
         samplers = {name: each for name, each in objects.items() if isinstance(each, ShardedBatchSampler)}
         for name, sampler in samplers.items():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/loops/09_launched.ipynb #bee21dcf
+# %% ../../nbs/api/loops/09_launched.ipynb #9ba7cd05
 import collections
 import datetime
 import sys
@@ -24,7 +24,14 @@ from dltoolkit.errors import InputError
 from dltoolkit.loops.job import CurrentJob, entries_of, whole_step
 from dltoolkit.loops.merging import LogExchange
 from dltoolkit.loops.recording import LoopRecorder
-from dltoolkit.loops.state import PASSES, AcceleratePasses, collect_state, plain_weights, restore_state
+from dltoolkit.loops.state import (
+    PASSES,
+    AcceleratePasses,
+    collect_state,
+    plain_weights,
+    restore_state,
+    unnamed_schedulers,
+)
 from dltoolkit.loops.values import Entry, Sum, on_host
 from dltoolkit.runs.attempt import Lease
 from dltoolkit.runs.contents import is_loop_checkpoint
@@ -155,7 +162,7 @@ class Counting:
         is_from_0 = self._first_logged == 0 and self._last_logged == step
         return is_from_0, step == 1 and not is_from_0
 
-# %% ../../nbs/api/loops/09_launched.ipynb #25ab4c37
+# %% ../../nbs/api/loops/09_launched.ipynb #b05ca343
 _LEAST_SECONDS = 2  # between checkpoints
 
 
@@ -248,8 +255,10 @@ class LaunchedJob(CurrentJob):
         if self.world_size > 1 and not dist.is_initialized():
             raise InputError("job.restore needs the process group. Call init_process_group first.")
         super().restore(**objects)
-        if "accelerate" in sys.modules and self._objects is not None:
-            self._objects[PASSES] = AcceleratePasses()
+        if self._objects is not None:
+            self._objects |= unnamed_schedulers(self._objects)
+            if "accelerate" in sys.modules:
+                self._objects[PASSES] = AcceleratePasses()
         self._progress.objects = self._objects or {}
         if self.world_size > 1:
             self._progress.waiting_in = "restore", time.monotonic()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/loops/06_state.ipynb #e6f57a08
+# %% ../../nbs/api/loops/06_state.ipynb #ed27e85b
 import gc
 import hashlib
 import io
@@ -20,6 +20,7 @@ import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from dltoolkit.data.datasets import generator_state, restore_generator
 from dltoolkit.data.samplers import ShardedBatchSampler
@@ -178,7 +179,7 @@ class _Unpacker(pickle.Unpickler):
         digest, is_cpu = key
         return self._tensors[digest].to("cpu" if is_cpu else self._device, copy=True)  # equal ones must not be one
 
-# %% ../../nbs/api/loops/06_state.ipynb #5227ad0e
+# %% ../../nbs/api/loops/06_state.ipynb #56225455
 def collect_state(objects: Mapping[str, Any], device: torch.device, group: Any = None) -> dict[str, Any]:
     """The `modules`' weights by name, and under `updaters`, all that a resume needs. Every process must call this.
 
@@ -212,7 +213,8 @@ def restore_state(objects: Mapping[str, Any], saved: dict[str, Any], device: tor
     held, given = ([name for name in each if "." not in name] for each in (states, objects))
     if set(held) != set(given):
         raise InputError(f"The checkpoint holds {name_some(held)}, but job.restore was given {name_some(given)}.")
-    if objects.keys() - states.keys() - {PASSES}:  # an earlier release saved a dict with copies of all that it held
+    # An earlier release saved a dict with copies of all that it held.
+    if any(not name.startswith(".") for name in objects.keys() - states.keys()):
         states = {name: _state_of(copy) for name, copy in live_objects(states).items() if name not in states} | states
     for name, thing in objects.items():
         if name not in states or (isinstance(thing, Meter) and rank() and not is_same_size):
@@ -224,6 +226,25 @@ def restore_state(objects: Mapping[str, Any], saved: dict[str, Any], device: tor
     set_rng_state(generators, device)
     if rank() and not is_same_size:
         seed_globals(derive_seed(random.getrandbits(63), rank()), device)
+
+# %% ../../nbs/api/loops/06_state.ipynb #de91ab12
+def unnamed_schedulers(objects: Mapping[str, Any]) -> dict[str, LRScheduler]:
+    """The schedulers that drive an optimiser in `objects` and are not among them, by names that no keyword has."""
+    schedulers = [each for each in gc.get_objects() if issubclass(type(each), LRScheduler)]
+    covered = {id(part) for each in schedulers for part in getattr(each, "_schedulers", ())}  # as in a SequentialLR
+    covered |= set(map(id, objects.values()))
+    found = {}
+    for name, thing in objects.items():
+        if not isinstance(thing, torch.optim.Optimizer):
+            continue
+        plain = getattr(thing, "optimizer", thing)  # Accelerate wraps it
+        for scheduler in schedulers:
+            if id(scheduler) not in covered and getattr(scheduler, "optimizer", None) in (thing, plain):
+                kind = type(scheduler).__name__
+                if f".{name}.{kind}" in found:
+                    raise InputError(f"{name} has two {kind} schedulers. Give both to job.restore, each by a name.")
+                found[f".{name}.{kind}"] = scheduler
+    return found
 
 # %% ../../nbs/api/loops/06_state.ipynb #f882ee26
 class AcceleratePasses:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/recipes/07_methods.ipynb #fc5c8326
+# %% ../../nbs/api/recipes/07_methods.ipynb #c4f159db
 import itertools
 import math
 import re
@@ -17,7 +17,7 @@ from dltoolkit.data.samples import count_in_words
 from dltoolkit.errors import joined, some_names
 from dltoolkit.models.factory import is_vit
 from dltoolkit.recipes.recipe import BUILT_IN, Recipe, default_options, recipe_named
-from dltoolkit.runs.folder import MANIFEST
+from dltoolkit.runs.folder import MANIFEST, SWEEP
 from dltoolkit.runs.run import Run
 from dltoolkit.runs.status import Status, read_status
 from dltoolkit.targets.kinds import built_in_target, has_own_target
@@ -264,11 +264,21 @@ def _of_each(origins: Sequence[Origin]) -> list[str]:
     own = [" ".join(sentence for sentence in part if sentence not in common) for part in parts]
     return [*common, *(f"Model {number}: {text}" for number, text in enumerate(own, 1) if text)]
 
-# %% ../../nbs/api/recipes/07_methods.ipynb #51c8a730
+# %% ../../nbs/api/recipes/07_methods.ipynb #bd327b6b
+def _on_search(folder: Path) -> list[str]:
+    """A sentence on the search that the run in `folder` is a trial of, if there is one."""
+    record = read_json(folder.parent / SWEEP) if (folder.parent / SWEEP).is_file() else {}
+    if "search" not in record or all(entry["name"] != folder.name for entry in record["runs"]):
+        return []
+    trials = _counted(len({entry["trial"] for entry in record["runs"]}), "trial")
+    return [f"The {joined(list(record['search']['space']))} came from a search of {trials}, scored on validation."]
+
+
 def methods_paragraph(origins: Sequence[Origin], afterwards: Sequence[str] = ()) -> str:
     """How some models came to their weights, and what was done with them `afterwards`."""
     versions = {
         name: joined(sorted({each.facts["versions"][name] for each in origins})) for name in ("dltoolkit", "torch")
     }
     closing = f"We used dltoolkit {versions['dltoolkit']} and PyTorch {versions['torch']}."
-    return " ".join([*(_of_one_setting(origins) or _of_each(origins)), *afterwards, closing])
+    searches = dict.fromkeys(sentence for each in origins for sentence in _on_search(each.run.path))
+    return " ".join([*(_of_one_setting(origins) or _of_each(origins)), *searches, *afterwards, closing])

@@ -33,10 +33,15 @@ OWN_LOOP = "own_loop"  # true in the config of a function's or a script's run
 LENGTHS = ("epochs", "steps", "minutes")  # a run is given one of these
 ADJUSTABLE = ("micro_batch_size", "workers", "worker_start_method")  # these only change how the work is cut up
 
-# %% ../../nbs/api/runs/04_folder.ipynb #4324fd74
+# %% ../../nbs/api/runs/04_folder.ipynb #30827d1f
 def read_config(folder: Path) -> dict[str, Any]:
     """The configuration of the run in `folder`."""
     if not (folder / CONFIG).is_file():
+        if folder.is_file():
+            raise InputError(
+                f"{folder} is a file, and a run is a folder. To use an export or a checkpoint file as a run, launch a "
+                "recipe with your data, that file as init_from, and eval_only=True."
+            )
         problem = f"it has no {CONFIG}" if folder.exists() else "there is no such folder"
         if (folder / SWEEP).exists():
             problem = "it is a sweep, whose runs are its sub-folders"

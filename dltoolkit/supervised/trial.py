@@ -17,7 +17,7 @@ from dltoolkit.data.samples import Samples
 from dltoolkit.errors import InputError, name_some
 from dltoolkit.targets.target import Target
 
-# %% ../../nbs/api/supervised/09_trial.ipynb #13072166
+# %% ../../nbs/api/supervised/09_trial.ipynb #b1cfaa76
 _BROADCAST = "A truth that is one number comes as [N, 1], so compare it with an output of that shape."
 _TAKEN = {
     "records": ("id", "group", "fold", "seed", "target", "prediction", "threshold"),
@@ -57,7 +57,7 @@ def _check_unknown(owner: str, target: Target, raw: Tensor, truths: np.ndarray) 
         loss = target.loss(raw, torch.from_numpy(truths[has_gaps][np.arange(len(raw)) % has_gaps.sum()])).sum()
         if not (loss.isfinite() and torch.autograd.grad(loss, raw)[0].isfinite().all()):
             raise InputError(
-                f"The truths of {has_gaps.sum():,} training images have NaN, as from an empty cell, and {owner}.loss "
+                f"{has_gaps.sum():,} training images have a true value of NaN, as from an empty cell, and {owner}.loss "
                 "or its gradient is then NaN too. Leave those values out there, or raise a ValueError for them in read."
             )
 

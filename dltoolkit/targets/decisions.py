@@ -79,7 +79,7 @@ class Outputs:
     def probabilities(self) -> Tensor:
         return probabilities_of(self.logits.double(), self.multi_label)
 
-# %% ../../nbs/api/targets/04_decisions.ipynb #4c2c771a
+# %% ../../nbs/api/targets/04_decisions.ipynb #f2636f79
 def checked_thresholds(given: Any, classes: list[str], multi_label: bool) -> str | float | dict[str, float] | None:
     """`given` as a rule, a probability, or probabilities by name."""
     if given is not None and not multi_label and len(classes) > 2:
@@ -101,7 +101,7 @@ def checked_thresholds(given: Any, classes: list[str], multi_label: bool) -> str
     ):
         raise InputError(
             f"thresholds cannot be {given!r}. Give youden, f1, a target such as sensitivity=0.95, "
-            "a probability, or one for each label by name."
+            "a probability, or one for each label by name. Every number must be from 0 to 1."
         )
     return float(given) if by_name is None else {name: float(value) for name, value in by_name.items()}
 

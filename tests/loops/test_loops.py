@@ -15,6 +15,7 @@ from helpers import cli, run_cells, same_weights, weights
 from PIL import Image
 from sklearn.metrics import roc_auc_score
 from torch import nn
+from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
 
 import dltoolkit as dl
@@ -254,6 +255,48 @@ def test_a_wrong_call_is_named_in_a_cell_as_in_a_job(call, message):
     with pytest.raises(dl.InputError, match=message):
         fit(lambda: call(dl.current_job()))
     assert dl.Run("run").status == "failed"
+
+
+SCHEDULES = {
+    "steps": lambda optimizer: lr_scheduler.StepLR(optimizer, 4),
+    "function": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (step + 1)),
+    "two parts": lambda optimizer: lr_scheduler.SequentialLR(
+        optimizer, [lr_scheduler.LinearLR(optimizer), lr_scheduler.LinearLR(optimizer, 1, 0.1)], [3]
+    ),
+}
+
+
+@pytest.mark.parametrize("make", SCHEDULES.values(), ids=SCHEDULES)
+def test_a_scheduler_that_is_not_named_resumes_exactly(make, monkeypatch):
+    def forgetful():
+        job = dl.current_job()
+        model, optimizer, sampler, loader, learn = parts()
+        schedule = make(optimizer)
+        step = job.restore(model=model, optimizer=optimizer, sampler=sampler)
+        for _ in sampler.epochs(3):
+            for x, y in loader:
+                job.log(step := step + 1, loss=learn(x, y), rate=optimizer.param_groups[0]["lr"])
+                schedule.step()
+                interrupt_at(step)
+                job.checkpoint(step)
+
+    monkeypatch.setattr(trainer.Pacer, "_SECONDS_BETWEEN", 0)
+    whole = fit(forgetful, "whole")
+    Path("stop_at").write_text("6")
+    with pytest.raises(KeyboardInterrupt):
+        fit(forgetful)
+    run = fit(forgetful, if_exists="resume")
+    assert run.history()["train/rate"].equals(whole.history()["train/rate"])
+    assert same_weights(weights(run), weights(whole))
+
+
+def test_in_a_cell_a_printed_mean_says_what_it_is_of_and_each_name_is_printed(capsys):
+    job = dl.current_job()
+    for losses in ([1.0, 1.0], [3.0, 3.0]):
+        job.log(1, "val", loss=torch.tensor(losses))
+    job.log(1, "val", accuracy=0.5)
+    printed = capsys.readouterr().err
+    assert "val/loss 1 (mean of 2 values)" in printed and "val/accuracy 0.5" in printed
 
 
 def test_the_same_loop_runs_in_a_cell_and_writes_nothing(capsys):

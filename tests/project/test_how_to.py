@@ -54,6 +54,11 @@ def test_an_operating_point():
     predictions = page["predictions"]
     assert ((predictions["prob_cancer"] > threshold) == (predictions["label"] == "cancer")).all()
     assert page["trained"].report().table.loc["cancer", "sensitivity"] >= 0.95
+    assert "The lr came from a search of 2 trials" in page["trained"].methods()
+    with pytest.raises(dl.InputError, match=r"is a file.*init_from"):
+        dl.load("model.safetensors")
+    as_run = dl.load(dl.fit(dl.Classify(data="scans/", init_from="model.safetensors", eval_only=True)))
+    assert np.allclose(as_run.predict("unlabelled/")["prob_cancer"], predictions["prob_cancer"], atol=1e-5)
     with safe_open("model.safetensors", "pt") as file:
         assert json.loads(file.metadata()["dltoolkit"])["thresholds"]["cancer"] == pytest.approx(threshold)
 
@@ -102,7 +107,8 @@ def test_an_own_loop_logs_the_exact_accuracy_of_its_uneven_shares():
     with torch.no_grad():
         accuracy = (page["net"](images).argmax(1) == labels).double().mean().item()
     assert len(labels) % 2 and accuracy > 0.85
-    assert page["run"].history()["val/accuracy"].max() == pytest.approx(accuracy)
+    logged = page["run"].history()["val/accuracy"].dropna()
+    assert logged.max() == pytest.approx(accuracy) and page["run"].result == pytest.approx(logged.iloc[-1])
 
 
 @pytest.mark.slow

@@ -117,7 +117,7 @@ def class_folders(
         return {folder: names[0] for folder, names in named.items() if len(named) == 1 and len(names) == 1}
     return inner or outer
 
-# %% ../../../nbs/api/data/layouts/01_classes.ipynb #7a6dec17
+# %% ../../../nbs/api/data/layouts/01_classes.ipynb #1bf423a3
 def _only_count(stems: set[str]) -> bool:
     numbers = [int(found[-1][:18]) for stem in stems if (found := re.findall(r"\d+", stem))]
     return len(set(numbers)) == len(stems) and max(numbers) < 2 * len(stems)
@@ -149,7 +149,7 @@ def label_warnings(paths: Sequence[str], labels: Sequence[str]) -> list[str]:
     if len(shared) >= max(5, 0.9 * min(map(len, stems.values()))) and len(stems) > 1 and not _only_count(shared):
         found.append(
             f"The folders {name_some(stems)} have the same file names, and are taken for classes. "
-            "If they hold versions of the same pictures, keep those on one side of the cut "
+            "If they hold versions of the same pictures, keep those in one split "
             r"with group_pattern='([^/]+)\.\w+$'."
         )
     return found
