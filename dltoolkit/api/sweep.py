@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Sweep']
 
-# %% ../../nbs/api/api/17_sweep.ipynb #01903b1b
+# %% ../../nbs/api/api/17_sweep.ipynb #8a4f9f69
 import os
 import time
 import warnings
@@ -23,6 +23,7 @@ from dltoolkit.runs.search import Search, resume_search, search_edits, search_pl
 from dltoolkit.runs.slurm import SlurmOptions
 from dltoolkit.runs.status import State, Status, repair_status, tally
 from dltoolkit.utils.files import full_path, read_json, writing_in
+from dltoolkit.utils.messages import say
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from dltoolkit.recipes.recipe import BaseRecipe
     from dltoolkit.runs.sweep_plot import Plot
 
-# %% ../../nbs/api/api/17_sweep.ipynb #c2ccba11
+# %% ../../nbs/api/api/17_sweep.ipynb #aa7d8640
 class Sweep:
     """The sweep in the folder `path`. As a cell's value it shows a live leaderboard."""
 
@@ -167,6 +168,8 @@ class Sweep:
     def _folds(self) -> list[Run]:
         if "fold" not in self._record()["runs"][0]["values"]:
             raise InputError(f"{short_path(self)} is not a cross-validation. Start one with dl.cross_validate(recipe).")
+        if self.status in ("running", "queued"):
+            say(f"Waiting for the runs of {short_path(self)} to end.")
         runs = self.wait().best
         if len({run.config["options"]["fold"] for run in runs}) < 2:
             raise InputError(f"{short_path(self)} has only one fold of its leading setting.")

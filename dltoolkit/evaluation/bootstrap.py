@@ -25,7 +25,7 @@ def bootstrap_settings(draws: int, confidence_level: float, seed: int) -> dict[s
         isinstance(draws, int) and (draws == 0 or 20 <= draws <= 100_000) and 0 < confidence_level < 1 and seed >= 0
     ):
         raise InputError(
-            "bootstrap is a number of draws from 20 to 100,000, and confidence_level a share such as 0.95."
+            "bootstrap is a number of draws from 20 to 100,000, and confidence_level is a fraction such as 0.95."
         )
     return {"bootstrap": {"draws": draws, "confidence_level": confidence_level, "seed": seed}} if draws else {}
 

@@ -92,7 +92,7 @@ _ABOUT = [
     *("threshold_rule", "thresholds", "calibrated_thresholds", "thresholds_from", "positive_class", "temperature"),
 ]
 
-# %% ../../nbs/api/evaluation/03_report.ipynb #002f5483
+# %% ../../nbs/api/evaluation/03_report.ipynb #e992017f
 class Report(ScoreTable):
     """A model's scores on some samples. A notebook shows it with plots and the worst images.
 
@@ -179,8 +179,8 @@ class Report(ScoreTable):
         found = [f"Intervals are {level * 100:g}%, from {draws:,} bootstrap draws of {unit}{self._on_intervals}."]
         if rare:
             found.append(
-                f"Those of {name_some(rare, 10)} rest on fewer than {FEW} {self._on_rare.format(unit=unit)}, "
-                "so they and the means’ tend to be too narrow."
+                f"The scores of {name_some(rare, 10)} depend on fewer than {FEW} {self._on_rare.format(unit=unit)}. "
+                "So their intervals, and those of the means, tend to be too narrow."
             )
         return found
 

@@ -139,8 +139,9 @@ class Ensemble(Predictor):
             )
         if not self._have_same_samples(split, plans):
             raise InputError(
-                f"The members have different {split} samples, as the folds of a cross-validation do. The study's own "
-                "report() scores those. The ensemble can be scored on a test split, or on other data."
+                f"The members have different {split} samples, as the folds of a cross-validation do. To score those, "
+                "call dl.Sweep(folder).report() in Python. The ensemble can be scored on a test split, or on other "
+                "data."
             )
         digests = [each for plan in plans if (each := plan.manifest.get(split, {}).get("file_digests"))]
         if any(each != digests[0] for each in digests):  # one may be a resized copy of another

@@ -60,7 +60,7 @@ def surface_distances(predicted: np.ndarray, true: np.ndarray) -> tuple[float, f
     there, back = (KDTree(to, balanced_tree=False).query(start)[0] for start, to in ((first, second), (second, first)))
     return max(np.percentile(there, 95), np.percentile(back, 95)), np.concatenate([there, back]).mean()
 
-# %% ../../nbs/api/metrics/09_segmentation.ipynb #1f76f658
+# %% ../../nbs/api/metrics/09_segmentation.ipynb #db7eb2ac
 OVERALL_NAMES = {
     "iou": "miou",
     "dice": "dice_macro",
@@ -91,8 +91,9 @@ def mask_scores(
         overlaps[f"image_{name}"] = weighted_mean(values, weights)
     scores = {name: with_mean(values) for name, values in overlaps.items()}
 
-    precision = ratio(found, given)  # in the mean, a class that is never predicted counts as 0
-    scores["precision"] = np.column_stack([precision, class_mean(np.nan_to_num(precision), true > 0)])
+    # A class that is there and is never predicted gets 0. As NaN, an interval would leave out its worst draws.
+    precision = np.where((given == 0) & (true > 0), 0, ratio(found, given))
+    scores["precision"] = with_mean(precision, true > 0)
     scores["sensitivity"] = with_mean(ratio(found, true))
     scores |= {name: with_mean(weighted_mean(records[name], weights)) for name in DISTANCES if name in records}
     scores["accuracy"] = ratio(found.sum(1), true.sum(1))[:, None]

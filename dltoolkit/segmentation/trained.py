@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Segmenter', 'SegmenterEnsemble']
 
-# %% ../../nbs/api/segmentation/11_trained.ipynb #68cb81c4
+# %% ../../nbs/api/segmentation/11_trained.ipynb #f0011c18
 import itertools
 import math
 import os
@@ -22,6 +22,7 @@ from torch import Tensor
 from dltoolkit.data.folders import is_image
 from dltoolkit.data.images import ImageError, ImageReader, stored_raster
 from dltoolkit.data.inputs import as_input, each_image
+from dltoolkit.data.layouts.listing import find_masks
 from dltoolkit.data.masks.writing import mask_bytes, mask_name, predicted_from
 from dltoolkit.data.samples import Samples
 from dltoolkit.data.slices import is_nifti, slice_count, turned_back
@@ -35,9 +36,9 @@ from dltoolkit.segmentation.scoring import EnsembleScorer, MaskScorer, mean_mask
 from dltoolkit.targets.masks import Masks
 from dltoolkit.usercode.fingerprint import fingerprint
 from dltoolkit.utils.files import atomic_write, full_path
-from dltoolkit.utils.messages import transient_bar
+from dltoolkit.utils.messages import say, transient_bar
 
-# %% ../../nbs/api/segmentation/11_trained.ipynb #b7c142c8
+# %% ../../nbs/api/segmentation/11_trained.ipynb #a821ee5b
 def _is_earlier_mask(item: Any, out: Path) -> bool:
     return isinstance(item, str) and full_path(item).is_relative_to(out) and predicted_from(Path(item)) is not None
 
@@ -66,6 +67,17 @@ def _slices(item: Any, facts: dict[str, Any]) -> int:
     return 0
 
 
+def _without_true_masks(given: Any, items: list[Any]) -> list[Any]:
+    """`items`, without the masks that lie beside their images if `given` is a labelled folder."""
+    if not (isinstance(given, str | os.PathLike) and (root := Path(given).expanduser()).is_dir()):
+        return items
+    names = {item: Path(item).relative_to(root).as_posix() for item in items if Path(item).is_relative_to(root)}
+    masks = find_masks(root, sorted(names.values()))
+    if masks:
+        say(f"Ignored {len(masks):,} files that are masks of the other images, such as {min(masks)}.")
+    return [item for item in items if names.get(item) not in masks]
+
+
 def _mask_files(items: list[Any], slices: list[int], out: Path) -> list[Path]:
     places = {at: Path(item).absolute() for at, item in enumerate(items) if isinstance(item, str)}
     root = os.path.commonpath([place.parent for place in places.values()]) if places else ""
@@ -92,7 +104,7 @@ def _mask_files(items: list[Any], slices: list[int], out: Path) -> list[Path]:
         owners[file] = at
     return list(owners)
 
-# %% ../../nbs/api/segmentation/11_trained.ipynb #8c02e784
+# %% ../../nbs/api/segmentation/11_trained.ipynb #8220d3c7
 class Segmenter(Predictor):
     """A loaded `Segment` run."""
 
@@ -118,6 +130,7 @@ class Segmenter(Predictor):
         items = list(each_image(images, None, False, full_depth, lambda path: is_image(path) or is_nifti(path)))
         if out is not None:  # it may lie inside a folder of images
             items = [item for item in items if not _is_earlier_mask(item, full_path(out))]
+        items = _without_true_masks(images, items)
         if not items:
             raise InputError("There are no images to predict on.")
         slices = [_slices(item, self._facts) for item in items]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/studies/02_cross_validation.ipynb #c3c880d9
+# %% ../../nbs/api/studies/02_cross_validation.ipynb #f3415d5b
 from typing import Any, cast
 
 import numpy as np
@@ -22,6 +22,7 @@ from dltoolkit.metrics.ranking import is_rule
 from dltoolkit.recipes.methods import Origin, methods_paragraph
 from dltoolkit.recipes.recipe import Plan, with_defaults
 from dltoolkit.recipes.trained import about_data
+from dltoolkit.runs.folder import MANIFEST
 from dltoolkit.runs.predictions import as_columns
 from dltoolkit.runs.run import Run
 from dltoolkit.runs.status import read_status
@@ -36,6 +37,7 @@ from dltoolkit.targets.decisions import (
     threshold_facts,
     unchosen_warnings,
 )
+from dltoolkit.utils.files import read_json
 
 # %% ../../nbs/api/studies/02_cross_validation.ipynb #a5ac33c0
 def out_of_fold_table(runs: list[Run]) -> pd.DataFrame:
@@ -135,11 +137,15 @@ def study_report(
 
     return report_of(about, held, Lookups(options, with_code, data))
 
-# %% ../../nbs/api/studies/02_cross_validation.ipynb #8ec7355d
+# %% ../../nbs/api/studies/02_cross_validation.ipynb #0f3236ed
 def study_methods(runs: list[Run]) -> str:
     """One paragraph for all of them."""
     seeds = len(whole_repeats(runs))
     origins = [Origin(run, with_defaults(run.config), read_status(run.path).step, False, True) for run in runs]
     averaged = ", and averaged over the seeds" if seeds > 1 else ""
-    scoring = f"Each sample was scored by the model that had held it out. Scores were pooled over the folds{averaged}."
+    count = sum(len(read_json(run.path / MANIFEST)["val"]["ids"]) for run in runs) // seeds
+    scoring = (
+        f"In cross-validation, each of the {count:,} samples was scored by the model that had held it out. "
+        f"Scores were pooled over the folds{averaged}."
+    )
     return methods_paragraph(origins, [scoring])

@@ -68,9 +68,12 @@ def test_comparing_two_segmenters():
     make_cracks("cracks", 12, seed=0)
     make_cracks("other-city", 5, seed=1)
     page = run_page("how-to/compare_models", {"steps=300": "steps=3, pretrained=False", "folds=3": "folds=2"})
-    assert page["report"].scores["n"] == 12 and page["outside"].scores["n"] == 5
-    assert page["outside_result"].loc["crack", "a"] == pytest.approx(page["outside"].table.loc["crack", "dice"])
-    assert len(list(Path("predicted").glob("*.png"))) == 5 and list(Path("paper").glob("*.tex"))
+    assert page["report"].scores["n"] == 12 and page["outside"]["small"].scores["n"] == 5
+    assert page["outside_result"].loc["crack", "a"] == pytest.approx(page["table"].loc["large", "dice"])
+    assert len(list(Path("predicted").rglob("*.png"))) == 5 and len(list(Path("paper").glob("*/*.tex"))) == 2
+    assert page["table"].loc["large", "dice"] == page["outside"]["large"].table.loc["crack", "dice"]
+    assert "each of the 12 samples" in page["large"].methods()
+    assert page["ensemble"].predict("other-city/")["path"].str.contains("images").tolist() == [True] * 5
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from sklearn import metrics
 
 import dltoolkit as dl
 from dltoolkit.metrics import SegmentationMeter
+from dltoolkit.metrics.segmentation import mask_scores
 
 
 @pytest.fixture
@@ -107,3 +108,13 @@ def test_a_subclass_keeps_an_option_of_its_own_that_has_one_of_our_names(recipe)
 
     run = dl.fit(Half(data="scenes", model=tiny_segmenter, freeze=True, steps=1), devices="cpu")
     assert dl.load(run).evaluate()["n"] == 2
+
+
+def test_a_draw_in_which_a_class_is_never_predicted_has_a_precision_of_0():
+    counts = {
+        "overlap": [[90, 7], [90, 0]],
+        "true_pixels": [[90, 10], [90, 10]],
+        "predicted_pixels": [[93, 7], [100, 0]],
+    }
+    scores = mask_scores({name: np.array(each) for name, each in counts.items()}, np.array([[1, 1], [0, 2]]), 0)
+    assert scores["precision"][:, 1].tolist() == [1, 0] and scores["precision"][1, 2] == pytest.approx(0.45)
