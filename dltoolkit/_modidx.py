@@ -1684,6 +1684,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'dltoolkit/data/scenes.py')},
             'dltoolkit.data.slices': { 'dltoolkit.data.slices._check_size': ( 'api/data/slices.html#_check_size',
                                                                               'dltoolkit/data/slices.py'),
+                                       'dltoolkit.data.slices._slice_shape': ( 'api/data/slices.html#_slice_shape',
+                                                                               'dltoolkit/data/slices.py'),
                                        'dltoolkit.data.slices._slices_of': ('api/data/slices.html#_slices_of', 'dltoolkit/data/slices.py'),
                                        'dltoolkit.data.slices._stacks': ('api/data/slices.html#_stacks', 'dltoolkit/data/slices.py'),
                                        'dltoolkit.data.slices._turns': ('api/data/slices.html#_turns', 'dltoolkit/data/slices.py'),

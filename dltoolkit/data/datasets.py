@@ -234,7 +234,7 @@ def as_batch_data(collated: Any) -> Any:
     """A lone tensor is a batch of one column."""
     return collated if isinstance(collated, list | tuple | Mapping) else (collated,)
 
-# %% ../../nbs/api/data/10_datasets.ipynb #5d9175ec
+# %% ../../nbs/api/data/10_datasets.ipynb #fc9bc7f3
 @functools.cache
 def _exit_flag() -> Any:
     """Shared memory that is true once this process has begun to exit."""
@@ -275,14 +275,14 @@ def worker_options(workers: int, start_method: str | None, is_constant: bool = F
         "num_workers": workers,
         "worker_init_fn": functools.partial(_settle_worker, _exit_flag()) if workers else None,
         "multiprocessing_context": context if workers else None,
-        "persistent_workers": bool(workers) and (start_method != "fork" or is_constant),
+        "persistent_workers": bool(workers) and is_constant,
     }
 
-# %% ../../nbs/api/data/10_datasets.ipynb #0aa28b85
+# %% ../../nbs/api/data/10_datasets.ipynb #9548d74c
 class DatasetBatches(Batches):
     """`Batches` from a map-style dataset. By default there is a worker for each spare core, up to 32.
 
-    With `persistent_workers`, forked workers last between epochs, and do not see later changes to the dataset.
+    With `persistent_workers`, workers last between epochs, and do not see later changes to the dataset.
     """
 
     def __init__(

@@ -23,7 +23,7 @@ from dltoolkit.runs.data_files import stamp_of
 NIFTI = (".nii", ".nii.gz")
 NIFTI_CURE = 'NIfTI needs an extra: pip install "dltoolkit[nifti]"'
 
-# %% ../../nbs/api/data/28_slices.ipynb #2b51f5de
+# %% ../../nbs/api/data/28_slices.ipynb #e57d7831
 def is_nifti(path: Path | str) -> bool:
     return str(path).lower().endswith(NIFTI)
 
@@ -47,6 +47,12 @@ def _stacks(file: Any) -> list[Any]:
     ]
 
 
+def _slice_shape(series: Any) -> tuple[int, int, int]:
+    """Height, width and bands. The axes go by their letters, as tifffile's names for them differ by version."""
+    sizes = dict(zip(series.axes, series.shape, strict=True))
+    return sizes["Y"], sizes["X"], sizes.get("C", 1) * sizes.get("S", 1)
+
+
 def slice_count(path: Path) -> int:
     """How many slices a file has. It is 1 for any that is no stack, or cannot be read."""
     with suppress(Exception):  # the check of the files names a damaged one
@@ -56,13 +62,10 @@ def slice_count(path: Path) -> int:
             import tifffile
 
             with tifffile.TiffFile(path) as file:
-                return sum(
-                    math.prod(n for axis, n in each.sizes.items() if axis not in _IN_PLANE) for each in _stacks(file)
-                )
+                return sum(each.size // math.prod(_slice_shape(each)) for each in _stacks(file))
     return 1
 
-# %% ../../nbs/api/data/28_slices.ipynb #3ce6956a
-_IN_PLANE = ("height", "width", "sample", "channel")
+# %% ../../nbs/api/data/28_slices.ipynb #0da755c7
 _TURN = threading.Lock()
 
 
@@ -90,9 +93,7 @@ def turned_back(slices: np.ndarray, path: Path) -> np.ndarray:
 
 def _slices_of(series: Any) -> np.ndarray:
     order = sorted(range(series.ndim), key=lambda at: "YXCS".find(series.axes[at]))
-    sizes = series.sizes
-    shape = sizes["height"], sizes["width"], sizes.get("channel", 1) * sizes.get("sample", 1)
-    return series.asarray().transpose(order).reshape(-1, *shape)
+    return series.asarray().transpose(order).reshape(-1, *_slice_shape(series))
 
 
 @functools.lru_cache(maxsize=4)

@@ -102,7 +102,7 @@ def test_a_default_search_starts_from_the_recipe_and_gives_a_recipe_and_a_form(t
     board = search.leaderboard()
     scores = [run.history()["val/accuracy"].max() for run in search.runs]
     assert board["mean"][0] == max(scores) >= scores[0] and search.best == [search.runs[board["trial"][0]]]
-    assert "flatters" in board.attrs["note"] and "flatters" in repr(search)
+    assert "too good" in board.attrs["note"] and "too good" in repr(search)
     assert not list(tmp_path.glob("t/*/evaluations/test*"))
     assert same_weights(weights(dl.fit(search.best_recipe, devices="cpu")), weights(search.best[0]))
     assert dl.LaunchPanel(search).recipe == search.best_recipe
@@ -276,7 +276,7 @@ def test_the_command_searches_a_script_and_a_recipe_and_extends_a_search():
         "tune", "script", "--space", "width=1:4", "--trials", 2, "--out", "s", "train.py", "--goal", 4, "--width=1"
     )
     assert dl.Sweep("s").runs[0].config["options"]["args"][-2:] == ["--width", "1"]
-    assert done.returncode == 0 and "flatters" in done.stdout and "Trial 1 finished" in done.stderr
+    assert done.returncode == 0 and "too good" in done.stdout and "Trial 1 finished" in done.stderr
     Path("train.py").write_text("raise SystemExit('edited')")
     assert cli("resume", "s", "--trials", 9).returncode == cli("watch", "s").returncode == 0
     assert dl.Sweep("s").leaderboard()["--width"].tolist() == [4, 3, 2, 1]

@@ -101,7 +101,7 @@ def test_a_sweep_stops_whole_shows_a_lost_supervisor_and_resumes(tmp_path):
         ({"model": "convnet"}, "should be a list"),
         ({"learning_rate": [0.1]}, "Did you mean 'lr'"),
         ({"lr": [0.001, "1e-3"]}, "twice"),
-        ({"monitor": ["loss", "accuracy"]}, "one score ranks all"),
+        ({"monitor": ["loss", "accuracy"]}, "not the score that ranks"),
         ({"lr": [0.1, -1]}, "lr cannot be -1"),
         ({"model": ["convnet", "nonet"]}, "no model 'nonet'"),
         ({"seed": range(10**12)}, "up to 200 runs"),
@@ -160,7 +160,7 @@ def test_the_leaderboard_keeps_apart_what_does_not_compare(recipe, option, value
     assert table[option].tolist() == [values[0]] * 2 + [values[1]] * 2
     assert table["score_group"].tolist() == [1, 1, 2, 2]
     assert all(group["mean"].is_monotonic_increasing for _, group in table.groupby("score_group"))
-    assert "do not compare" in SweepPanel(sweep)._troubles.value
+    assert "cannot be compared" in SweepPanel(sweep)._troubles.value
 
 
 @pytest.mark.filterwarnings("error:These runs differ")

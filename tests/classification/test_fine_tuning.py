@@ -235,9 +235,9 @@ def test_one_step_with_rates_and_penalties_is_the_closed_form():
     [
         ({"freeze": "backbone"}, "matches no parameter.*'features', 'head'"),
         ({"freeze": "."}, "nothing to train"),
-        ({"freeze": "*.bias"}, "no regular expression"),
+        ({"freeze": "*.bias"}, "not a valid regular expression"),
         ({"lr_rules": {"fc": 0.1}}, "lr_rules has 'fc', which matches no"),
-        ({"lr_rules": {".": 0.1, "head": 0.2}}, "earlier rules take all"),
+        ({"lr_rules": {".": 0.1, "head": 0.2}}, "earlier rules already cover"),
         ({"lr_rules": "head"}, "name=value"),
         ({"l2_to_w0": {"fc": 0.1}}, "l2_to_w0 has 'fc'"),
     ],

@@ -103,7 +103,7 @@ def test_the_numbers_may_come_in_other_ways(table):
     [
         ("", "Row 5 .* has nothing under 'age'"),
         ("41 years", "Row 5 .* has '41 years'"),
-        ("1,250", "could mark thousands"),
+        ("1,250", "thousands separator"),
         ("inf", "should be a number"),
     ],
 )

@@ -69,7 +69,7 @@ def test_a_classifier_learns_the_same_from_dicts_as_from_pairs():
     dicts = [{"id": "x", "img": image, "target": label} for image, label in PAIRS]
     runs = [fit(dl.Classify(data=data, steps=3, workers=0)) for data in (dicts, list(PAIRS))]
     assert same_weights(*map(weights, runs))
-    with pytest.raises(dl.InputError, match=r"'label', 'y'\. Just one should be its label"):
+    with pytest.raises(dl.InputError, match=r"'label', 'y'\. Exactly one of them should hold its label"):
         dl.Classify(data=[{"image": PIXELS[0], "label": 0, "y": 1}]).plan()
 
 
@@ -138,7 +138,7 @@ def test_loaders_over_subsets_are_those_splits_and_one_in_order_stays_so():
         ({"sampler": DistributedSampler(PAIRS, 2, 0)}, "for all processes together"),
         ({"sampler": [[0, 1]]}, "single indices"),
         ({"batch_sampler": [[0, 40]]}, "below the data's 40"),
-        ({"sampler": [0], "balance": True}, "rules out balance"),
+        ({"sampler": [0], "balance": True}, "cannot also give balance"),
         ({"data": "digits", "sampler": [0]}, "sample_weights or balance"),
         ({"data": "digits", "collate_fn": list}, "items of a Dataset"),
         ({"collate_fn": list}, "collate_fn should give"),

@@ -112,7 +112,7 @@ def test_workers_share_a_stream_that_shuffles_as_it_goes_but_not_one_that_cannot
             yield from ({"cls": each} for each in random.SystemRandom().sample(range(40), 40))
 
     assert sorted(epochs_of(ByParts(), 164, workers=2)[0]) == list(range(164))
-    with pytest.raises(dl.InputError, match="cannot be shared out"):
+    with pytest.raises(dl.InputError, match="cannot be divided"):
         epochs_of(Unseeded(), 40, workers=2)
 
 

@@ -226,7 +226,7 @@ def test_given_splits_that_share_a_patient_warn_and_folds_pool_them():
         ("path,A,B\n1.png,1,1\n", {"multi_label": False}, "Row 2 .* exactly one"),
         ("path,label\n1.png,x\n2.png,\n", {}, "Row 3 .* no class"),
         ("1.png,\n2.png,x\n3.png,y\n", {}, "Row 1 .* no class"),
-        ('path,label,w\n1.png,x,"1,200"\n', {"sample_weights": "w"}, "could mark thousands"),
+        ('path,label,w\n1.png,x,"1,200"\n', {"sample_weights": "w"}, "thousands separator"),
         ("path,label\n1.png,x\n,x\n", {}, "Row 3 .* no image"),
         ("path,label\n1.png,x\n2.png,x\n3,4.png,x\n", {}, "Row 4 .* more cells"),
         ('path,label\n1.png,x\n2.png,x\n"3.png,x\n', {}, "quotation mark"),
@@ -240,7 +240,7 @@ def test_given_splits_that_share_a_patient_warn_and_folds_pool_them():
         (
             'path,label,note\n1.png,x,"5 cm\n2.png,y,\n3.png,x,3"\n4.png,y,\n5.png,y,\n',
             {},
-            "row 2 takes the rows below",
+            "row 2 is not closed",
         ),
         ('path,label\n1.png,"[1, 0, 0]"\n', {}, "vectors of 0 and 1"),
         ("path,label\n1.png,cat\n", {"uncertain": "ones"}, "uncertain is for"),
@@ -256,7 +256,7 @@ def test_other_unusable_tables():
     images("a/1.png", "b/1.png")
     with pytest.raises(dl.InputError, match=r"could be a/1\.png or b/1\.png"):
         find_splits(write("t.csv", "id,label\n1,x\n"))
-    with pytest.raises(dl.InputError, match="no workbook"):
+    with pytest.raises(dl.InputError, match="not a workbook"):
         find_splits(shutil.copy("t.csv", "t.xlsx"))
     with pytest.raises(dl.InputError, match=r"no table.*Did you mean 't\.csv'"):
         find_splits("tt.csv")

@@ -44,7 +44,8 @@ class Growing(torch.utils.data.Dataset):
         return torch.full((1, 8, 8), float(self.brightness + index)), index % 2
 
 
-def test_workers_see_what_an_observer_does_to_the_dataset():
+@pytest.mark.parametrize("start_method", ["fork", pytest.param("forkserver", marks=pytest.mark.slow)])
+def test_workers_see_what_an_observer_does_to_the_dataset(start_method):
     def losses(workers):
         data = Growing()
 
@@ -53,6 +54,6 @@ def test_workers_see_what_an_observer_does_to_the_dataset():
                 data.brightness += 5
 
         recipe = dl.Classify(data=data, val_data=Growing(), epochs=3, workers=workers, observers=Brighten())
-        return dl.fit(recipe).history()["train/loss"].tolist()
+        return dl.fit(recipe.replace(worker_start_method=start_method)).history()["train/loss"].tolist()
 
     assert losses(1) == losses(0)

@@ -97,7 +97,7 @@ def test_a_mask_replaces_only_an_untouched_prediction_for_the_same_image():
         for key, value in mask.text.items():
             text.add_text(key, value)
         mask.point(lambda value: value + 1).save("masks/1.png", pnginfo=text)
-    with pytest.raises(dl.InputError, match="no prediction"):
+    with pytest.raises(dl.InputError, match="not a prediction"):
         trained.predict("moved", out="masks")
 
 

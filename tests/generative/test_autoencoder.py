@@ -222,7 +222,7 @@ def test_what_does_not_fit_an_autoencoder_is_named(autoencoder, digits_run, tmp_
         (latent(digits_run), "should be a run of autoencoder"),
         (latent("runs/mistyped"), "does not exist"),
         (latent("empty"), "no run and no diffusers model"),
-        (latent("unet"), "no AutoencoderKL"),
+        (latent("unet"), "not an AutoencoderKL"),
         (latent(autoencoder.path / "checkpoints/best.pt"), "Give the folder of a run"),
         (tiny(multipliers=[1, 2, 2], image_size=10), "multiple of 4"),
         (tiny(discriminator=True, discriminator_start=6), "before the run's end"),

@@ -195,7 +195,7 @@ def test_the_quick_preset_works_at_half_the_side_and_so_does_what_starts_from_it
 
 
 def test_a_stem_stride_must_divide_the_side():
-    with pytest.raises(InputError, match="stem_stride=3 should divide the side of the states, which is 8"):
+    with pytest.raises(InputError, match="stem_stride=3 should divide the side of the images or latents, which is 8"):
         tiny(stem_stride=3).plan()
 
 

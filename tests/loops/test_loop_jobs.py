@@ -77,7 +77,7 @@ def test_a_loop_from_a_cell_outlives_its_kernel_and_a_kill_and_a_stop_and_ends_b
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
-    wait_until(lambda: "Going on from step 20" in run.log())
+    wait_until(lambda: "Resuming from step 20" in run.log())
     assert run.stop().status == "stopped"
     stopped_at = read_status(run.path).step
     Path("slowly").unlink()

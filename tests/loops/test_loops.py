@@ -415,7 +415,7 @@ def test_mistakes_are_refused_before_any_process_starts():
     for message, call in refused.items():
         with pytest.raises(dl.InputError, match=message):
             call()
-    with pytest.warns(UserWarning, match="cannot keep that to loopback"), pytest.raises(dl.InputError):
+    with pytest.warns(UserWarning, match="cannot limit them to loopback"), pytest.raises(dl.InputError):
         dl.launch(dl.Script(path="server.py"), out="bad.py")
     assert not Path("runs").exists()
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,8 @@ import torch
 from helpers import cli, wait_until
 
 import dltoolkit as dl
+
+needs_hydra_main = pytest.mark.skipif(sys.version_info >= (3, 14), reason="hydra.main itself fails on Python 3.14")
 
 SHOWING = """
 import json, os, hydra
@@ -48,6 +51,7 @@ def shown(run):
     return json.loads((run.wait().path / "hydra/shown.json").read_text())
 
 
+@needs_hydra_main
 def test_a_hydra_application_keeps_its_config_and_the_modules_that_it_names():
     script = project().replace(args=["lr=0", "--config-name", "config"])
     with pytest.raises(dl.JobError, match=r"(?s)ZeroDivisionError.*1 / config\.lr"):
@@ -66,6 +70,7 @@ def test_a_hydra_application_keeps_its_config_and_the_modules_that_it_names():
     assert not Path("run/code").exists()
 
 
+@needs_hydra_main
 def test_a_config_folder_that_the_script_computes_is_compared():
     script = project("os.path.join(os.path.dirname(os.path.dirname(__file__)), 'configs')")
     assert shown(dl.launch(script, out="run"))["made"] == 2
@@ -84,6 +89,7 @@ def test_a_config_that_the_script_composes_is_found_and_compared():
         dl.launch(dl.Script(path="src/own.py"), out="run")
 
 
+@needs_hydra_main
 def test_a_sweep_gives_hydra_its_overrides():
     script = project().replace(args=["lr=5"])
     sweep = dl.sweep(script, {"lr": [1e-5], "part": ["small", "large"], "tag": ["it's 1, 2"]}).wait()
@@ -126,6 +132,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.slow
+@needs_hydra_main
 def test_hydra_and_lightning_run_on_two_processes_with_live_curves_and_in_a_sweep():
     write({"train.py": LIGHTNING, "conf/config.yaml": "lr: 0.1\ndevices: 2\nwaits_for: null\n"})
     script = dl.Script(path="train.py")

@@ -506,7 +506,7 @@ def test_a_form_starts_a_search_whose_plots_fill_in_and_whose_winner_fills_a_for
     press(view, "Launch")
     board = view.locator(".dlt .dlt").first
     expect(board).to_contain_text("9 finished", timeout=200_000)
-    expect(board).to_contain_text("flatters")
+    expect(board).to_contain_text("too good")
     titles = [
         "best accuracy so far",
         "which options matter",

@@ -305,7 +305,7 @@ def test_changes_that_are_made_elsewhere(lab, digits_run):
     board = lab.run_cell("'study'")
     press(board, "#1")
     expect(board.locator(".dlt .dlt .dlt-legend [aria-pressed]")).to_have_count(len(study.runs))
-    expect(board).not_to_contain_text("do not compare")
+    expect(board).not_to_contain_text("cannot be compared")
 
     board = lab.run_cell("'grid'")
     board.get_by_label("Tick all that match").check()

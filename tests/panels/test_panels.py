@@ -261,7 +261,10 @@ def test_a_comparison_a_study_and_a_large_confusion_matrix_are_saved_as_pages():
     page = dl.save_html(study).read_text()
     assert page.count('<th scope="row">59</th>') == page.count('<th scope="col"><span>59</span>') == 1
     assert all(part in text_of(page) for part in ("Balanced accuracy", "Methods", "Leaderboard", "Saved on"))
-    assert "do not compare" not in (page := dl.save_html(dl.compare(study), "both.html").read_text()) and "<img" in page
+    assert (
+        "cannot be compared" not in (page := dl.save_html(dl.compare(study), "both.html").read_text())
+        and "<img" in page
+    )
     with pytest.raises(dl.InputError, match="Name the file"):
         dl.save_html(dl.compare(study))
     with pytest.raises(dl.InputError, match="takes a run, a sweep"):

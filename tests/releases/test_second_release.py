@@ -60,7 +60,7 @@ def test_loops_resume_to_the_end_of_unbroken_ones():
     function, script = (dl.Run(f"runs/{name}").resume() for name in ("function", "script"))
     assert function.wait().result == pytest.approx(EXPECTED["function"]["result"], abs=1e-5)
     assert script.wait().history()["val/loss"].tolist() == pytest.approx(EXPECTED["script"]["losses"], abs=1e-5)
-    assert "Going on from step 3" in function.log() and "Going on from step 3" in script.log()
+    assert "Resuming from step 3" in function.log() and "Resuming from step 3" in script.log()
 
 
 def test_a_cross_validation_gives_the_same_report(cells):

@@ -77,7 +77,9 @@ def test_a_temperature_is_fitted_on_validation_alone_and_goes_into_predict_the_r
     after = trained.predict(image).filter(like="prob_")
     assert np.allclose(after, softmax(np.log(before) / trained.temperature, 1))
     assert trained.calibrate().temperature == pytest.approx(best.x, rel=1e-3) and dl.load(three).temperature == 1
-    assert "temperature, which flatters" in repr(trained.report()) and "flatters" not in repr(trained.report("test"))
+    assert "temperature, which makes its scores" in repr(trained.report()) and "too good" not in repr(
+        trained.report("test")
+    )
     assert cli("export", three.path, "--calibrate", "--out", "model.safetensors").returncode == 0
     with safe_open("model.safetensors", "pt") as file:
         assert json.loads(file.metadata()["dltoolkit"])["temperature"] == pytest.approx(trained.temperature)
@@ -145,7 +147,7 @@ def test_subgroups_that_cannot_be_made_say_why(table, digits_run):
     report, digits = dl.load(dl.fit(recipe)).report("train"), dl.load(digits_run).report()
     for making, cause in [
         (lambda: report.by("site"), "was a DataFrame"),
-        (report.per_group, "'all' differ in their labels"),
+        (report.per_group, "'all' have different labels"),
         (lambda: digits.by("site"), "not files"),
         (digits.per_group, "no groups"),
     ]:

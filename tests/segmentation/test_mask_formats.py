@@ -191,9 +191,9 @@ def test_a_run_on_outlines_predicts_scores_other_data_and_notices_an_edit():
 @pytest.mark.parametrize(
     ("annotate", "file", "text", "message"),
     [
-        (as_yolo, "labels/3.txt", "0 0.5 0.5 0.2 0.2", "a box, and no outline"),
-        (as_yolo, "labels/3.txt", "0 1 1 20 1 20 20", "shares of the image's width"),
-        (as_labelme, "images/3.json", "{", "no valid JSON"),
+        (as_yolo, "labels/3.txt", "0 0.5 0.5 0.2 0.2", "a bounding box"),
+        (as_yolo, "labels/3.txt", "0 1 1 20 1 20 20", "fractions of the image's width"),
+        (as_labelme, "images/3.json", "{", "not valid JSON"),
         (as_labelme, "images/3.json", '{"shapes": [], "imageWidth": 80}', "shapes are for 80×32"),
         (as_run_lengths, "rows.csv", "ImageId,EncodedPixels\n3.png,1270 20", "do not fit an image of 40×32"),
     ],

@@ -246,5 +246,5 @@ def test_names_and_palettes_that_would_shift_the_classes():
     with pytest.raises(dl.InputError, match="one class at most, in masks with '0', '255'"):
         planned(classes={0: "ground", 1: "thing"})
     make_scenes("d", coded=lambda mask: paletted(mask, COLOURS))
-    with pytest.raises(dl.InputError, match="orders its palette in another way"):
+    with pytest.raises(dl.InputError, match="palette in another order"):
         planned(val_data=make_scenes("v", range(20, 23), coded=lambda mask: paletted(2 - mask, COLOURS[::-1])))

@@ -141,7 +141,7 @@ def test_masks_are_written_in_the_data_s_colours_and_over_no_other_file():
         printed = cli("predict", run.path, "d/images", "--out", "made").stdout.splitlines()
     assert printed[0] == "path,mask,share_0,share_#0000ff,share_#ff0000" and len(printed) == 13
     assert (np.array(Image.open("made/3.png")) == COLOURS[scene(3)[1]]).all(2).mean() > 0.97
-    assert "is no prediction. Nothing was written" in cli("predict", run.path, "d/images", "--out", "d/masks").stderr
+    assert "is not a prediction. Nothing was written" in cli("predict", run.path, "d/images", "--out", "d/masks").stderr
     assert "--out" in cli("predict", run.path, "d/images").stderr
 
     shutil.move("d", "moved")

@@ -114,7 +114,7 @@ def test_bands_are_in_the_order_of_their_numbers(study, table):
     rows, report = pd.read_csv(table), study.report(bootstrap=0)
     bands = pd.cut(rows["age"], [-np.inf, 99, 110, np.inf])
     assert list(report.by("band", table=rows.assign(band=bands)).scores) == list(map(str, bands.cat.categories))
-    with pytest.raises(dl.InputError, match="divides nothing"):
+    with pytest.raises(dl.InputError, match="cannot divide the report"):
         report.by("path")
 
 
@@ -234,8 +234,8 @@ def test_two_runs_get_delong_and_mcnemar_and_other_samples_are_refused(table):
 @pytest.mark.parametrize(
     ("options", "arguments", "cause"),
     [
-        ({"patience": 2}, {}, "steer"),
-        ({"scheduler": "ReduceLROnPlateau"}, {}, "steer"),
+        ({"patience": 2}, {}, "influence the training"),
+        ({"scheduler": "ReduceLROnPlateau"}, {}, "influence the training"),
         ({}, {"folds": 1}, "folds"),
         ({}, {"seeds": 0}, "seeds cannot be 0"),
         ({}, {"folds": 150, "seeds": 2}, "up to 200 runs"),

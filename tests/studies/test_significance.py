@@ -79,7 +79,7 @@ def test_equally_good_models_are_told_apart_one_time_in_twenty(metric, labels, g
 @pytest.mark.parametrize(("metric", "groups"), [("auroc", None), ("auroc", 40), ("sensitivity", 40), ("f1", 40)])
 def test_a_label_with_one_positive_group_has_no_p(metric, groups):
     models = equal_models(np.random.default_rng(0), metric, 2, groups, positives=1)
-    with pytest.warns(UserWarning, match="no p for 'a'"):
+    with pytest.warns(UserWarning, match="no p-value for 'a'"):
         table = paired_table(*models, metric, 200, 0.95, 0)
     assert table.loc["a", ["low", "high", "p"]].isna().all()
     assert table.loc["b", "p"] == table.loc["b", "p_uncorrected"] > 0

@@ -76,7 +76,7 @@ def test_a_truth_that_cannot_be_read_is_a_bad_file(recipe):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"augment": "crop"}, "would move the images, and not their truths"),
+        ({"augment": "crop"}, "would move the images, but not their true values"),
         ({"resize": "crop"}, "would move the images"),
         ({"flip": True}, "needs a method mirror"),
         ({"target": dict}, "should be a subclass of dl.Target"),
@@ -156,11 +156,11 @@ def test_an_empty_cell_is_a_bad_row_even_if_stratum_reads_it(graded):
         ("loss", lambda self, raw, truth: (raw[:, 0] - truth).abs(), r"not \[3, 3\]"),
         ("records", lambda self, output, truth: {"gap": output[:, 0] - truth}, r"'gap' is \[3, 3\]"),
         ("records", lambda self, output, truth: {"gap": output.numpy()}, "should give tensors"),
-        ("records", lambda self, output, truth: {"fold": output}, "'fold', a name that"),
+        ("records", lambda self, output, truth: {"fold": output}, "'fold', which is a name that"),
         ("decode", lambda self, output: {"grade": output}, r"'grade' is \[3, 1\]"),
         ("read", lambda self, row, image: None, "read returned None"),
         ("read", lambda self, row, image: 1.7e9 + image.width, "float32 would lose"),
-        ("read", lambda self, row, image: np.nan if image.width % 2 else 1, "have NaN"),
+        ("read", lambda self, row, image: np.nan if image.width % 2 else 1, "value of NaN"),
     ],
 )
 def test_a_slip_in_a_target_is_named_before_the_launch(graded, method, slip, message):
