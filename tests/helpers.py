@@ -14,6 +14,7 @@ import psutil
 import pytest
 import torch
 from PIL import Image
+from sklearn.metrics import brier_score_loss
 
 import dltoolkit as dl
 from dltoolkit.cli.main import main
@@ -124,6 +125,13 @@ def make_images(folder, counts, size=(16, 16), seed=0, suffix=".png"):
 
 def find_splits(data, **options):
     return splits.find_splits(splits.located(DataOptions(data=data, **options)))
+
+
+def brier_of_classes(classes, probabilities, names=None):
+    """scikit-learn's score of each class against the rest, summed. It takes several classes only from 1.7 on."""
+    columns = np.asarray(probabilities).T
+    names = range(len(columns)) if names is None else names
+    return sum(brier_score_loss(np.asarray(classes) == name, each) for name, each in zip(names, columns, strict=True))
 
 
 def contents(folder):

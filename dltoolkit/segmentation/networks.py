@@ -108,7 +108,7 @@ class ViTSegmenter(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.decoder(images, self.tokens(images))
 
-# %% ../../nbs/api/segmentation/06_networks.ipynb #da3fcfed
+# %% ../../nbs/api/segmentation/06_networks.ipynb #87458da3
 class DiffusionFeatures(nn.Module):
     """From images of -1 to 1 to scores, through the frozen `denoiser` at these `steps` of its `noiser`."""
 
@@ -133,7 +133,8 @@ class DiffusionFeatures(nn.Module):
         levels = zip(*(self._maps(images, step) for step in self._steps), strict=True)
         x = None
         for maps, lateral, mixer in zip(levels, self.laterals, self.mixers, strict=True):
-            own = lateral(torch.cat(maps, dim=1))
+            # On a CPU, torch 2.11's GroupNorm crashes on a channels-last input that needs no gradient.
+            own = lateral(torch.cat(maps, dim=1).contiguous())
             x = mixer(own if x is None else own + functional.interpolate(x, own.shape[2:]))
         return self.head(x)
 

@@ -140,7 +140,7 @@ def test_a_hub_dataset_and_its_parquet_files_read_alike(hub):
     for name, part in hub.items():
         for shard in range(2):
             Path("d/data").mkdir(parents=True, exist_ok=True)
-            part.shard(2, shard).to_parquet(f"d/data/{name}-0000{shard}-of-00002.parquet")
+            part.shard(2, shard, contiguous=True).to_parquet(f"d/data/{name}-0000{shard}-of-00002.parquet")
     Image.new("L", (4, 4)).save("d/teaser.png")
     for data in (hub, "d", shutil.make_archive("zipped", "zip", "d")):
         splits = find_splits(data)

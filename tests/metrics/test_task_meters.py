@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from helpers import brier_of_classes
 from scipy import ndimage
 from sklearn import metrics as sk
 from torch.nn import functional
@@ -92,7 +93,7 @@ def test_calibration_is_the_same_from_logits_and_from_probabilities():
     classes = torch.multinomial(logits.softmax(1), 1, generator=generator)[:, 0]
     scores = in_parts(CalibrationMeter, 2 * logits, classes)
     assert scores["temperature"] == pytest.approx(2, abs=0.15)
-    assert scores["brier"] == pytest.approx(sk.brier_score_loss(classes, (2 * logits).softmax(1)))
+    assert scores["brier"] == pytest.approx(brier_of_classes(classes, (2 * logits).softmax(1)))
     assert in_parts(lambda: CalibrationMeter(probabilities=True), (2 * logits).softmax(1), classes) == pytest.approx(
         scores
     )

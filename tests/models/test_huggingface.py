@@ -42,7 +42,8 @@ def test_probabilities_are_those_of_the_pipeline_on_the_saved_weights(kind, tmp_
     pipeline = transformers.pipeline("image-classification", "tuned", image_processor="start", device="cpu")
     table = trained.predict(photos)
     theirs = [{each["label"]: each["score"] for each in scores}["bee"] for scores in pipeline(table["path"].tolist())]
-    assert table["prob_bee"].tolist() == pytest.approx(theirs, abs=1e-5) and table["prob_bee"].std() > 1e-3
+    tolerance = 1e-4 if transformers.__version__.startswith("4.") else 1e-5  # its processor resizes with Pillow
+    assert table["prob_bee"].tolist() == pytest.approx(theirs, abs=tolerance) and table["prob_bee"].std() > 1e-3
     assert trained.features(photos).shape[0] == 12 and trained.export("model.safetensors").exists()
 
 

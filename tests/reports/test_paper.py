@@ -11,7 +11,7 @@ import pytest
 import torch
 from bs4 import BeautifulSoup
 from clinic import CLASSES, clinic_recipe, make_clinic
-from helpers import cli, make_images, unavailable
+from helpers import brier_of_classes, cli, make_images, unavailable
 from markdown_it import MarkdownIt
 from safetensors import safe_open
 from scipy.optimize import minimize_scalar
@@ -47,7 +47,7 @@ def test_the_brier_score_and_the_calibration_error_are_those_of_scikit_learn_and
     generator = torch.Generator().manual_seed(0)
     logits, classes = 2 * torch.randn(300, 3, generator=generator), torch.randint(3, (300,), generator=generator)
     chances = logits.double().softmax(1)
-    assert brier_score(logits, classes) == pytest.approx(metrics.brier_score_loss(classes, chances))
+    assert brier_score(logits, classes) == pytest.approx(brier_of_classes(classes, chances))
     assert np.isclose(calibration_error(logits, classes), multiclass_calibration_error(chances, classes, 3))
     second = logits[:, :2].double().softmax(1)[:, 1]
     assert brier_score(logits[:, :2], classes % 2) == pytest.approx(metrics.brier_score_loss(classes % 2, second))

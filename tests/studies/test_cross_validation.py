@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from clinic import CLASSES, clinic_recipe, fitted_folds, make_clinic
-from helpers import cli
+from helpers import brier_of_classes, cli
 from scipy import optimize, special, stats
 from sklearn import metrics
 
@@ -54,7 +54,7 @@ def test_pooled_and_per_fold_scores_are_scikit_learn_s_and_the_leaderboard_s(stu
     areas = [metrics.roc_auc_score(own["target"], own.filter(like="prob_"), multi_class="ovr") for own in seeds]
     f1 = [metrics.f1_score(own["target"], own["label"], average="macro") for own in seeds]
     assert (report.scores["auroc"], report.scores["f1_macro"]) == pytest.approx((np.mean(areas), np.mean(f1)))
-    assert report.scores["brier"] == pytest.approx(metrics.brier_score_loss(rows["target"], chances, labels=CLASSES))
+    assert report.scores["brier"] == pytest.approx(brier_of_classes(rows["target"], chances, CLASSES))
     by_fold = (rows["target"] == rows["label"]).groupby([rows["seed"], rows["fold"]]).mean()
     assert report.folds["accuracy"].tolist() == pytest.approx([*by_fold, by_fold.mean(), by_fold.std()])
     assert study.leaderboard()["mean"].item() == pytest.approx(by_fold.mean())
