@@ -28,6 +28,9 @@ from dltoolkit.training.observers import BarObserver
 PROJECT = Path(__file__).resolve().parents[1]
 FIXTURES = PROJECT / "tests/fixtures"
 TINY_UNET = {"width": 8, "batch_size": 16, "sampling_steps": 3, "preview_samples": 0}
+needs_no_downgrade = pytest.mark.skipif(
+    np.__version__.startswith("1."), reason="the stored pickles are from a newer NumPy and pydantic than the lowest"
+)
 
 
 def unavailable(reason):

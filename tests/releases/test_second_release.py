@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import FIXTURES, run_cells
+from helpers import FIXTURES, needs_no_downgrade, run_cells
 
 import dltoolkit as dl
 
@@ -83,6 +83,7 @@ def test_a_seed_gives_the_same_cut(cells, name):
 
 
 @pytest.mark.parametrize("name", ["classify", "regress"])
+@needs_no_downgrade
 def test_a_subclass_of_a_built_in_recipe_opens(name):
     stored = FIXTURES / "second-release-subclasses"
     run = dl.Run(shutil.copytree(stored / "runs" / name, f"subclass-{name}"))

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import FIXTURES, PROJECT, contents, run_cells
+from helpers import FIXTURES, PROJECT, contents, needs_no_downgrade, run_cells
 
 import dltoolkit as dl
 
@@ -35,6 +35,7 @@ def notebook(beside):
 
 @needs_pickles
 @pytest.mark.parametrize("name", [*KINDS, "sweep/lr=0.1,seed=0"])
+@needs_no_downgrade
 def test_a_released_run_with_code_gives_the_scores_that_it_logged(runs, name):
     run = dl.Run(runs / name)
     logged, scores = run.history().iloc[-1], dl.load(run, device="cpu").evaluate()
@@ -43,6 +44,7 @@ def test_a_released_run_with_code_gives_the_scores_that_it_logged(runs, name):
 
 
 @needs_pickles
+@needs_no_downgrade
 def test_a_stored_loop_is_the_same_run_and_goes_on_to_the_end_of_an_unbroken_one():
     shutil.copytree(FIXTURES / "format-1-loop", "stored")
     cells = run_cells(Path("stored/notebook.py").read_text())
@@ -69,6 +71,7 @@ def test_released_runs_with_code_resume_without_their_notebook(runs):
 @needs_pickles
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("start", [dl.launch, dl.fit])
+@needs_no_downgrade
 def test_the_same_launch_returns_the_released_run_unchanged(runs, notebook, kind, start):
     before = stored_files(runs)
     assert start(notebook["recipes"][kind], out=runs / kind, devices="cpu") == dl.Run(runs / kind)
