@@ -162,7 +162,7 @@ class Counting:
         is_from_0 = self._first_logged == 0 and self._last_logged == step
         return is_from_0, step == 1 and not is_from_0
 
-# %% ../../nbs/api/loops/09_launched.ipynb #b05ca343
+# %% ../../nbs/api/loops/09_launched.ipynb #404ceb8c
 _LEAST_SECONDS = 2  # between checkpoints
 
 
@@ -256,7 +256,10 @@ class LaunchedJob(CurrentJob):
             raise InputError("job.restore needs the process group. Call init_process_group first.")
         super().restore(**objects)
         if self._objects is not None:
-            self._objects |= unnamed_schedulers(self._objects)
+            schedulers = unnamed_schedulers(self._objects)
+            self._objects |= schedulers
+            for scheduler in schedulers.values() if self.rank == 0 else ():
+                say(f"job.restore was not given the {type(scheduler).__name__} scheduler. Checkpoints hold it anyway.")
             if "accelerate" in sys.modules:
                 self._objects[PASSES] = AcceleratePasses()
         self._progress.objects = self._objects or {}

@@ -267,7 +267,7 @@ SCHEDULES = {
 
 
 @pytest.mark.parametrize("make", SCHEDULES.values(), ids=SCHEDULES)
-def test_a_scheduler_that_is_not_named_resumes_exactly(make, monkeypatch):
+def test_a_scheduler_that_is_not_named_resumes_exactly(make, monkeypatch, capsys):
     def forgetful():
         job = dl.current_job()
         model, optimizer, sampler, loader, learn = parts()
@@ -286,6 +286,7 @@ def test_a_scheduler_that_is_not_named_resumes_exactly(make, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         fit(forgetful)
     run = fit(forgetful, if_exists="resume")
+    assert "job.restore was not given the" in capsys.readouterr().err
     assert run.history()["train/rate"].equals(whole.history()["train/rate"])
     assert same_weights(weights(run), weights(whole))
 
