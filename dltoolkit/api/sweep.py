@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from dltoolkit.recipes.recipe import BaseRecipe
     from dltoolkit.runs.sweep_plot import Plot
 
-# %% ../../nbs/api/api/17_sweep.ipynb #aa7d8640
+# %% ../../nbs/api/api/17_sweep.ipynb #7d118fef
 class Sweep:
     """The sweep in the folder `path`. As a cell's value it shows a live leaderboard."""
 
@@ -115,14 +115,20 @@ class Sweep:
     def best_recipe(self) -> "BaseRecipe":
         """The recipe of the leading setting, without its folds. `dl.LaunchPanel(sweep)` shows it as a form."""
         from dltoolkit.api.search_recipe import SearchRecipe
-        from dltoolkit.recipes.recipe import BaseRecipe
+        from dltoolkit.recipes.recipe import BaseRecipe, default_options
 
+        unset = set[str]()
         if search := self._search():
             recipe = SearchRecipe.read(self.path).at(search.best_trial().entries[0])
         else:
+            config = self.best[0].config
             recipe = BaseRecipe.from_file(self.best[0].path / CONFIG)
-        cut = {"fold", "folds"} if "fold" in self._record()["runs"][0]["values"] else set()
-        return type(recipe)(**{name: value for name, value in recipe if name in recipe.model_fields_set - cut})
+            chosen = config.get("given", config["options"]).keys() | config.get("picked", {}).keys()
+            defaults = default_options(type(recipe))
+            unset = {name for name, value in recipe._stored().items() if value == defaults.get(name)} - chosen
+        if "fold" in self._record()["runs"][0]["values"]:
+            unset |= {"fold", "folds"}
+        return type(recipe)(**{name: value for name, value in recipe if name in recipe.model_fields_set - unset})
 
     def predictions(self) -> "pd.DataFrame":
         """A table with each sample's out-of-fold prediction, once for each seed.

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Report']
 
-# %% ../../nbs/api/evaluation/03_report.ipynb #31e3cbea
+# %% ../../nbs/api/evaluation/03_report.ipynb #d5fd14e4
 import dataclasses
 import functools
 import math
@@ -29,8 +29,9 @@ from dltoolkit.reports.plots import image_grid
 from dltoolkit.reports.samples import Sample, captioned, samples_html
 from dltoolkit.reports.text import Markup, as_html, notice_html, telling_parts
 from dltoolkit.runs.directions import direction_by_name
+from dltoolkit.runs.run import Run
 
-# %% ../../nbs/api/evaluation/03_report.ipynb #73bdc447
+# %% ../../nbs/api/evaluation/03_report.ipynb #ce8bae33
 @dataclass(frozen=True)
 class Lookups:
     """The way back to the data: a run's `options`, and the other `data` that was evaluated, if any.
@@ -43,6 +44,7 @@ class Lookups:
     data: Any = None
     model: Any = None
     images: Samples | None = None  # if each sample stands for a group: all the images of the groups
+    runs: Sequence[Run] = ()  # those whose models were scored
 
     def options_for(self, samples: Samples) -> Mapping[str, Any]:
         return self.with_code() if self.with_code and "option" in samples.source else self.options
@@ -92,7 +94,7 @@ _ABOUT = [
     *("threshold_rule", "thresholds", "calibrated_thresholds", "thresholds_from", "positive_class", "temperature"),
 ]
 
-# %% ../../nbs/api/evaluation/03_report.ipynb #e992017f
+# %% ../../nbs/api/evaluation/03_report.ipynb #46d328b1
 class Report(ScoreTable):
     """A model's scores on some samples. A notebook shows it with plots and the worst images.
 
@@ -126,7 +128,7 @@ class Report(ScoreTable):
         if predictions.fold is not None and "by_fold" in about:
             self.folds = _by_fold(predictions, self._headline or self._names)
             self.scores["by_fold"] = self.folds.iloc[:-2].reset_index().to_dict("records")
-        super().__init__(self.scores, self._table(), self._describe(), self._number_format)
+        super().__init__(self.scores, self._table(), self._describe(), self._number_format, lookups.runs)
 
     def _own_scores(self) -> dict[str, Any]:
         return self._predictions.scores()
@@ -199,7 +201,7 @@ class Report(ScoreTable):
         rare = [f"{name} in {value}" for value, each in scores.items() for name in each.get("rare_labels", [])]
         sentences = [f"{heading(self.scores)}, by {column}{thresholds}: {sizes}.", *cautions(self.scores)]
         tables = pd.concat({value: part.table for value, part in parts.items()}, names=[column])
-        return ScoreTable(scores, tables, sentences + self._describe_intervals(rare), self._number_format)
+        return ScoreTable(scores, tables, sentences + self._describe_intervals(rare), self._number_format, self._runs)
 
     def per_group(self) -> "Report":
         """The report with each group, such as a patient, as one sample."""

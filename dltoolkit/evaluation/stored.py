@@ -73,7 +73,7 @@ def kept_predictions(run: Run, target: Target, split: str, kept: dict[str, Tenso
     samples = Samples.from_manifest(read_json(run.path / MANIFEST)[split]).numbered(len(kept["_rows"]))
     return Predictions(target, samples.subset(kept["_rows"].tolist()), target.from_kept(kept))
 
-# %% ../../nbs/api/evaluation/09_stored.ipynb #f0d46c94
+# %% ../../nbs/api/evaluation/09_stored.ipynb #0f07a1e2
 def _kept_validation(run: Run, step: int) -> dict[str, Tensor]:
     """That at `step`, or else the latest."""
     if kept := kept_arrays(run, "val", step):
@@ -109,7 +109,7 @@ def stored_report(run: Run) -> Report:
     if len(predictions) * len(target.names) <= _MOST_FOR_INTERVALS:
         about |= bootstrap_settings(1000, 0.95, seed=0)
     model = _segmenter(run, step) if isinstance(target, Masks) else None
-    return report_of(about, predictions, Lookups(stored_options(run.config), model=model))
+    return report_of(about, predictions, Lookups(stored_options(run.config), model=model, runs=[run]))
 
 
 def _segmenter(run: Run, step: int) -> Any:

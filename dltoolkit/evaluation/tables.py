@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/evaluation/04_tables.ipynb #abf469cf
+# %% ../../nbs/api/evaluation/04_tables.ipynb #d411d174
 import io
 import os
 from collections.abc import Sequence
@@ -21,6 +21,7 @@ from dltoolkit.evaluation.layout import REPORT_STYLE, scores_html
 from dltoolkit.reports.text import as_html, for_csv
 from dltoolkit.reports.typesetting import latex_table, markdown_table
 from dltoolkit.runs.curves import to_png
+from dltoolkit.runs.run import Run, short_path
 from dltoolkit.utils.files import to_json
 from dltoolkit.utils.own_files import write_own_files
 
@@ -87,13 +88,21 @@ def _figure_bytes(figure: Figure, kind: str) -> bytes:
         figure.savefig(buffer, format=kind, dpi=300)
     return buffer.getvalue()
 
-# %% ../../nbs/api/evaluation/04_tables.ipynb #951af9bb
+# %% ../../nbs/api/evaluation/04_tables.ipynb #900b6ca7
 class ScoreTable:
-    """Some `scores`, and a `table` of them, under a few `sentences`."""
+    """Some `scores`, and a `table` of them, under a few `sentences`. They are of the models of `runs`."""
 
     _plots: tuple[str, ...] = ()  # each is a method plot_NAME
 
-    def __init__(self, scores: dict[str, Any], table: pd.DataFrame, sentences: list[str], number_format: str) -> None:
+    def __init__(
+        self,
+        scores: dict[str, Any],
+        table: pd.DataFrame,
+        sentences: list[str],
+        number_format: str,
+        runs: Sequence[Run] = (),
+    ) -> None:
+        self._runs = runs
         self.scores = scores
         self.table = table
         self._sentences = sentences
@@ -124,6 +133,7 @@ class ScoreTable:
     def save(self, out: str | os.PathLike[str], *, figures: str = "png") -> Path:
         """Write `report.json`, `.csv`, `.tex`, `.md` and the plots into `out`, and return it.
 
+        `report-notes.txt` names the runs that were scored, and has the sentences that stand above the table.
         `figures` is "png", or for vector graphics "pdf" or "svg". Only an earlier report's files are replaced.
         """
         if figures not in ("png", "pdf", "svg"):
@@ -135,7 +145,9 @@ class ScoreTable:
         return path
 
     def _files(self) -> dict[str, bytes]:
+        notes = [*(f"Run: {short_path(run)}" for run in self._runs), *self._sentences]
         return {
+            "report-notes.txt": "\n".join([*notes, ""]).encode(errors="backslashreplace"),
             "report.json": self.to_json().encode() + b"\n",
             "report.csv": csv_bytes(self.table),
             "report.tex": self.to_latex().encode(),

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Ensemble', 'WholeImageEnsemble']
 
-# %% ../../nbs/api/inference/03_ensemble.ipynb #896f061b
+# %% ../../nbs/api/inference/03_ensemble.ipynb #5d7c4aaa
 import functools
 import os
 import warnings
@@ -23,10 +23,11 @@ from dltoolkit.inference.onnx_export import Combined
 from dltoolkit.inference.predictor import Predictor, WholeImagePredictor
 from dltoolkit.recipes.methods import methods_paragraph
 from dltoolkit.recipes.recipe import Plan
-from dltoolkit.runs.run import short_path
+from dltoolkit.runs.run import Run, short_path
 from dltoolkit.targets.classes import Classes, Labels
 from dltoolkit.targets.masks import Masks
 from dltoolkit.training.evaluation import Evaluation
+from dltoolkit.utils.messages import saying_once
 
 # %% ../../nbs/api/inference/03_ensemble.ipynb #3cd92379
 def _framing(facts: dict[str, Any]) -> list[Any]:
@@ -53,7 +54,7 @@ def _check_members(members: list[Predictor]) -> None:
         if bool(first._facts["preprocessing"]) != bool(member._facts["preprocessing"]):
             raise InputError(f"Of {pair}, one takes images and the other prepared tensors.")
 
-# %% ../../nbs/api/inference/03_ensemble.ipynb #f146d52e
+# %% ../../nbs/api/inference/03_ensemble.ipynb #9192ccf6
 class Ensemble(Predictor):
     """Its `members` as one. `model` lists their networks; `run`, `step`, `plan` and `task` are the first's."""
 
@@ -96,6 +97,7 @@ class Ensemble(Predictor):
         finished = [member._finished(each) for member, each in zip(self.members, outputs, strict=True)]
         return self.target.average(torch.stack(finished))
 
+    @saying_once()
     def _evaluate(
         self, split: str, data: Any, data_root: Any, nproc: int, keeps_all: bool = False
     ) -> tuple[dict[str, Any], Evaluation, Plan]:
@@ -150,6 +152,10 @@ class Ensemble(Predictor):
                 "they show the same images.",
                 stacklevel=1,
             )
+
+    @property
+    def _runs(self) -> list[Run]:
+        return [member.run for member in self.members]
 
     def _is_validation(self, samples: dict[str, Any]) -> bool:
         return any(member._is_validation(samples) for member in self.members)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Predictor', 'WholeImagePredictor']
 
-# %% ../../nbs/api/inference/01_predictor.ipynb #ea6437ef
+# %% ../../nbs/api/inference/01_predictor.ipynb #ba235263
 import functools
 import os
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping
@@ -45,6 +45,7 @@ from dltoolkit.recipes.export import write_export
 from dltoolkit.recipes.recipe import Plan, with_defaults
 from dltoolkit.recipes.side_jobs import side_job
 from dltoolkit.recipes.trained import Trained
+from dltoolkit.runs.run import Run
 from dltoolkit.targets.classes import Classes
 from dltoolkit.targets.kinds import built_in_target, has_own_target
 from dltoolkit.targets.target import Target
@@ -56,7 +57,7 @@ def paths_of(items: list[Any]) -> pd.Series:
     """A column with the path of each of `items` that is a file."""
     return pd.Series([item if isinstance(item, str) else None for item in items], dtype=object)
 
-# %% ../../nbs/api/inference/01_predictor.ipynb #03486162
+# %% ../../nbs/api/inference/01_predictor.ipynb #5194ab4f
 class Predictor(Trained):
     """A loaded run of a supervised recipe."""
 
@@ -76,12 +77,16 @@ class Predictor(Trained):
         """Each sample's records on a split or on other `data`, from which the target works out every score."""
         return self._report_parts(split, data, data_root, nproc)[1]
 
+    @property
+    def _runs(self) -> list[Run]:
+        return [self.run]
+
     def _report_parts(
         self, split: str, data: Any, data_root: Any, nproc: int
     ) -> tuple[dict[str, Any], Predictions, Lookups]:
         scores, evaluation, plan = self._evaluate(split, data, data_root, nproc, keeps_all=True)
         samples = Samples.from_manifest(plan.manifest[split]).numbered(scores["n"])
-        lookups = Lookups(self._facts["options"], lambda: dict(plan.recipe), data, self)
+        lookups = Lookups(self._facts["options"], lambda: dict(plan.recipe), data, self, runs=self._runs)
         return scores, Predictions(self.target, samples, self.target.from_kept(evaluation.outputs)), lookups
 
     def report(

@@ -30,7 +30,7 @@ def without_pydantic(names: Iterable[str]) -> list[str]:
     inherited = set(dir(BaseModel))
     return [name for name in names if name not in inherited and not name.startswith("_")]
 
-# %% ../../nbs/api/options/06_declarations.ipynb #90cbce68
+# %% ../../nbs/api/options/06_declarations.ipynb #c9c753e1
 _LAUNCH_ARGUMENTS = ("nproc", "out", "devices", "device", "if_exists", "nnodes", "slurm")
 
 
@@ -74,6 +74,9 @@ class Options(BaseModel, metaclass=_Listed):
     def __repr__(self) -> str:
         given = [f"{name}={value!r}" for name, value in self if name in self.model_fields_set]
         return f"{type(self).__name__}({', '.join(given)})"
+
+    def __str__(self) -> str:
+        return repr(self)  # pydantic's would list every option
 
 
 def _none_unsets(field: FieldInfo) -> bool:

@@ -123,9 +123,9 @@ def run_target(run: Run) -> Target:
         return target_in(Plan._read(run.path))
     return built_in_target(config, config["options"].get("multi_label"))
 
-# %% ../../nbs/api/recipes/08_data.ipynb #b853f5a4
+# %% ../../nbs/api/recipes/08_data.ipynb #35ff9fb5
 def same_files(first: Samples, second: Samples) -> int:
-    """How many files of `first` are in `second`: at one place, or with one label and size and paths that end alike."""
+    """How many files of `first` are in `second`: at one place, or with the same name, label and digest or size."""
     if "folder" not in first.source or "folder" not in second.source:
         return 0
     depth = 1 + min(path.count("/") for path in first.paths + second.paths)
@@ -135,7 +135,8 @@ def same_files(first: Samples, second: Samples) -> int:
 
     def likenesses(samples: Samples) -> set[tuple[Any, ...]]:
         endings = (tuple(path.split("/")[-depth:]) for path in samples.paths)
-        return set(zip(endings, samples.labels, samples.file_sizes or [], strict=False))
+        marks = samples.file_digests if first.file_digests and second.file_digests else samples.file_sizes
+        return set(zip(endings, samples.labels, marks or [], strict=False))
 
     return max(len(places(first) & places(second)), len(likenesses(first) & likenesses(second)))
 
@@ -146,9 +147,10 @@ def _leaks(splits: Splits, split: str, plan: Plan[Any]) -> list[str]:
     learnt = {key for name in ("train", EXTRA) for key in sample_keys(plan.manifest.get(name), {})}
     copies = sum(key in learnt for key in sample_keys(samples.manifest(), {}))
     if seen := max(same_files(samples, train), copies):
+        or_alike = ", or have their name, class and size" if train.file_sizes and not train.file_digests else ""
         found.append(
-            f"{seen:,} of these images are training images, or have their name, class and size, which makes the "
-            "scores too good. If the run's data has only moved, give data_root instead."
+            f"{seen:,} of these images are training images{or_alike}, which makes the scores too good. "
+            "If the run's data has only moved, give data_root instead."
         )
     both = dataclasses.replace(splits, samples={"train": train, "other": samples}, notes=[])
     with_groups(both, cast(Any, plan.recipe))  # a patient may have one image in each

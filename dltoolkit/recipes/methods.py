@@ -25,7 +25,7 @@ from dltoolkit.training.optim import WARMUPS
 from dltoolkit.usercode.packing import is_placeholder
 from dltoolkit.utils.files import read_json
 
-# %% ../../nbs/api/recipes/07_methods.ipynb #179f2be5
+# %% ../../nbs/api/recipes/07_methods.ipynb #dcf5078c
 _UNSAID = [
     *("data", "val_data", "test_data", "data_root", "path_column", "label_columns", "label_pattern", "encoding"),
     *("label_separator", "split_column", "group_column", "group_pattern", "skip_bad_files", "multi_label"),
@@ -37,6 +37,19 @@ _UNSAID = [
 _SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test", "extra": "extra training"}
 _BLANKS = {"zeros": "negatives", "ones": "positives"}
 _OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "sgd": "SGD", "muon": "Muon"}
+_SCORES = {"miou": "mean IoU", "dice_macro": "mean Dice", "auroc": "AUROC", "f1_macro": "macro F1"}
+_AUGMENTATIONS = {
+    "shift": ["random shifts of up to a tenth of the side"],
+    "crop": ["random crops of 35% to 100% of the area"],
+    "inception": ["random crops of 8% to 100% of the area"],
+    "affine": ["random rotations of up to 15°", "scaling and shifts of up to 5%"],
+    "small": ["random shifts of up to an eighth of the side", "Cutout"],
+    "imagenet": ["random crops of 8% to 100% of the area", "colour jitter of up to 40%"],
+    "xray": ["random rotations of up to 10°", "scaling of up to 10%", "shifts of up to 5%"],
+    "trivial": ["random crops of 35% to 100% of the area", "TrivialAugment"],
+    "zoom": ["random scaling by 0.8 to 1.25"],
+    "overhead": ["random scaling by 0.8 to 1.25", "quarter turns"],
+}
 
 
 def _named(value: Any) -> str:
@@ -106,6 +119,10 @@ def _network(left: dict[str, Any], facts: dict[str, Any]) -> list[str]:
     if is_placeholder(left.get("task")):
         loss = f"that of {_named(left.pop('task'))} in training, and {loss} in validation"
     found = [f"We {'used' if left['eval_only'] else 'trained'} {name}{start} {purpose}.", f"The loss was {loss}."]
+    if backbone and left["model_args"].keys() == {"encoder_depth", "decoder_channels"}:
+        sizes = left.pop("model_args")
+        channels = joined(list(map(str, sizes["decoder_channels"])))
+        found.insert(1, f"It had {sizes['encoder_depth']} levels, with {channels} channels in the decoder.")
     if left.pop("head_first", None):
         found.append("Its last layer was first fitted to fixed features of the training images.")
     return found
@@ -126,10 +143,12 @@ def _images(left: dict[str, Any], facts: dict[str, Any]) -> list[str]:
     scaled = f"The model got {_counted(bands, 'band')} at full depth, standardised on the training images."
     depth = [scaled] if left.pop("full_depth", None) else []
     augment = left.pop("augment")
-    changes = [] if augment in (None, "none") else [f"dltoolkit’s {augment!r} augmentation"]
+    changes = list(_AUGMENTATIONS.get(augment, ()))
+    if augment in ("xray", "zoom", "overhead") and not depth:
+        changes.append("colour jitter of up to 15%")
     if left.pop("flip"):
         changes.append("random left-right mirroring")
-    used = f"; training used {joined(changes)}" if changes and not left["eval_only"] else ""
+    used = [f"Training images were augmented with {joined(changes)}."] if changes and not left["eval_only"] else []
     del left["image_size"]
     if crop := left.pop("crop_size", None):
         seen = "overlapping tiles" if left["resize"] == "patch" else "images"
@@ -140,12 +159,13 @@ def _images(left: dict[str, Any], facts: dict[str, Any]) -> list[str]:
         ]
     if left["resize"] == "patch":
         return [
-            f"The model saw random patches of {height} × {width} pixels, and was evaluated in overlapping tiles{used}.",
+            f"The model saw random patches of {height} × {width} pixels, and was evaluated in overlapping tiles.",
+            *used,
             *depth,
         ]
     is_cropped = not framing.get("is_whole") and framing.get("crop_mode", "center").startswith("center")
     cropped = ", with any excess cropped around the centre" if is_cropped else ""
-    return [f"Images were brought to {height} × {width} pixels{cropped}{used}.", *depth]
+    return [f"Images were brought to {height} × {width} pixels{cropped}.", *used, *depth]
 
 
 def _training(left: dict[str, Any], status: Status, launched: dict[str, Any]) -> list[str]:
@@ -180,12 +200,15 @@ def _training(left: dict[str, Any], status: Status, launched: dict[str, Any]) ->
 
 def _weights(left: dict[str, Any], status: Status, step: int, is_best: bool, is_averaged: bool) -> list[str]:
     decay = left.pop("ema")
+    every = None if left["patience"] else left.pop("eval_every")  # with patience, it also decides the length
     weights = f"the moving average of the weights (decay up to {decay:g})" if decay and is_averaged else "the weights"
     if not status.step:
         return []
     if is_best and step == (status.best or {}).get("step"):  # a resume may have found a better
         winner = "where their moving average" if decay and not is_averaged else "which"
-        return [f"We kept {weights} at step {step:,}, {winner} had the best validation {status.monitor}."]
+        score = _SCORES.get(str(status.monitor), status.monitor)
+        interval = [f"Validation ran every {'step' if every == 1 else f'{every:,} steps'}."] if every else []
+        return [*interval, f"We kept {weights} at step {step:,}, {winner} had the best validation {score}."]
     return [f"We kept {weights} at {'the last step' if step == status.step else f'step {step:,}'}."]
 
 # %% ../../nbs/api/recipes/07_methods.ipynb #c71d175a

@@ -106,7 +106,7 @@ def _at_thresholds(
     held = held.with_records(threshold=None if cuts is None else cuts.expand_as(held.records["score"]))
     return held, about | threshold_facts(target.names, rule, pooled, positive)
 
-# %% ../../nbs/api/studies/02_cross_validation.ipynb #d6fc082e
+# %% ../../nbs/api/studies/02_cross_validation.ipynb #4d6d52c0
 def study_report(
     runs: list[Run], split: str, data: Any, about: dict[str, Any], thresholds: Any, positive_class: Any
 ) -> Report:
@@ -135,7 +135,7 @@ def study_report(
     def with_code() -> dict[str, Any]:
         return dict(Plan._read(runs[0].path).recipe) | ({} if data is None else {"test_data": data})
 
-    return report_of(about, held, Lookups(options, with_code, data))
+    return report_of(about, held, Lookups(options, with_code, data, runs=runs))
 
 # %% ../../nbs/api/studies/02_cross_validation.ipynb #0f3236ed
 def study_methods(runs: list[Run]) -> str:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/studies/01_held_out.ipynb #e1d95c41
+# %% ../../nbs/api/studies/01_held_out.ipynb #cdfe1450
 import dataclasses
 from collections import defaultdict
 from collections.abc import Collection
@@ -25,6 +25,7 @@ from dltoolkit.runs.run import Run, short_path
 from dltoolkit.runs.status import read_status
 from dltoolkit.targets.classes import Classes
 from dltoolkit.utils.files import read_json
+from dltoolkit.utils.messages import saying_once
 
 # %% ../../nbs/api/studies/01_held_out.ipynb #20e99990
 def _check_supervised(run: Run) -> None:
@@ -96,7 +97,7 @@ def unlike(first: Predictions, second: Predictions) -> str | None:
         return "their data sets differ"
     return None
 
-# %% ../../nbs/api/studies/01_held_out.ipynb #941faae1
+# %% ../../nbs/api/studies/01_held_out.ipynb #de6e994c
 def _check_one_setting(runs: list[Run]) -> None:
     given = [shown_options(run.config, "given") for run in runs]
     names = {name for each in given for name in each} - {"seed", "fold", "split_seed"}
@@ -130,6 +131,7 @@ def _out_of_fold(folds: list[Run], skipped: Collection[str]) -> Predictions:
     return concatenated(parts)
 
 
+@saying_once()
 def held_out(runs: list[Run], split: str = "val", data: Any = None, skipped: Collection[str] = ()) -> Predictions:
     """What `runs` say of a `split` or of other `data`. Folds count at their last step, and others at their best.
 

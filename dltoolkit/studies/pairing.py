@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/studies/05_pairing.ipynb #91bc65a5
+# %% ../../nbs/api/studies/05_pairing.ipynb #a777584f
 import dataclasses
 import warnings
 from typing import Any, cast
@@ -32,6 +32,7 @@ from dltoolkit.studies.significance import (
 )
 from dltoolkit.targets.classes import Classes
 from dltoolkit.targets.masks import Masks
+from dltoolkit.utils.messages import saying_once
 
 # %% ../../nbs/api/studies/05_pairing.ipynb #02878dab
 def _tested(held: Predictions, metric: str) -> tuple[str, list[int]]:
@@ -103,7 +104,7 @@ def _closed_form(sides: tuple[Predictions, ...], name: str, row: int, level: flo
         rights = [target.given(side.records).argmax(1) == targets for side in sides]
     return mcnemar(rights[0], rights[1], level), "McNemar"
 
-# %% ../../nbs/api/studies/05_pairing.ipynb #e0bff10e
+# %% ../../nbs/api/studies/05_pairing.ipynb #88c2b8f0
 def _check_pair(first: Predictions, second: Predictions) -> None:
     names = [list(side.target.names) for side in (first, second)]
     if names[0] != names[1] and sorted(names[0]) == sorted(names[1]):
@@ -164,7 +165,8 @@ def compare_sides(
     """The same for two lists of runs."""
     if not bootstrap_settings(draws, level, seed):
         raise InputError("bootstrap is a number of draws from 20 to 100,000.")
-    first, second = (held_out(runs, split, data, skipped=() if metric in DISTANCES else DISTANCES) for runs in sides)
+    with saying_once():
+        first, second = (held_out(runs, split, data, () if metric in DISTANCES else DISTANCES) for runs in sides)
     if metric in ("auroc", "average_precision"):
         for side, held in [("a", first), ("b", second)]:
             if warning := pooling_warning(held):

@@ -56,7 +56,7 @@ def _note_pixels(splits: Splits, counts: dict[str, np.ndarray]) -> None:
             if absent := [name for name, count in zip(splits.classes, counts[split], strict=True) if not count]:
                 splits.note(f"No pixel in {split} has {name_some(absent)}, so that cannot be {effect}.")
 
-# %% ../../nbs/api/targets/06_masks.ipynb #7c140921
+# %% ../../nbs/api/targets/06_masks.ipynb #2730c493
 class Masks(Target):
     """One of `names` for each pixel. `coding` leads from a mask file's values to those classes."""
 
@@ -168,4 +168,4 @@ class Masks(Target):
 
     def in_words(self, options: Mapping[str, Any]) -> tuple[str, str]:
         losses = {"ce": "cross-entropy", "dice": "the Dice loss", "ce+dice": "the sum of cross-entropy and Dice loss"}
-        return f"to give each pixel one of {len(self.names):,} classes", str(losses.get(str(options["loss"])))
+        return f"to segment images into {len(self.names):,} classes", str(losses.get(str(options["loss"])))

@@ -5,14 +5,19 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/utils/01_messages.ipynb #58a9dbb7
+# %% ../../nbs/api/utils/01_messages.ipynb #c023a17f
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from tqdm import tqdm
 
-# %% ../../nbs/api/utils/01_messages.ipynb #d901bb9c
+# %% ../../nbs/api/utils/01_messages.ipynb #47da7215
+_SAID: ContextVar[set[str] | None] = ContextVar("said", default=None)
+
+
 def in_kernel() -> bool:
     """Whether this process is a notebook's kernel. A script that has only imported ipykernel is not."""
     return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
@@ -20,7 +25,21 @@ def in_kernel() -> bool:
 
 def say(note: str) -> None:
     """Tell the user what is going on."""
+    if (said := _SAID.get()) is not None:
+        if note in said:
+            return
+        said.add(note)
     tqdm.write(note, file=sys.stdout if in_kernel() else sys.stderr)
+
+# %% ../../nbs/api/utils/01_messages.ipynb #464430b2
+@contextmanager
+def saying_once() -> Iterator[None]:
+    """Within this block or decorated function, `say` does not repeat a note."""
+    token = _SAID.set(set() if (said := _SAID.get()) is None else said)
+    try:
+        yield
+    finally:
+        _SAID.reset(token)
 
 # %% ../../nbs/api/utils/01_messages.ipynb #9f3de365
 def transient_bar(name: str, items: Iterable[Any] | None = None, **options: Any) -> "tqdm[Any]":

@@ -299,4 +299,5 @@ def test_a_sweep_takes_nested_keys_and_a_list_of_settings():
     board = sweep.leaderboard()
     assert sorted(board["lr"]) == [0.01, 0.01, 0.1] and "model_args" not in board and len(sweep.plot().axes) == 3
     assert dl.sweep(recipe, settings, out="s", devices="cpu").runs == sweep.runs
-    assert sweep.best_recipe.lr == board["lr"][0]
+    assert sweep.best_recipe.lr == board["lr"][0] and "trackers" not in str(sweep.best_recipe)
+    assert dict(sweep.best_recipe) == dict(dl.Recipe.from_file(sweep.best[0].path / "config.json"))

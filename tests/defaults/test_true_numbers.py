@@ -256,6 +256,17 @@ def test_other_data_is_headed_as_such_and_checked_for_copies_of_training_images(
     assert repr(report).startswith("Other data (lab): 12 images") and report.scores["split"] == "other"
 
 
+def test_other_images_with_the_names_and_sizes_of_training_images_are_not_taken_for_them():
+    for seed, folder in enumerate(["ours", "theirs"]):
+        make_images(Path(folder), {"a": 10, "b": 10}, seed=seed, suffix=".bmp")
+    assert Path("ours/a/0.bmp").stat().st_size == Path("theirs/a/0.bmp").stat().st_size
+    trained = dl.load(dl.fit(dl.Classify(data="ours", model="convnet", steps=2)))
+    scores = trained.evaluate(data="theirs")
+    assert "warnings" not in scores and not scores["chose_checkpoint"]
+    with pytest.warns(UserWarning, match="18 of these images are training images, which"):
+        assert trained.evaluate(data=shutil.copytree("ours", "copied"))["chose_checkpoint"]
+
+
 def test_an_export_holds_no_path(tmp_path):
     arguments = {"pretrained_cfg_overlay": {"file": str(tmp_path / "weights.bin")}, "drop_rate": 0.1}
     run = dl.fit(dl.Classify(data="digits", model="test_resnet", model_args=arguments, steps=1))

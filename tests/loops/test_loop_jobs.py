@@ -271,3 +271,30 @@ def test_a_script_that_exits_with_an_error_fails_with_its_last_words_and_ends_it
     done = cli("run", "--nproc", 2, "--devices", "cpu", "--out", "run", "train.py", "--typo")
     assert done.returncode == 1 and re.search(r"(?s)sys.exit\(2\).*unrecognized arguments: --typo", done.stderr)
     wait_until(lambda: not job_processes("run"), timeout=10)
+
+
+def with_plateau(is_pooled, is_wrapped):
+    job = dl.current_job()
+    net = torch.nn.Linear(2, 1)
+    model = torch.nn.parallel.DistributedDataParallel(net) if is_wrapped else net
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, min_lr=0.01)
+    for step in range(job.restore(model=net, optimizer=optimizer, scheduler=scheduler), 40):
+        optimizer.zero_grad()
+        model(torch.ones(1, 2)).sum().backward()
+        optimizer.step()
+        meter = dl.metrics.AverageMeter()
+        meter.update(torch.tensor([9.0 - min(step, 4 + job.rank)]))  # the rates differ for one step only
+        scheduler.step((meter.across_ranks() if is_pooled else meter).compute())
+        job.checkpoint(step)
+
+
+@pytest.mark.parametrize(("is_pooled", "is_wrapped"), [(False, True), (True, True), (False, False)])
+def test_copies_of_one_model_may_not_have_different_learning_rates(is_pooled, is_wrapped):
+    recipe = dl.Function(function=with_plateau, args={"is_pooled": is_pooled, "is_wrapped": is_wrapped})
+    run = dl.launch(recipe, nproc=2, devices="cpu")
+    if is_wrapped and not is_pooled:
+        with pytest.raises(dl.JobError, match=r"different learning rates in optimizer.*across_ranks"):
+            run.wait(timeout=120)
+    else:
+        assert run.wait(timeout=120).status == "finished"

@@ -64,7 +64,7 @@ def test_an_operating_point():
 
 
 @pytest.mark.slow
-def test_comparing_two_segmenters():
+def test_comparing_two_segmenters(capsys):
     make_cracks("cracks", 12, seed=0)
     make_cracks("other-city", 5, seed=1)
     page = run_page("how-to/compare_models", {"steps=300": "steps=3, pretrained=False", "folds=3": "folds=2"})
@@ -72,7 +72,14 @@ def test_comparing_two_segmenters():
     assert page["outside_result"].loc["crack", "a"] == pytest.approx(page["table"].loc["large", "dice"])
     assert len(list(Path("predicted").rglob("*.png"))) == 5 and len(list(Path("paper").glob("*/*.tex"))) == 2
     assert page["table"].loc["large", "dice"] == page["outside"]["large"].table.loc["crack", "dice"]
-    assert "each of the 12 samples" in page["large"].methods()
+    for clause in ["each of the 12 samples", "scaling by 0.8 to 1.25 and colour jitter", "128, 64, 32 and 16 channels"]:
+        assert clause in page["large"].methods()
+    notes = Path("paper/small/report-notes.txt").read_text()
+    assert notes.count("Run: runs/small/") == 2 and "Other data (other-city): 5 images" in notes
+    capsys.readouterr()
+    dl.compare(page["large"], page["small"]).test("dice", data="other-city/")
+    page["ensemble"].evaluate(data="other-city/")
+    assert capsys.readouterr().err.count("Each image is paired with a mask") == 2
     assert page["ensemble"].predict("other-city/")["path"].str.contains("images").tolist() == [True] * 5
 
 
