@@ -93,6 +93,7 @@ def serving(tmp_path, program="jupyterlab", without=(), **variables):
     environment = os.environ | {name: str(home / name) for name in places} | {"JUPYTER_TOKEN": token} | variables
     settings = {
         "notebook-extension/tracker": {"windowingMode": "none"},  # keeps every cell in the page
+        "docmanager-extension/plugin": {"autosave": False},  # or it may rewrite the file as a test reads it
         "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     }
     for name, values in settings.items():
