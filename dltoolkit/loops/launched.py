@@ -163,7 +163,7 @@ class Counting:
         is_from_0 = self._first_logged == 0 and self._last_logged == step
         return is_from_0, step == 1 and not is_from_0
 
-# %% ../../nbs/api/loops/09_launched.ipynb #687a5743
+# %% ../../nbs/api/loops/09_launched.ipynb #a16008ec
 _LEAST_SECONDS = 2  # between checkpoints
 
 
@@ -260,8 +260,10 @@ class LaunchedJob(CurrentJob):
         if self._objects is not None:
             schedulers = unnamed_schedulers(self._objects)
             self._objects |= schedulers
-            for scheduler in schedulers.values() if self.rank == 0 else ():
-                say(f"job.restore was not given the {type(scheduler).__name__} scheduler. Checkpoints hold it anyway.")
+            if self.rank == 0:
+                for scheduler in schedulers.values():
+                    kind = type(scheduler).__name__
+                    say(f"job.restore was not given the {kind} scheduler. It will be saved and restored all the same.")
             if "accelerate" in sys.modules:
                 self._objects[PASSES] = AcceleratePasses()
         self._progress.objects = self._objects or {}

@@ -25,7 +25,7 @@ from dltoolkit.training.optim import WARMUPS
 from dltoolkit.usercode.packing import is_placeholder
 from dltoolkit.utils.files import read_json
 
-# %% ../../nbs/api/recipes/07_methods.ipynb #dcf5078c
+# %% ../../nbs/api/recipes/07_methods.ipynb #92e672d2
 _UNSAID = [
     *("data", "val_data", "test_data", "data_root", "path_column", "label_columns", "label_pattern", "encoding"),
     *("label_separator", "split_column", "group_column", "group_pattern", "skip_bad_files", "multi_label"),
@@ -39,6 +39,7 @@ _BLANKS = {"zeros": "negatives", "ones": "positives"}
 _OPTIMIZERS = {"adamw": "AdamW", "adam": "Adam", "sgd": "SGD", "muon": "Muon"}
 _SCORES = {"miou": "mean IoU", "dice_macro": "mean Dice", "auroc": "AUROC", "f1_macro": "macro F1"}
 _AUGMENTATIONS = {
+    "none": [],
     "shift": ["random shifts of up to a tenth of the side"],
     "crop": ["random crops of 35% to 100% of the area"],
     "inception": ["random crops of 8% to 100% of the area"],
@@ -143,7 +144,7 @@ def _images(left: dict[str, Any], facts: dict[str, Any]) -> list[str]:
     scaled = f"The model got {_counted(bands, 'band')} at full depth, standardised on the training images."
     depth = [scaled] if left.pop("full_depth", None) else []
     augment = left.pop("augment")
-    changes = list(_AUGMENTATIONS.get(augment, ()))
+    changes = list(_AUGMENTATIONS[augment or "none"])
     if augment in ("xray", "zoom", "overhead") and not depth:
         changes.append("colour jitter of up to 15%")
     if left.pop("flip"):
@@ -207,7 +208,7 @@ def _weights(left: dict[str, Any], status: Status, step: int, is_best: bool, is_
     if is_best and step == (status.best or {}).get("step"):  # a resume may have found a better
         winner = "where their moving average" if decay and not is_averaged else "which"
         score = _SCORES.get(str(status.monitor), status.monitor)
-        interval = [f"Validation ran every {'step' if every == 1 else f'{every:,} steps'}."] if every else []
+        interval = [f"Validation ran at intervals of {_counted(every, 'step')}."] if every else []
         return [*interval, f"We kept {weights} at step {step:,}, {winner} had the best validation {score}."]
     return [f"We kept {weights} at {'the last step' if step == status.step else f'step {step:,}'}."]
 

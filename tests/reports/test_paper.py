@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import pandas as pd
@@ -22,6 +23,7 @@ from torchmetrics.functional.classification import binary_calibration_error, mul
 
 import dltoolkit as dl
 from dltoolkit.metrics.calibration import best_temperature, brier_score, calibration_error
+from dltoolkit.recipes.methods import _AUGMENTATIONS
 from dltoolkit.reports.typesetting import latex_table, markdown_table
 from dltoolkit.runs.status import read_status
 
@@ -217,6 +219,12 @@ def test_the_methods_paragraph_owns_up_to_a_probe_and_a_resume_and_names_no_fold
     assert all(clause in longer for clause in ["changed on a resume", "extra_data=drawn", "96 groups", "in fp32"])
     probe = dl.load(dl.fit(clinic_recipe(table, "class", head_first=True, eval_only=True))).methods()
     assert "last layer was first fitted" in probe and "No optimiser step" in probe and "lr=" not in probe
+
+
+@pytest.mark.parametrize("kind", [dl.Classify, dl.Regress, dl.Segment])
+def test_the_methods_paragraph_has_words_for_every_augmentation(kind):
+    names, _ = get_args(kind.model_fields["augment"].annotation)
+    assert {"none"} < set(get_args(names)) <= set(_AUGMENTATIONS)
 
 
 def test_a_model_that_was_loaded_before_a_better_one_came_no_longer_claims_to_be_the_best(table):
